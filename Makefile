@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --no-deps
+COMPILE := uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --generate-hashes \
+	--no-header --no-annotate --extra all
+
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: run test test-large lint bench lock
+
+# Serve the example model. Pass further flags as ARGS="--port 9000".
+run: .venv/runtime
+	$(BIN)/ortserve serve docs/examples/iris.onnxtxt --config config.yaml $(ARGS)
+
+test: .venv/development
+	$(BIN)/pytest $(ARGS)
+
+# Uploads a model of over 2 GB; needs about 10 GB of free disk.
+test-large: .venv/development
+	$(BIN)/pytest -m large $(ARGS)
+
+lint: .venv/development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Needs wrk.
+bench: .venv/development
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Needs uv.
+lock:
+	$(COMPILE) --group dev -o requirements-dev.lock
+	$(COMPILE) --constraint requirements-dev.lock -o requirements.lock
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("ortserve needs Python 3.11 or later: run make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/runtime: requirements.lock pyproject.toml | $(BIN)/python
+	$(INSTALL) --require-hashes -r requirements.lock
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/development: requirements-dev.lock .venv/runtime
+	$(INSTALL) --require-hashes -r requirements-dev.lock
+	touch $@

@@ -1,0 +1,41 @@
+# Every setting, at its default. Read only through --config or ORTSERVE_CONFIG.
+# Flags beat ORTSERVE_* variables (ORTSERVE_PORT), which beat this file. MB means 2^20 bytes.
+
+# The server
+host: 127.0.0.1            # on any other address, changing models needs admin_key
+port: 8000                 # 0 takes a free port and logs it
+store: ortserve-store      # the folder that holds models, created if absent
+default_model: null        # the ref that a prediction without "model" means
+read_only: false           # true turns off every route that changes state
+log_level: info            # debug, info, warning or error
+log_format: auto           # json, text, or auto: text on a terminal, else json
+unload_after_s: 300        # idle time after which a version that no alias names is unloaded
+
+# Keys, sent as "Authorization: Bearer KEY": one or a list, and a file with one on each line
+admin_key: []              # guards changes and downloads
+admin_key_file: null       # adds to admin_key
+predict_key: []            # guards predictions and descriptions
+predict_key_file: null     # adds to predict_key
+
+# Limits
+max_body_mb: 64            # a prediction's body, and what an npz expands to
+max_upload_mb: 65536       # one upload, with its weights and samples
+admission_timeout_s: 300   # a model that takes longer to load is refused
+probe_timeout_s: 60        # a model whose checks take longer is served unmerged
+admission_memory_mb: auto  # the cap on admission's process; auto is 4096 plus 4 times the upload
+
+# Defaults for each model, which an upload's query or a PATCH overrides
+device: auto               # auto (GPUs when they work and agree with the CPU), cpu or gpu
+gpus: all                  # device ids, one session each; [0, 0] is two on one card
+gpu_memory_mb: null        # a cap for each GPU session
+sessions: auto             # CPU sessions
+threads: auto              # threads in each CPU session
+max_batch_rows: 64         # the most rows merged into one run; larger requests are split
+max_wait_ms: 0             # how long a request may wait for others to merge with
+max_queue_rows: 16384      # waiting rows past which requests get a 503
+timeout_ms: 60000          # the deadline of a request that sets none
+keep_versions: all         # how many of the newest versions to keep; aliased ones always stay
+
+# Defaults for each version
+batching: auto             # auto (merge only where it was shown safe), off or force
+precision: exact           # exact, or tf32: faster matrix products on a GPU, about 1e-3 off

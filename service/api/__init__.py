@@ -1,0 +1,1 @@
+"""HTTP: routes, keys and statuses. Knows no ONNX."""

@@ -1,0 +1,98 @@
+"""Every failure that a user can cause or should hear about. `api` gives each kind its status."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+_LONGEST_QUOTE = 80
+_LONGEST_LIST = 12
+
+
+class ServiceError(Exception):
+    """The message names the cause and the remedy; the code is stable and listed in docs/api.md."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+
+
+class Unreadable(ServiceError):
+    """The request cannot be parsed."""
+
+
+class Unauthenticated(ServiceError):
+    """The key is missing or wrong."""
+
+
+class Forbidden(ServiceError):
+    """No key would make this request allowed."""
+
+
+class NotFound(ServiceError):
+    """No such model, version, alias or route."""
+
+
+class WrongMethod(ServiceError):
+    """The route exists, but not for this method."""
+
+
+class NotAcceptable(ServiceError):
+    """The outputs do not fit the format that was asked for."""
+
+
+class Conflict(ServiceError):
+    """The state of the server forbids it."""
+
+
+class Stale(ServiceError):
+    """The state is no longer the one that the caller saw."""
+
+
+class TooLarge(ServiceError):
+    """Past a stated limit."""
+
+
+class Invalid(ServiceError):
+    """Parsed, but wrong."""
+
+
+class Unavailable(ServiceError):
+    """The same request may succeed later."""
+
+
+class DeadlinePassed(ServiceError):
+    """The request ran out of time."""
+
+
+class StoreFull(ServiceError):
+    """The store has no room."""
+
+
+class StartupError(Exception):
+    """The server cannot start as it was told to."""
+
+
+def quote(value: object) -> str:
+    """A user's value for a message: escaped, and cut short."""
+    text = repr(value[:_LONGEST_QUOTE] if isinstance(value, str | list) else value)
+    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+
+
+def listing(values: Iterable[object]) -> str:
+    items = list(values)
+    shown = ", ".join(quote(item) for item in items[:_LONGEST_LIST])
+    more = len(items) - _LONGEST_LIST
+    return f"{shown} and {more} more" if more > 0 else shown or "none"
+
+
+def nearest(word: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_folded = {name.lower(): name for name in known}
+    matches = get_close_matches(str(word)[:200].lower(), by_folded, n=1, cutoff=cutoff)
+    return by_folded[matches[0]] if matches else None
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """The remedy for an unknown name: the nearest valid one, or all of them."""
+    names = list(known)
+    match = nearest(word, names)
+    return f"did you mean {quote(match)}?" if match else f"use one of: {listing(names)}"

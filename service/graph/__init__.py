@@ -1,0 +1,1 @@
+"""Pure functions on ONNX graphs. The only importer of onnx."""

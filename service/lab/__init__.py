@@ -1,0 +1,1 @@
+"""Slow or untrusted work, done in a child process."""

@@ -1,0 +1,1 @@
+"""Devices and sessions. The only importer of onnxruntime."""

@@ -1,0 +1,118 @@
+"""Sessions on the real onnxruntime."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from service.runtime import cuda
+from service.runtime.faults import translate
+from service.runtime.session import CPU, Fault, Hardware, SessionError
+from service.tensors import Feeds, Signature, Spec, Value
+
+VERSION: str = ort.__version__
+
+_CPU_PROVIDER = "CPUExecutionProvider"
+# Failures reach us as exceptions; onnxruntime's own log would only break the form of ours.
+_FATAL_ONLY = 4
+_DTYPE_NAMES = {
+    **{"float": "float32", "double": "float64", "float4e2m1": "float4_e2m1fn", "float8e8m0": "float8_e8m0fnu"},
+    **{f"float8{name}": f"float8_{name}" for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")},
+}
+
+ort.set_default_logger_severity(_FATAL_ONLY)
+
+
+class OrtSession:
+    def __init__(self, model: Path | bytes, options: Any, device: str, providers: list[Any]) -> None:
+        self.device = device
+        try:
+            # The built-in fallback would drop device_id, and hide a failure behind the CPU.
+            self._session = ort.InferenceSession(
+                model, options, providers, enable_fallback=False, read_config_from_model=False
+            )
+        except Exception as error:
+            raise translate(error, on_gpu=device != CPU) from None
+        # A provider that fails to start leaves a CPU session, without an exception.
+        if device != CPU and cuda.PROVIDER not in self._session.get_providers():
+            raise SessionError(Fault.DRIVER_ERROR, "onnxruntime could not start its CUDA provider")
+
+    def run(self, outputs: Sequence[str], feeds: Feeds) -> list[Value]:
+        try:
+            results: list[Value] = self._session.run(outputs, feeds)
+        except Exception as error:
+            raise translate(error, on_gpu=self.device != CPU) from None
+        return results
+
+    @cached_property
+    def operators_by_device(self) -> dict[str, list[str]]:
+        operators: dict[str, list[str]] = {}
+        for part in self._session.get_provider_graph_assignment_info():
+            device = self.device if part.ep_name == cuda.PROVIDER else CPU
+            operators.setdefault(device, []).extend(node.op_type for node in part.get_nodes())
+        return operators
+
+    def signature(self) -> Signature:
+        """A shape is None for a scalar too: onnxruntime reports it as it does an unknown rank."""
+        inputs = [_spec(argument) for argument in self._session.get_inputs()]
+        inputs += [_spec(argument, True) for argument in self._session.get_overridable_initializers()]
+        return Signature(tuple(inputs), tuple(_spec(argument) for argument in self._session.get_outputs()))
+
+
+class OrtRuntime:
+    @cached_property
+    def hardware(self) -> Hardware:
+        return cuda.discover()
+
+    def open_cpu(self, model: Path, threads: int) -> OrtSession:
+        # By path, which confines external weights to the model's folder.
+        return OrtSession(model, _options(threads), CPU, [_CPU_PROVIDER])
+
+    def open_gpu(self, model: Path, gpu: int, memory_mb: int | None, tf32: bool) -> OrtSession:
+        providers = [(cuda.PROVIDER, cuda_options(gpu, memory_mb, tf32)), _CPU_PROVIDER]
+        return OrtSession(model, _options(threads=1), f"cuda:{gpu}", providers)
+
+
+def cuda_options(gpu: int, memory_mb: int | None, tf32: bool) -> dict[str, str]:
+    options = {
+        "device_id": str(gpu),
+        "use_tf32": "1" if tf32 else "0",
+        # The default searches exhaustively again for every new shape, each batch size included.
+        "cudnn_conv_algo_search": "HEURISTIC",
+        # The default doubles, and models share the card.
+        "arena_extend_strategy": "kSameAsRequested",
+    }
+    if memory_mb is not None:
+        options["gpu_mem_limit"] = str(memory_mb * 2**20)
+    return options
+
+
+def open_as_written(model: bytes, weights_folder: Path, threads: int) -> OrtSession:
+    """A CPU session that runs every node as it stands, for looking at the values between them."""
+    options = _options(threads)
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights_folder))
+    return OrtSession(model, options, CPU, [_CPU_PROVIDER])
+
+
+def _options(threads: int) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    options.add_session_config_entry("session.load_model_format", "ONNX")
+    return options
+
+
+def _spec(argument: Any, has_default: bool = False) -> Spec:
+    dtype = re.sub(r"\btensor\((\w+)\)", lambda found: _DTYPE_NAMES.get(found[1], found[1]), argument.type)
+    nullable = dtype.startswith("optional(")
+    dtype = dtype.removeprefix("optional(")[:-1] if nullable else dtype
+    shape = tuple(None if size == "" or (type(size) is int and size < 0) else size for size in argument.shape)
+    return Spec(argument.name, dtype, shape or None, has_default, nullable)

@@ -1,0 +1,76 @@
+"""The whole interface between onnxruntime and the rest of the server."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Protocol
+
+from service.tensors import Feeds, Value
+
+CPU = "cpu"
+
+
+class Fault(StrEnum):
+    """Whose fault a failed load or run is. The values are metric labels."""
+
+    MODEL = "model"
+    OUT_OF_MEMORY = "out_of_memory"
+    DRIVER_ERROR = "driver_error"
+    DEVICE_LOST = "device_lost"
+    # No CUDA call can succeed again in this process.
+    STICKY_ERROR = "sticky_error"
+
+
+class SessionError(Exception):
+    """The message is safe to show to a caller."""
+
+    def __init__(self, fault: Fault, message: str) -> None:
+        super().__init__(message)
+        self.fault = fault
+
+
+class Session(Protocol):
+    """Several threads may run one session at once."""
+
+    @property
+    def device(self) -> str: ...
+
+    @property
+    def operators_by_device(self) -> dict[str, list[str]]:
+        """The operator of each node, under the device that runs it."""
+
+    def run(self, outputs: Sequence[str], feeds: Feeds) -> list[Value]:
+        """Raises SessionError and nothing else."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    id: int
+    name: str
+    uuid: str
+    memory_mb: int
+    compute_capability: str
+
+    @property
+    def device(self) -> str:
+        return f"cuda:{self.id}"
+
+
+@dataclass(frozen=True)
+class Hardware:
+    cpus: int
+    gpus: tuple[Gpu, ...] = ()
+    # Why no GPU can be used, with the remedy. None exactly when `gpus` can.
+    cuda_problem: str | None = None
+    # The newest CUDA that the driver supports.
+    driver_cuda_version: str | None = None
+
+
+class Runtime(Protocol):
+    @property
+    def hardware(self) -> Hardware: ...
+
+    def open_cpu(self, model: Path, threads: int) -> Session: ...
+
+    def open_gpu(self, model: Path, gpu: int, memory_mb: int | None, tf32: bool) -> Session: ...

@@ -1,0 +1,1 @@
+"""Immutable files and versioned records, in a folder."""

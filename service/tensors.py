@@ -1,0 +1,106 @@
+"""The values that a model takes and gives, and how they are declared."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Tensor: TypeAlias = npt.NDArray[Any]
+# A tensor, a list (sequence), a dict (map) or None (an absent optional).
+Value: TypeAlias = Any
+Feeds: TypeAlias = dict[str, Value]
+Dimension: TypeAlias = int | str | None
+Shape: TypeAlias = tuple[Dimension, ...]
+
+NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
+    "string": np.dtype(object),
+    **{
+        name: np.dtype(name)
+        for name in (
+            *("bool", "float16", "float32", "float64"),
+            *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+        )
+    },
+}
+
+
+def sequence_element(dtype: str) -> str | None:
+    """`float32` for `seq(float32)`; None for what is not a sequence."""
+    return dtype[4:-1] if dtype.startswith("seq(") else None
+
+
+def map_types(dtype: str) -> tuple[str, str] | None:
+    """`("int64", "float32")` for `map(int64,float32)`; None for what is not a map."""
+    if not dtype.startswith("map("):
+        return None
+    key, _, value = dtype[4:-1].partition(",")
+    return key, value
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One input or output. The shape of a sequence is that of its elements."""
+
+    name: str
+    dtype: str
+    shape: Shape | None
+    # An input that is also an initializer.
+    has_default: bool = False
+    # ONNX's optional type.
+    nullable: bool = False
+
+    @property
+    def required(self) -> bool:
+        return not (self.has_default or self.nullable)
+
+    @cached_property
+    def is_tensor(self) -> bool:
+        return "(" not in self.dtype
+
+    @cached_property
+    def is_supported(self) -> bool:
+        """False for bfloat16, float8 and the other element types that numpy lacks."""
+        element = self.dtype.rstrip(")").replace(",", "(").rpartition("(")[2]
+        return element in NUMPY_DTYPES and "sparse_tensor(" not in self.dtype
+
+    @property
+    def has_free_rows(self) -> bool:
+        return self.is_tensor and bool(self.shape and not isinstance(self.shape[0], int))
+
+    @property
+    def has_one_row(self) -> bool:
+        return self.is_tensor and not self.nullable and bool(self.shape and self.shape[0] == 1)
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+
+    @cached_property
+    def input_by_name(self) -> dict[str, Spec]:
+        return {spec.name: spec for spec in self.inputs}
+
+    @cached_property
+    def output_by_name(self) -> dict[str, Spec]:
+        return {spec.name: spec for spec in self.outputs}
+
+    @cached_property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(self.output_by_name)
+
+    @cached_property
+    def required(self) -> tuple[Spec, ...]:
+        return tuple(spec for spec in self.inputs if spec.required)
+
+    @cached_property
+    def row_inputs(self) -> tuple[str, ...]:
+        """The required inputs whose first dimension is free: the ones that merging would stack."""
+        return tuple(spec.name for spec in self.required if spec.has_free_rows)
+
+    @cached_property
+    def fixed_at_one_row(self) -> bool:
+        """Such a model answers a request of several rows one row at a time."""
+        return bool(self.required) and all(spec.has_one_row for spec in self.required + self.outputs)

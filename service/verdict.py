@@ -1,0 +1,27 @@
+"""What admission learned about a model. `lab` writes it, `store` keeps it and `serving` obeys it."""
+
+from pydantic import BaseModel
+
+from service.tensors import Signature
+
+# Raise this when a check or a field changes its meaning: stored verdicts are then recomputed.
+CHECKS_REVISION = 1
+
+
+class Verdict(BaseModel):
+    """Holds no device facts, so it is as true on the next host as on this one."""
+
+    signature: Signature
+    mergeable: bool
+    reason: str
+    # The digest of an npz of inputs that the model is known to answer: for warm-up and proving a GPU.
+    example: str | None = None
+    draws_random_numbers: bool
+    computes_in_float16: bool
+    # Whether the cost of a run follows from the size of its inputs alone.
+    steady_cost: bool
+    # For each input that reaches a Gather's indices, the size of the smallest axis that it indexes.
+    index_limits: dict[str, int]
+    # Gather nodes whose indices are computed from the inputs, which no limit on an input can guard.
+    unguarded_gathers: list[str]
+    warnings: list[str]

@@ -1,0 +1,1 @@
+"""JSON, npy and npz to and from tensors."""

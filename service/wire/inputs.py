@@ -1,0 +1,122 @@
+"""A request's inputs, checked against the model's signature."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from service.errors import Invalid, listing, quote, suggest
+from service.tensors import Feeds, Shape, Signature, Spec, Tensor, Value
+from service.wire.json_values import decode_value, is_shaped_data
+from service.wire.npy import convert_array
+
+# What numpy.savez calls an array that was given no name.
+_UNNAMED_ARRAY = "arr_0"
+
+
+def feeds_from_json(inputs: Any, signature: Signature) -> Feeds:
+    is_bare = type(inputs) is not dict or (is_shaped_data(inputs) and "data" not in signature.input_by_name)
+    return _feeds({_only_input(signature): inputs} if is_bare else inputs, signature, _from_json)
+
+
+def feeds_from_arrays(arrays: Tensor | dict[str, Tensor], signature: Signature) -> Feeds:
+    if not isinstance(arrays, dict):
+        arrays = {_only_input(signature): arrays}
+    elif arrays.keys() == {_UNNAMED_ARRAY} and _UNNAMED_ARRAY not in signature.input_by_name:
+        arrays = {_only_input(signature): arrays[_UNNAMED_ARRAY]}
+    return _feeds(arrays, signature, _from_array)
+
+
+def unsupported(spec: Spec, role: str) -> Invalid:
+    return Invalid(
+        "unsupported_dtype",
+        f"{role} {quote(spec.name)} is {spec.dtype}, which cannot be sent or received; "
+        "add a Cast to the model, so that it has a type that numpy has",
+    )
+
+
+def _only_input(signature: Signature) -> str:
+    candidates = signature.required or signature.inputs
+    if len(candidates) != 1:
+        raise Invalid(
+            "missing_input",
+            f"the model has {len(candidates)} inputs, so they must be sent by name, as a JSON object or "
+            f"an npz with the keys: {listing(spec.name for spec in candidates)}",
+        )
+    return candidates[0].name
+
+
+def _from_json(data: Any, spec: Spec) -> Value:
+    return decode_value(data, spec.dtype, spec.name)
+
+
+def _from_array(array: Tensor, spec: Spec) -> Value:
+    if not spec.is_tensor:
+        raise Invalid("invalid_value", f"input {quote(spec.name)} is a {spec.dtype}; send it as JSON")
+    return convert_array(array, spec.dtype, spec.name)
+
+
+def _feeds(given: dict[str, Any], signature: Signature, decode: Callable[[Any, Spec], Value]) -> Feeds:
+    feeds: Feeds = {}
+    for name, data in given.items():
+        spec = signature.input_by_name.get(name)
+        if spec is None:
+            raise Invalid(
+                "unknown_input",
+                f"the model has no input {quote(name)}; {suggest(name, signature.input_by_name)}",
+            )
+        if data is None and not spec.required:
+            continue
+        if not spec.is_supported:
+            raise unsupported(spec, "input")
+        feeds[name] = _fit(decode(data, spec), spec, signature)
+    for spec in signature.required:
+        if spec.name not in feeds:
+            missing = [spec.name for spec in signature.required if spec.name not in feeds]
+            raise Invalid("missing_input", f"the request lacks required inputs; add {listing(missing)}")
+    if signature.fixed_at_one_row:
+        _require_equal_rows(feeds, signature)
+    return feeds
+
+
+def _fit(value: Value, spec: Spec, signature: Signature) -> Value:
+    declared = spec.shape
+    # Exporters declare one shape for a sequence whose items differ, and onnxruntime lets them.
+    if declared is None or not spec.is_tensor:
+        return value
+    if signature.fixed_at_one_row and spec.required:
+        declared = (None, *declared[1:])
+    if _matches(value.shape, declared):
+        return value
+    if _matches((1, *value.shape), declared):
+        return value[np.newaxis]
+    # Nesting cannot say more of a batch without rows than `[]` does.
+    if value.shape == (0,) and all(type(size) is int for size in declared[1:]):
+        empty = (0, *declared[1:])
+        if _matches(empty, declared):
+            return value.reshape(empty)
+    wanted = ", ".join("?" if size is None else str(size) for size in spec.shape or ())
+    raise Invalid(
+        "invalid_shape",
+        f"input {quote(spec.name)} has the shape {list(value.shape)}; "
+        + (f"send the shape [{wanted}]" if declared else "send a scalar, with the shape []"),
+    )
+
+
+def _matches(shape: Shape, declared: Shape) -> bool:
+    if len(shape) != len(declared):
+        return False
+    for size, wanted in zip(shape, declared, strict=True):
+        if size != wanted and type(wanted) is int:
+            return False
+    return True
+
+
+def _require_equal_rows(feeds: Feeds, signature: Signature) -> None:
+    rows = {len(feeds[spec.name]) for spec in signature.required}
+    if len(rows) > 1 or 0 in rows:
+        raise Invalid(
+            "invalid_shape",
+            f"the model answers one row at a time, and the inputs have {listing(sorted(rows))} rows; "
+            "give every input the same number of rows, at least one",
+        )

@@ -1,0 +1,58 @@
+"""JSON text to Python objects."""
+
+import json
+import math
+from typing import Any
+
+import orjson
+
+from service.errors import Invalid, Unreadable, quote
+
+_BINARY_BODIES = {b"\x93NUMPY": "application/x-npy", b"PK\x03\x04": "application/x-npz"}
+
+
+def parse_data(body: bytes) -> Any:
+    """For tensor data: fast, and accepts the NaN and Infinity tokens that Python's clients send."""
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError:
+        return _parse(body)
+
+
+def parse_document(body: bytes) -> Any:
+    """For small control bodies, where a key given twice is a mistake to report."""
+    return _parse(body, object_pairs_hook=_unique_keys)
+
+
+def _parse(body: bytes, **hooks: Any) -> Any:
+    try:
+        return json.loads(body, parse_float=_finite_float, **hooks)
+    except RecursionError:
+        raise Unreadable("invalid_json", "the JSON is nested too deeply; send a flatter body") from None
+    except ValueError as error:
+        raise Unreadable("invalid_json", _explain(body, error)) from None
+
+
+def _explain(body: bytes, error: ValueError) -> str:
+    if not body.strip():
+        return "the body is empty; send a JSON object"
+    for magic, media_type in _BINARY_BODIES.items():
+        if body.startswith(magic):
+            return f"the body is not JSON; to send this file, set Content-Type: {media_type}"
+    return f"the body is not valid JSON ({str(error)[:200]}); correct it and send it again"
+
+
+def _finite_float(text: str) -> float:
+    number = float(text)
+    if math.isinf(number):
+        raise Invalid("invalid_value", f'{quote(text)} is out of range; write "Infinity" if that is meant')
+    return number
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise Invalid("invalid_request", f"the key {quote(key)} is given twice; keep one of the two")
+        found[key] = value
+    return found

@@ -1,0 +1,160 @@
+"""Parsed JSON to a model's values. numpy would round, wrap and coerce, so nothing is left to it."""
+
+import math
+import re
+import struct
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from service.errors import Invalid, quote
+from service.tensors import NUMPY_DTYPES, Tensor, Value, map_types, sequence_element
+from service.wire.limits import MAX_RANK, check_declared_shape
+
+# struct refuses a number that its type cannot hold.
+_STRUCT_CODES = {
+    **{"float16": "e", "float32": "f", "float64": "d", "bool": "?"},
+    **{"int8": "b", "int16": "h", "int32": "i", "int64": "q"},
+    **{"uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q"},
+}
+_NON_FINITE = {None: math.nan, "NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_PLAIN_TYPES: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "u": {int}, "b": {bool}, "O": {str}}
+# From here on, a float may be the rounded form of another integer.
+_EXACT_FLOATS = 2**53
+_INTEGER_KEY = re.compile(r"-?[0-9]{1,19}")
+
+
+def is_shaped_data(data: Any) -> bool:
+    return type(data) is dict and data.keys() == {"shape", "data"}
+
+
+def decode_value(data: Any, dtype: str, name: str) -> Value:
+    if dtype in NUMPY_DTYPES:
+        return _tensor(data, dtype, name)
+    if (element := sequence_element(dtype)) is not None:
+        if type(data) is not list:
+            raise Invalid("invalid_value", f"input {quote(name)} is a sequence; send an array of its items")
+        return [decode_value(item, element, name) for item in data]
+    types = map_types(dtype)
+    assert types is not None
+    return _map(data, *types, name)
+
+
+def _map(data: Any, key_type: str, value_type: str, name: str) -> dict[Any, Any]:
+    if type(data) is not dict:
+        raise Invalid("invalid_value", f"input {quote(name)} is a map; send a JSON object")
+    keys: list[Any] = list(data)
+    if key_type != "string":
+        keys = [int(key) if _INTEGER_KEY.fullmatch(key) else key for key in keys]
+    keys = _flat_tensor(keys, key_type, name).tolist()
+    if len(set(keys)) != len(keys):
+        raise Invalid("invalid_value", f"input {quote(name)} spells one key in two ways; keep one")
+    return dict(zip(keys, _flat_tensor(list(data.values()), value_type, name).tolist(), strict=True))
+
+
+def _tensor(data: Any, dtype: str, name: str) -> Tensor:
+    if type(data) is dict:
+        return _shaped_tensor(data, dtype, name)
+    shape, items = _flatten(data, name)
+    return _flat_tensor(items, dtype, name).reshape(shape)
+
+
+def _shaped_tensor(data: dict[str, Any], dtype: str, name: str) -> Tensor:
+    shape = data["shape"] if is_shaped_data(data) else None
+    if type(shape) is not list or not all(type(size) is int and size >= 0 for size in shape):
+        raise Invalid(
+            "invalid_value",
+            f'input {quote(name)} is a tensor; send an array, or {{"shape": [...], "data": [...]}} '
+            "with sizes of 0 or more",
+        )
+    check_declared_shape(shape, f"input {quote(name)}")
+    nesting, items = _flatten(data["data"], name)
+    if len(items) != math.prod(shape) or (len(nesting) > 1 and items and nesting != shape):
+        raise Invalid(
+            "invalid_shape",
+            f"input {quote(name)} declares the shape {quote(shape)} but its data has the shape {nesting}; "
+            "send as many values as the shape holds",
+        )
+    return _flat_tensor(items, dtype, name).reshape(shape)
+
+
+def _flatten(data: Any, name: str) -> tuple[list[int], list[Any]]:
+    shape: list[int] = []
+    level = [data]
+    while level and type(level[0]) is list:
+        size = len(level[0])
+        if len(level) == 1:
+            level = level[0]
+        elif set(map(type, level)) == {list} and set(map(len, level)) == {size}:
+            level = list(chain.from_iterable(level))
+        else:
+            raise _ragged(name)
+        shape.append(size)
+        if len(shape) > MAX_RANK:
+            check_declared_shape(shape, f"input {quote(name)}")
+    return shape, level
+
+
+def _flat_tensor(items: list[Any], dtype: str, name: str) -> Tensor:
+    target = NUMPY_DTYPES[dtype]
+    if not set(map(type, items)) <= _PLAIN_TYPES[target.kind]:
+        items = [_convert(item, dtype, name) for item in items]
+    if dtype == "string":
+        return np.array(items, dtype=object)
+    try:
+        return np.frombuffer(struct.pack(f"={len(items)}{_STRUCT_CODES[dtype]}", *items), target)
+    except (struct.error, OverflowError):
+        raise out_of_range(next(item for item in items if not _fits(item, dtype)), dtype, name) from None
+
+
+def _fits(item: Any, dtype: str) -> bool:
+    try:
+        struct.pack("=" + _STRUCT_CODES[dtype], item)
+    except (struct.error, OverflowError):
+        return False
+    return True
+
+
+def _convert(item: Any, dtype: str, name: str) -> Any:
+    """The few conversions that lose nothing."""
+    kind, found = NUMPY_DTYPES[dtype].kind, type(item)
+    if found in _PLAIN_TYPES[kind]:
+        return item
+    if found is list:
+        raise _ragged(name)
+    if kind == "f" and (item is None or found is str) and item in _NON_FINITE:
+        return _NON_FINITE[item]
+    if kind in "iu" and found is float and item.is_integer():
+        if abs(item) < _EXACT_FLOATS:
+            return int(item)
+        raise Invalid(
+            "invalid_value",
+            f"input {quote(name)} is {dtype} but holds {quote(item)}, which is out of range or too large to "
+            "be exact as a float; write an integer that the type holds, without a point or an exponent",
+        )
+    if kind == "b" and found is int and item in (0, 1):
+        return bool(item)
+    raise wrong_element(item, dtype, name)
+
+
+def wrong_element(item: Any, dtype: str, name: str) -> Invalid:
+    wanted = {"f": "numbers", "b": "true or false", "O": "strings"}.get(NUMPY_DTYPES[dtype].kind, "integers")
+    shown = "null" if item is None else "an object" if type(item) is dict else quote(item)
+    return Invalid("invalid_value", f"input {quote(name)} is {dtype} but holds {shown}; send only {wanted}")
+
+
+def out_of_range(item: Any, dtype: str, name: str) -> Invalid:
+    target = NUMPY_DTYPES[dtype]
+    bounds = np.finfo(target) if target.kind == "f" else np.iinfo(target)
+    return Invalid(
+        "invalid_value",
+        f"input {quote(name)} holds {quote(item)}, which is out of range for {dtype}; "
+        f"send values from {bounds.min} to {bounds.max}",
+    )
+
+
+def _ragged(name: str) -> Invalid:
+    return Invalid(
+        "invalid_shape", f"input {quote(name)} is ragged; give all arrays at one depth the same length"
+    )

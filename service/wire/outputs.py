@@ -1,0 +1,63 @@
+"""A run's outputs as strict JSON or npz."""
+
+import math
+from typing import Any
+
+import numpy as np
+import orjson
+
+from service.errors import NotAcceptable, quote
+from service.tensors import Signature, Value
+from service.wire.npy import write_npz
+
+_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+
+
+def encode_json(envelope: dict[str, Any], outputs: dict[str, Value]) -> bytes:
+    """`envelope`, with the outputs under "outputs"."""
+    envelope["outputs"] = {name: _native(value) for name, value in outputs.items()}
+    encoded = orjson.dumps(envelope, option=_OPTIONS)
+    # orjson writes NaN and infinity as null; searching the text is cheaper than scanning every array.
+    if b"null" in encoded:
+        envelope["outputs"] = {name: _spell_non_finite(value) for name, value in outputs.items()}
+        encoded = orjson.dumps(envelope, option=_OPTIONS)
+    return encoded
+
+
+def require_npz_outputs(names: tuple[str, ...], signature: Signature) -> None:
+    for name in names:
+        spec = signature.output_by_name[name]
+        if not spec.is_tensor:
+            raise NotAcceptable(
+                "not_acceptable",
+                f"output {quote(name)} is a {spec.dtype}, which npz cannot hold; "
+                "ask for JSON, or name only tensors in `outputs`",
+            )
+
+
+def encode_npz(outputs: dict[str, Value]) -> bytes:
+    return write_npz({name: value for name, value in outputs.items() if value is not None})
+
+
+def _native(value: Value) -> Any:
+    if type(value) is np.ndarray:
+        if value.dtype.kind == "O":
+            return value.tolist()
+        return np.ascontiguousarray(value) if value.ndim else value[()]
+    if type(value) is list and value and type(value[0]) is np.ndarray:
+        return [_native(item) for item in value]
+    return value
+
+
+def _spell_non_finite(value: Value) -> Any:
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind != "f" or np.isfinite(value).all():
+            return _native(value)
+        return _spell_non_finite(value.tolist())
+    if isinstance(value, list):
+        return [_spell_non_finite(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _spell_non_finite(item) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    return value
