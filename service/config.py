@@ -34,9 +34,7 @@ class Config(Settings):
     """The server's own settings, beside the default of each model setting."""
 
     host: str = Field("127.0.0.1", description="an address or a host name")
-    port: Annotated[int, Field(ge=0, le=65_535), Number] = Field(
-        8000, description="a whole number from 0 to 65535"
-    )
+    port: Annotated[int, Field(ge=0, le=65_535), Number] = Field(8000, description="a whole number from 0 to 65535")
     store: str = Field("ortserve-store", description="the path of a folder")
     default_model: str | None = Field(None, description="a model's name or ref")
     read_only: bool = Field(False, description="true or false")
@@ -55,9 +53,7 @@ class Config(Settings):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Word] = Field(
         "info", description="debug, info, warning or error"
     )
-    log_format: Annotated[Literal["auto", "json", "text"], Word] = Field(
-        "auto", description="auto, json or text"
-    )
+    log_format: Annotated[Literal["auto", "json", "text"], Word] = Field("auto", description="auto, json or text")
 
     @property
     def model_defaults(self) -> Settings:

@@ -16,7 +16,7 @@ def warning(event: str, **fields: object) -> None:
     _logger.warning(event, extra={"fields": fields})
 
 
-def error(event: str, cause: BaseException | None = None, **fields: object) -> None:
+def error(event: str, cause: BaseException | None = None, /, **fields: object) -> None:
     _logger.error(event, exc_info=cause, extra={"fields": fields})
 
 

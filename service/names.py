@@ -1,6 +1,7 @@
 """Model names, aliases and refs."""
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -23,11 +24,13 @@ class Ref(NamedTuple):
 def parse_ref(text: str) -> Ref:
     match = _REF.fullmatch(text)
     if match is None:
-        raise NotFound(
-            "model_not_found", f"{quote(text)} names no model; write NAME, NAME:VERSION or NAME:ALIAS"
-        )
+        raise NotFound("model_not_found", f"{quote(text)} names no model; write NAME, NAME:VERSION or NAME:ALIAS")
     name, number, alias = match.groups()
     return Ref(name, int(number) if number else alias or LIVE)
+
+
+def aliased_versions(aliases: Mapping[str, Mapping[int, float]]) -> set[int]:
+    return {number for weights in aliases.values() for number in weights}
 
 
 def check_model_name(name: str) -> None:
@@ -43,6 +46,5 @@ def check_alias(alias: str) -> None:
     if not _ALIAS.fullmatch(alias):
         raise Invalid(
             "invalid_name",
-            f"{quote(alias)} is not an alias; use up to 128 letters, digits, '.', '_' and '-', "
-            "starting with a letter",
+            f"{quote(alias)} is not an alias; use up to 128 letters, digits, '.', '_' and '-', starting with a letter",
         )

@@ -52,20 +52,14 @@ class Settings(BaseModel):
     threads: Annotated[Literal["auto"] | _Cores, Word] = Field(
         "auto", description="auto, or a whole number from 1 to 256"
     )
-    batching: Annotated[Literal["auto", "off", "force"], Word] = Field(
-        "auto", description="auto, off or force"
-    )
+    batching: Annotated[Literal["auto", "off", "force"], Word] = Field("auto", description="auto, off or force")
     max_batch_rows: _Count = Field(64, description="a whole number from 1")
-    max_wait_ms: Annotated[float, Field(ge=0, le=60_000), Number] = Field(
-        0, description="a number from 0 to 60000"
-    )
+    max_wait_ms: Annotated[float, Field(ge=0, le=60_000), Number] = Field(0, description="a number from 0 to 60000")
     max_queue_rows: _Count = Field(16_384, description="a whole number from 1")
     timeout_ms: Annotated[float, Field(gt=0, le=LONGEST_TIMEOUT_MS), Number] = Field(
         60_000, description=f"a number above 0, up to {LONGEST_TIMEOUT_MS}"
     )
-    keep_versions: Annotated[Literal["all"] | _Count, Word] = Field(
-        "all", description="all, or a whole number from 1"
-    )
+    keep_versions: Annotated[Literal["all"] | _Count, Word] = Field("all", description="all, or a whole number from 1")
     precision: Annotated[Literal["exact", "tf32"], Word] = Field("exact", description="exact or tf32")
 
 

@@ -88,7 +88,7 @@ def _list_gpus(driver: Any) -> tuple[Gpu, ...]:
 
 def _describe(driver: Any, index: int) -> Gpu:
     handle = _integer(driver, "cuDeviceGet", index)
-    name, identity, memory = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16), ctypes.c_size_t()
+    name, identity, memory = (ctypes.create_string_buffer(256), ctypes.create_string_buffer(16), ctypes.c_size_t())
     _call(driver, "cuDeviceGetName", name, len(name), handle)
     _call(driver, "cuDeviceGetUuid", identity, handle)
     _call(driver, "cuDeviceTotalMem_v2", ctypes.pointer(memory), handle)
@@ -107,8 +107,7 @@ def _require_runtime(supported: str, load_library: Callable[[str], Any]) -> None
     major = int(ort.cuda_version.partition(".")[0])
     if int(supported.partition(".")[0]) < major:
         raise _Unusable(
-            f"the NVIDIA driver supports CUDA {supported}, but onnxruntime needs CUDA {major}; "
-            "upgrade the driver"
+            f"the NVIDIA driver supports CUDA {supported}, but onnxruntime needs CUDA {major}; upgrade the driver"
         )
     # This finds the libraries that pip installed. It prints its failures, which are found again below.
     with contextlib.redirect_stdout(io.StringIO()):

@@ -13,14 +13,27 @@ _ARENA_EXHAUSTED = re.compile(r"Failed to allocate memory|Available memory of|ba
 _CUDA_ERRORS = {
     Fault.OUT_OF_MEMORY: {2: "MemoryAllocation"},
     Fault.DEVICE_LOST: {
-        **{46: "DevicesUnavailable", 100: "NoDevice", 101: "InvalidDevice", 214: "ECCUncorrectable"},
-        **{220: "NvlinkUncorrectable", 709: "ContextIsDestroyed", 999: "Unknown"},
+        46: "DevicesUnavailable",
+        100: "NoDevice",
+        101: "InvalidDevice",
+        214: "ECCUncorrectable",
+        220: "NvlinkUncorrectable",
+        709: "ContextIsDestroyed",
+        999: "Unknown",
     },
     Fault.STICKY_ERROR: {
-        **{226: "Contained", 700: "IllegalAddress", 702: "LaunchTimeout", 710: "Assert"},
-        **{714: "HardwareStackError", 715: "IllegalInstruction", 716: "MisalignedAddress"},
-        **{717: "InvalidAddressSpace", 718: "InvalidPc", 719: "LaunchFailure"},
-        **{721: "TensorMemoryLeak", 810: "MpsClientTerminated"},
+        226: "Contained",
+        700: "IllegalAddress",
+        702: "LaunchTimeout",
+        710: "Assert",
+        714: "HardwareStackError",
+        715: "IllegalInstruction",
+        716: "MisalignedAddress",
+        717: "InvalidAddressSpace",
+        718: "InvalidPc",
+        719: "LaunchFailure",
+        721: "TensorMemoryLeak",
+        810: "MpsClientTerminated",
     },
 }
 _CUDA_FAULTS = {

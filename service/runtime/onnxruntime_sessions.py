@@ -10,7 +10,7 @@ import onnxruntime as ort
 
 from service.runtime import cuda
 from service.runtime.faults import translate
-from service.runtime.session import CPU, Fault, Hardware, SessionError
+from service.runtime.session import CPU, Cancellation, Fault, Hardware, SessionError
 from service.tensors import Feeds, Signature, Spec, Value
 
 VERSION: str = ort.__version__
@@ -19,7 +19,10 @@ _CPU_PROVIDER = "CPUExecutionProvider"
 # Failures reach us as exceptions; onnxruntime's own log would only break the form of ours.
 _FATAL_ONLY = 4
 _DTYPE_NAMES = {
-    **{"float": "float32", "double": "float64", "float4e2m1": "float4_e2m1fn", "float8e8m0": "float8_e8m0fnu"},
+    "float": "float32",
+    "double": "float64",
+    "float4e2m1": "float4_e2m1fn",
+    "float8e8m0": "float8_e8m0fnu",
     **{f"float8{name}": f"float8_{name}" for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")},
 }
 
@@ -40,9 +43,14 @@ class OrtSession:
         if device != CPU and cuda.PROVIDER not in self._session.get_providers():
             raise SessionError(Fault.DRIVER_ERROR, "onnxruntime could not start its CUDA provider")
 
-    def run(self, outputs: Sequence[str], feeds: Feeds) -> list[Value]:
+    def run(self, outputs: Sequence[str], feeds: Feeds, cancellation: Cancellation | None = None) -> list[Value]:
+        options = None
+        if cancellation is not None:
+            options = ort.RunOptions()
+            options.log_severity_level = _FATAL_ONLY
+            cancellation.when_requested(lambda: setattr(options, "terminate", True))
         try:
-            results: list[Value] = self._session.run(outputs, feeds)
+            results: list[Value] = self._session.run(outputs, feeds, options)
         except Exception as error:
             raise translate(error, on_gpu=self.device != CPU) from None
         return results
@@ -63,6 +71,8 @@ class OrtSession:
 
 
 class OrtRuntime:
+    version = VERSION
+
     @cached_property
     def hardware(self) -> Hardware:
         return cuda.discover()

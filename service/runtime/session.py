@@ -1,6 +1,6 @@
 """The whole interface between onnxruntime and the rest of the server."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -30,6 +30,24 @@ class SessionError(Exception):
         self.fault = fault
 
 
+class Cancellation:
+    """Lets one thread stop another's run at its next node."""
+
+    def __init__(self) -> None:
+        self.requested = False
+        self._stop: Callable[[], None] | None = None
+
+    def request(self) -> None:
+        self.requested = True
+        if self._stop is not None:
+            self._stop()
+
+    def when_requested(self, stop: Callable[[], None]) -> None:
+        self._stop = stop
+        if self.requested:
+            stop()
+
+
 class Session(Protocol):
     """Several threads may run one session at once."""
 
@@ -40,7 +58,7 @@ class Session(Protocol):
     def operators_by_device(self) -> dict[str, list[str]]:
         """The operator of each node, under the device that runs it."""
 
-    def run(self, outputs: Sequence[str], feeds: Feeds) -> list[Value]:
+    def run(self, outputs: Sequence[str], feeds: Feeds, cancellation: Cancellation | None = None) -> list[Value]:
         """Raises SessionError and nothing else."""
 
 
@@ -68,6 +86,9 @@ class Hardware:
 
 
 class Runtime(Protocol):
+    @property
+    def version(self) -> str: ...
+
     @property
     def hardware(self) -> Hardware: ...
 

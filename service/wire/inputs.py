@@ -62,8 +62,7 @@ def _feeds(given: dict[str, Any], signature: Signature, decode: Callable[[Any, S
         spec = signature.input_by_name.get(name)
         if spec is None:
             raise Invalid(
-                "unknown_input",
-                f"the model has no input {quote(name)}; {suggest(name, signature.input_by_name)}",
+                "unknown_input", f"the model has no input {quote(name)}; {suggest(name, signature.input_by_name)}"
             )
         if data is None and not spec.required:
             continue

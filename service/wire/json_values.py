@@ -14,9 +14,18 @@ from service.wire.limits import MAX_RANK, check_declared_shape
 
 # struct refuses a number that its type cannot hold.
 _STRUCT_CODES = {
-    **{"float16": "e", "float32": "f", "float64": "d", "bool": "?"},
-    **{"int8": "b", "int16": "h", "int32": "i", "int64": "q"},
-    **{"uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q"},
+    "float16": "e",
+    "float32": "f",
+    "float64": "d",
+    "bool": "?",
+    "int8": "b",
+    "int16": "h",
+    "int32": "i",
+    "int64": "q",
+    "uint8": "B",
+    "uint16": "H",
+    "uint32": "I",
+    "uint64": "Q",
 }
 _NON_FINITE = {None: math.nan, "NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _PLAIN_TYPES: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "u": {int}, "b": {bool}, "O": {str}}
@@ -155,6 +164,4 @@ def out_of_range(item: Any, dtype: str, name: str) -> Invalid:
 
 
 def _ragged(name: str) -> Invalid:
-    return Invalid(
-        "invalid_shape", f"input {quote(name)} is ragged; give all arrays at one depth the same length"
-    )
+    return Invalid("invalid_shape", f"input {quote(name)} is ragged; give all arrays at one depth the same length")

@@ -16,6 +16,5 @@ def check_declared_shape(shape: Sequence[int], subject: str) -> None:
     if 0 in shape and math.prod(size for size in shape if size) > MAX_EMPTY_EXTENT:
         raise TooLarge(
             "shape_too_large",
-            f"{subject} is empty but its other dimensions multiply to over {MAX_EMPTY_EXTENT}; "
-            "send a smaller shape",
+            f"{subject} is empty but its other dimensions multiply to over {MAX_EMPTY_EXTENT}; send a smaller shape",
         )

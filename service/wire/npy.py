@@ -33,9 +33,7 @@ def read_npy(data: bytes, subject: str = "the body") -> Tensor:
         raise Unreadable("invalid_npy", f"{subject} is not an npy file; write it with numpy.save") from None
     if dtype.kind not in "biufSU" or not dtype.itemsize:
         found = "pickled objects, which are never loaded" if dtype.hasobject else f"the dtype {quote(dtype)}"
-        raise Invalid(
-            "invalid_value", f"{subject} holds {found}; save numbers, booleans or text (`array.astype(str)`)"
-        )
+        raise Invalid("invalid_value", f"{subject} holds {found}; save numbers, booleans or text (`array.astype(str)`)")
     check_declared_shape(shape, subject)
     size = len(data) - stream.tell()
     if any(type(n) is not int or n < 0 for n in shape) or math.prod(shape) * dtype.itemsize != size:
@@ -67,9 +65,7 @@ def read_npz(data: bytes, max_bytes: int, subject: str = "the body") -> dict[str
                     # A bounded read, since the stream may expand to more than its entry declares.
                     arrays[name] = read_npy(file.read(member.file_size), f"{quote(name)} in {subject}")
     except _ZIP_ERRORS:
-        raise Unreadable(
-            "invalid_npz", f"{subject} is not a whole npz file; write it with numpy.savez"
-        ) from None
+        raise Unreadable("invalid_npz", f"{subject} is not a whole npz file; write it with numpy.savez") from None
     return arrays
 
 

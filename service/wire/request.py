@@ -37,9 +37,7 @@ class PredictRequest:
             names = tuple(dict.fromkeys(name for part in parts for name in part))
         for name in names:
             if name not in known:
-                raise Invalid(
-                    "unknown_output", f"the model has no output {quote(name)}; {suggest(name, known)}"
-                )
+                raise Invalid("unknown_output", f"the model has no output {quote(name)}; {suggest(name, known)}")
             if not known[name].is_supported:
                 raise unsupported(known[name], "output")
         return names
@@ -83,9 +81,7 @@ def _add_query(fields: dict[str, Any], query: bytes) -> None:
     outputs = []
     for key, text in parse_qsl(query.decode("utf-8", "replace"), keep_blank_values=True):
         if key not in _QUERY_FIELDS:
-            raise Invalid(
-                "invalid_request", f"there is no query parameter {quote(key)}; {suggest(key, _QUERY_FIELDS)}"
-            )
+            raise Invalid("invalid_request", f"there is no query parameter {quote(key)}; {suggest(key, _QUERY_FIELDS)}")
         if key == "outputs":
             outputs.append(text)
         else:

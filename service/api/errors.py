@@ -1,0 +1,65 @@
+"""Failures as HTTP replies. This is the only place that gives an error its status."""
+
+import errno
+from dataclasses import dataclass
+
+import orjson
+
+from service import errors, logs
+from service.errors import ServiceError
+
+Headers = list[tuple[bytes, bytes]]
+
+JSON_TYPE = (b"content-type", b"application/json")
+
+_STATUSES: dict[type[ServiceError], int] = {
+    errors.Unreadable: 400,
+    errors.Unauthenticated: 401,
+    errors.Forbidden: 403,
+    errors.NotFound: 404,
+    errors.WrongMethod: 405,
+    errors.NotAcceptable: 406,
+    errors.Conflict: 409,
+    errors.Stale: 412,
+    errors.TooLarge: 413,
+    errors.Invalid: 422,
+    errors.Unavailable: 503,
+    errors.DeadlinePassed: 504,
+    errors.StoreFull: 507,
+}
+_EXTRA_HEADERS = {401: (b"www-authenticate", b"Bearer"), 503: (b"retry-after", b"1")}
+
+
+@dataclass(slots=True)
+class Reply:
+    status: int
+    headers: Headers
+    body: bytes
+
+
+def error_body(code: str, message: str) -> bytes:
+    # A message may quote a lone surrogate from a request, which UTF-8 cannot hold.
+    return orjson.dumps({"error": message.encode(errors="backslashreplace").decode(), "code": code})
+
+
+def failure_reply(failure: Exception, request_id: bytes | None, **context: object) -> Reply:
+    """Also logs the failure."""
+    error = _from_disk(failure) if isinstance(failure, OSError) else failure
+    context["request_id"] = None if request_id is None else request_id.decode("latin-1")
+    if not isinstance(error, ServiceError):
+        logs.error("request failed", failure, status=500, **context)
+        message = "the server hit a bug; its log has the details, which are worth reporting"
+        return Reply(500, [JSON_TYPE], error_body("internal_error", message))
+    status = _STATUSES[type(error)]
+    log = logs.warning if status >= 500 else logs.info
+    log("request failed", status=status, code=error.code, error=error.message, **context)
+    headers = [JSON_TYPE, _EXTRA_HEADERS[status]] if status in _EXTRA_HEADERS else [JSON_TYPE]
+    return Reply(status, headers, error_body(error.code, error.message))
+
+
+def _from_disk(error: OSError) -> ServiceError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return errors.StoreFull("store_full", "the store is full; delete versions, or give it more room")
+    return errors.Unavailable(
+        "store_unavailable", f"the store cannot be used ({error.strerror}); check its folder, and try again"
+    )

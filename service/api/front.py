@@ -1,0 +1,106 @@
+"""The ASGI application: predictions go straight to their handler, and the rest through FastAPI."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import RedirectResponse
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+from starlette.types import Message, Receive, Scope, Send
+
+from service import __version__
+from service.api import schemas
+from service.api.errors import failure_reply
+from service.api.predict import PredictRoute
+from service.errors import Invalid, NotFound, ServiceError, Unreadable, WrongMethod, quote
+from service.serving.batcher import CallerGone
+
+_REQUEST_ID = b"x-request-id"
+
+
+class Front:
+    def __init__(self, predict: PredictRoute, routers: Iterable[APIRouter], opened: asyncio.Event) -> None:
+        self._predict = predict
+        self._control_plane = _control_plane(routers)
+        # Until the store has been read, a model that exists would be a 404.
+        self._opened = opened
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, path = dict(scope["headers"]), scope["path"]
+        request_id = headers.get(_REQUEST_ID)
+        if not self._opened.is_set() and path.startswith(("/predict", "/models")):
+            await self._opened.wait()
+        if path != "/predict":
+            await self._control_plane(scope, receive, send if request_id is None else _echoing(send, request_id))
+            return
+        reply = await self._predict.reply(scope, receive, headers)
+        reply.headers.append((b"content-length", b"%d" % len(reply.body)))
+        if request_id is not None:
+            reply.headers.append((_REQUEST_ID, request_id))
+        await send({"type": "http.response.start", "status": reply.status, "headers": reply.headers})
+        await send({"type": "http.response.body", "body": reply.body})
+
+
+def _echoing(send: Send, request_id: bytes) -> Send:
+    async def send_with_id(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], (_REQUEST_ID, request_id)]
+        await send(message)
+
+    return send_with_id
+
+
+def _control_plane(routers: Iterable[APIRouter]) -> FastAPI:
+    # This variant serves the assets of /docs itself, so that a browser calls no other host.
+    app = FastAPIOffline(
+        title="ortserve",
+        version=__version__,
+        summary="The device, the batch and the pool change the speed, never the answer.",
+        redoc_url=None,
+        static_url="/docs/assets",
+        swagger_ui_parameters={"validatorUrl": None},
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+        telemetry={"auto_configure": False},
+    )
+    for router in routers:
+        app.include_router(router)
+    app.add_api_route("/", lambda: RedirectResponse("/docs"), include_in_schema=False)
+    for kind in (ServiceError, OSError, CallerGone, HTTPException, RequestValidationError, Exception):
+        app.add_exception_handler(kind, _on_failure)
+    generate = app.openapi
+
+    def openapi() -> dict[str, Any]:
+        schema = generate()
+        schema["paths"] = {"/predict": {"post": schemas.PREDICT}, **schema["paths"]}
+        schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        schema["security"] = [{}, {"key": []}]
+        return schema
+
+    app.openapi = openapi  # type: ignore[method-assign]
+    return app
+
+
+async def _on_failure(request: Request, failure: Exception) -> Response:
+    request_id = dict(request.scope["headers"]).get(_REQUEST_ID)
+    where = f"{request.method} {quote(request.scope['path'])}"
+    reply = failure_reply(_ours(failure, where), request_id, method=request.method, path=request.scope["path"][:300])
+    response = Response(reply.body, reply.status, failure.headers if isinstance(failure, HTTPException) else None)
+    response.raw_headers += reply.headers
+    return response
+
+
+def _ours(failure: Exception, where: str) -> Exception:
+    if isinstance(failure, HTTPException):
+        if failure.status_code == 405:
+            return WrongMethod("method_not_allowed", f"{where} is not allowed; /docs lists each route's methods")
+        return NotFound("route_not_found", f"there is no route {where}; /docs lists them all")
+    if isinstance(failure, RequestValidationError):
+        first = failure.errors()[0]
+        return Invalid("invalid_request", f"{quote(first['loc'][-1])} is not valid ({first['msg']}); see /docs")
+    if isinstance(failure, CallerGone):
+        return Unreadable("invalid_request", "the caller left before its body had arrived; nothing was stored")
+    return failure

@@ -1,0 +1,62 @@
+"""Health, readiness, devices and metrics."""
+
+import asyncio
+from collections.abc import Callable
+
+from fastapi import APIRouter, Request, Response
+
+from service import metrics
+from service.api import schemas
+from service.api.access import Access
+from service.errors import Unavailable
+from service.runtime.session import Gpu, Runtime
+from service.runtime.usage import read_usage
+
+
+def operation_routes(
+    runtime: Runtime, measured: metrics.Metrics, access: Access, why_not_ready: Callable[[], str | None]
+) -> APIRouter:
+    router = APIRouter(tags=["operations"], responses=schemas.ERRORS)
+
+    @router.get("/healthz")
+    async def health() -> schemas.Status:
+        """The process lives."""
+        return schemas.Status(status="ok")
+
+    @router.get("/readyz")
+    async def readiness() -> schemas.Status:
+        """Start-up loading is over, the server is not draining, and no live version lacks its device."""
+        if (reason := why_not_ready()) is not None:
+            raise Unavailable("not_ready", reason)
+        return schemas.Status(status="ready")
+
+    @router.get("/devices")
+    async def devices(request: Request) -> schemas.Devices:
+        access.require_predict(dict(request.scope["headers"]))
+        hardware = runtime.hardware
+        return schemas.Devices(
+            cpus=hardware.cpus,
+            gpus=[await asyncio.to_thread(_gpu_status, gpu) for gpu in hardware.gpus],
+            cuda_available=hardware.cuda_problem is None,
+            cuda_problem=hardware.cuda_problem,
+            onnxruntime=runtime.version,
+        )
+
+    @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    async def prometheus_metrics() -> Response:
+        return Response(measured.render(), media_type=metrics.CONTENT_TYPE)
+
+    return router
+
+
+def _gpu_status(gpu: Gpu) -> schemas.GpuStatus:
+    usage = read_usage(gpu)
+    return schemas.GpuStatus(
+        id=gpu.id,
+        device=gpu.device,
+        name=gpu.name,
+        compute_capability=gpu.compute_capability,
+        memory_mb=gpu.memory_mb,
+        memory_used_mb=usage.memory_used_mb if usage else None,
+        utilization=usage.utilization if usage else None,
+    )

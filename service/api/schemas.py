@@ -1,0 +1,169 @@
+"""Control-plane bodies, and the OpenAPI entries of the routes that read their own bodies."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from service.catalog.descriptions import ModelSummary
+from service.settings import Number, Settings
+from service.wire.npy import NPY, NPZ
+
+_Version = Annotated[int, Field(ge=1), Number]
+
+
+class Error(BaseModel):
+    error: str = Field(
+        description="The cause and the remedy.", examples=["there is no model 'irs'; did you mean 'iris'?"]
+    )
+    code: str = Field(examples=["model_not_found"])
+
+
+class ModelList(BaseModel):
+    models: list[ModelSummary]
+
+
+class AliasBody(BaseModel):
+    """Either one version, or several that share the traffic in proportion to their weights."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    version: _Version | None = None
+    weights: dict[_Version, Annotated[float, Field(ge=0, le=1e12), Number]] | None = Field(None, max_length=64)
+
+    @model_validator(mode="after")
+    def _names_something(self) -> Self:
+        if (self.version is None) == (self.weights is None):
+            raise ValueError("exactly one of `version` and `weights` is needed")
+        if self.weights is not None and not any(self.weights.values()):
+            raise ValueError("at least one weight must be above 0")
+        return self
+
+    @property
+    def as_weights(self) -> dict[int, float]:
+        return {self.version: 1.0} if self.version is not None else self.weights or {}
+
+
+class GpuStatus(BaseModel):
+    id: int
+    device: str = Field(examples=["cuda:0"])
+    name: str
+    compute_capability: str
+    memory_mb: int
+    memory_used_mb: int | None
+    utilization: float | None
+
+
+class Devices(BaseModel):
+    cpus: int = Field(description="How many CPUs the server may use.")
+    gpus: list[GpuStatus]
+    cuda_available: bool
+    cuda_problem: str | None = Field(description="Why no GPU can be used.")
+    onnxruntime: str
+
+
+class Status(BaseModel):
+    status: str = Field(examples=["ok"])
+
+
+ERRORS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": Error, "description": "Refused"},
+    "5XX": {"model": Error, "description": "Not possible now"},
+}
+
+_BINARY = {"type": "string", "format": "binary"}
+
+
+def _query(name: str, schema: dict[str, Any], description: str) -> dict[str, Any]:
+    return {"name": name, "in": "query", "required": False, "schema": schema, "description": description}
+
+
+def _json_body(schema: dict[str, Any], **examples: dict[str, Any]) -> dict[str, Any]:
+    named = {name: {"value": value} for name, value in examples.items()}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema, "examples": named}}}}
+
+
+ALIAS = _json_body(AliasBody.model_json_schema(), rollback={"version": 3}, canary={"weights": {"3": 0.9, "4": 0.1}})
+PATCH = _json_body(
+    Settings.model_json_schema(), limits={"max_batch_rows": 128, "timeout_ms": 2000}, cpu={"device": "cpu"}
+)
+UPLOAD = {
+    "parameters": [
+        _query("activate", {"type": "boolean", "default": True}, "Whether the version becomes `live`."),
+        *(_query(name, {"type": "string"}, str(field.description)) for name, field in Settings.model_fields.items()),
+    ],
+    "requestBody": {
+        "required": True,
+        "content": {
+            "application/octet-stream": {"schema": _BINARY},
+            "text/plain": {
+                "schema": {"type": "string"},
+                "example": '<ir_version: 10, opset_import: ["" : 21]>\ng (float[N] x) => (float[N] y) { y = Neg (x) }',
+            },
+            "multipart/form-data": {
+                "schema": {
+                    "type": "object",
+                    "required": ["model"],
+                    "properties": {
+                        "model": _BINARY,
+                        "data": {"type": "array", "items": _BINARY, "description": "External weights."},
+                        "samples": {**_BINARY, "description": "An npz of real inputs."},
+                    },
+                }
+            },
+        },
+    },
+}
+
+_PREDICT_FIELDS: dict[str, dict[str, Any]] = {
+    "model": {"type": "string", "description": "A ref; optional with one model or `default_model`."},
+    "outputs": {"type": "array", "items": {"type": "string"}, "description": "All by default."},
+    "timeout_ms": {"type": "number", "exclusiveMinimum": 0, "description": "The request's deadline."},
+}
+_ERROR = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
+PREDICT = {
+    "tags": ["predict"],
+    "summary": "Predict",
+    "operationId": "predict",
+    "parameters": [_query(name, schema, schema["description"]) for name, schema in _PREDICT_FIELDS.items()],
+    "requestBody": {
+        "required": True,
+        "content": {
+            "application/json": {
+                "schema": {
+                    "type": "object",
+                    "additionalProperties": False,
+                    "properties": {
+                        "inputs": {"description": "Arrays by input name, or one bare array."},
+                        **_PREDICT_FIELDS,
+                    },
+                },
+                "example": {"model": "iris", "inputs": {"X": [[5.1, 3.5, 1.4, 0.2]]}, "outputs": ["label"]},
+            },
+            NPY: {"schema": _BINARY},
+            NPZ: {"schema": _BINARY},
+        },
+    },
+    "responses": {
+        "200": {
+            "description": "The outputs, and which version computed them where",
+            "content": {
+                "application/json": {
+                    "schema": {
+                        "type": "object",
+                        "required": ["model", "version", "device", "outputs"],
+                        "properties": {
+                            "model": {"type": "string"},
+                            "version": {"type": "integer"},
+                            "device": {"type": "string"},
+                            "fallback_reason": {"type": "string"},
+                            "outputs": {"type": "object"},
+                        },
+                    },
+                    "example": {"model": "iris", "version": 3, "device": "cpu", "outputs": {"label": [0]}},
+                },
+                NPZ: {"schema": _BINARY},
+            },
+        },
+        **{status: {"description": entry["description"], "content": _ERROR} for status, entry in ERRORS.items()},
+    },
+}

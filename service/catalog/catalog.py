@@ -1,0 +1,205 @@
+"""What users do with models that exist: describe, configure, alias, download and delete."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from service import logs
+from service.catalog import changes
+from service.catalog.deployer import Deployer
+from service.catalog.descriptions import (
+    Batching,
+    Change,
+    Description,
+    ModelSummary,
+    breaking_changes,
+    ports,
+    summary_fields,
+)
+from service.catalog.verdicts import Verdicts
+from service.errors import Invalid, ServiceError, quote
+from service.names import LIVE, Ref, check_alias, parse_ref
+from service.runtime.session import Hardware
+from service.serving.placement import expected_devices, require_gpus_exist
+from service.serving.planning import Planner
+from service.serving.registry import Registry, heaviest, select
+from service.settings import VERSION_SETTINGS, Overrides, parse_overrides
+from service.store.folder import FolderStore
+from service.store.records import ModelRecord
+
+
+class Files(NamedTuple):
+    name: str
+    version: int
+    model: Path
+    # By the location that the model gives for each.
+    weights: dict[str, Path]
+
+
+class Catalog:
+    def __init__(
+        self, store: FolderStore, verdicts: Verdicts, registry: Registry, deployer: Deployer, hardware: Hardware
+    ) -> None:
+        self._store = store
+        self._verdicts = verdicts
+        self._registry = registry
+        self._deployer = deployer
+        self._hardware = hardware
+
+    def models(self) -> list[ModelSummary]:
+        deployments = sorted(self._registry, key=lambda deployment: deployment.name)
+        return [ModelSummary(**summary_fields(each.name, each.versions, each.aliases)) for each in deployments]
+
+    async def describe(self, ref: str) -> Description:
+        return await self.description(*await self._resolve(parse_ref(ref)))
+
+    async def files(self, ref: str) -> Files:
+        record, number = await self._resolve(parse_ref(ref))
+        content = record.versions[number].content
+        weights = {location: self._store.blob(digest) for location, digest in content.weights.items()}
+        return Files(record.name, number, self._store.blob(content.model), weights)
+
+    def parse_settings(self, values: Mapping[str, Any]) -> tuple[Overrides, Overrides]:
+        """Those that belong to the model, and those that belong to a version."""
+        overrides = parse_overrides(values)
+        if isinstance(overrides.get("gpus"), list):
+            require_gpus_exist(overrides["gpus"], self._hardware)
+        of_version = {key: value for key, value in overrides.items() if key in VERSION_SETTINGS}
+        return {key: value for key, value in overrides.items() if key not in of_version}, of_version
+
+    async def configure(self, name: str, values: Mapping[str, Any]) -> Description:
+        of_model, of_version = self.parse_settings(values)
+
+        def transform(record: ModelRecord) -> ModelRecord:
+            record = changes.override(record, of_model)
+            live = heaviest(record.aliases[LIVE])
+            version = record.versions[live].model_copy(
+                update={
+                    "settings": changes.merged(record.versions[live].settings, of_version),
+                    "parent": f"{name}:{live}",
+                    "created": changes.timestamp(),
+                    "edits": [],
+                }
+            )
+            extended = changes.add_version(record, version)
+            if self._deployer.settings(extended, extended.last_version) == self._deployer.settings(record, live):
+                return record
+            return changes.set_alias(extended, LIVE, {extended.last_version: 1})
+
+        before, after = await self._change(name, transform)
+        logs.info("settings changed", model=name, settings=of_model | of_version)
+        ended_canary = len(before.aliases[LIVE]) > len(after.aliases[LIVE])
+        warnings = ["`live` had weights, and now names only the new version"] if ended_canary else []
+        return await self.description(after, heaviest(after.aliases[LIVE]), warnings)
+
+    async def set_alias(self, name: str, alias: str, weights: Mapping[int, float], if_match: str | None) -> Change:
+        check_alias(alias)
+
+        def transform(record: ModelRecord) -> ModelRecord:
+            changes.require_match(record, alias, if_match)
+            return changes.set_alias(record, alias, weights)
+
+        before, after = await self._change(name, transform)
+        logs.info("alias set", model=name, alias=alias, weights=weights)
+        return _change_reply(after, await self.alias_warnings(before, after, alias))
+
+    async def delete_alias(self, name: str, alias: str, if_match: str | None) -> Change:
+        def transform(record: ModelRecord) -> ModelRecord:
+            changed = changes.remove_alias(record, alias)
+            changes.require_match(record, alias, if_match)
+            return changed
+
+        _, after = await self._change(name, transform)
+        logs.info("alias deleted", model=name, alias=alias)
+        return _change_reply(after)
+
+    async def delete(self, ref: str, everything: bool) -> Change:
+        name, selector = parse_ref(ref)
+
+        def transform(record: ModelRecord) -> ModelRecord:
+            if isinstance(selector, int) and not everything:
+                return changes.remove_version(record, selector)
+            if ref == name and everything:
+                return changes.remove_model(record)
+            select(name, record.versions, record.aliases, selector)
+            raise Invalid(
+                "invalid_request",
+                f"delete one version as {name}:NUMBER, or the whole model as {name} with ?all=true "
+                f"(`ortserve rm {name} --all`); {quote(ref)} alone says neither",
+            )
+
+        _, after = await self._change(name, transform)
+        logs.info("deleted", model=name, version=None if everything else selector)
+        return _change_reply(after)
+
+    async def description(self, record: ModelRecord, number: int, warnings: list[str] | None = None) -> Description:
+        version, settings = record.versions[number], self._deployer.settings(record, number)
+        deployment = self._registry.find(record.name)
+        batcher = deployment.loaded.get(number) if deployment else None
+        verdict = batcher.verdict if batcher else await self._verdicts.get(version.content)
+        warnings = [*version.warnings, *verdict.warnings, *(warnings or [])]
+        placement: dict[str, int] = {}
+        if batcher is not None:
+            pool = batcher.pool
+            devices, placement, reason = pool.devices, pool.placement, pool.fallback and pool.fallback.reason
+            warnings += pool.warnings
+        else:
+            devices, reason = expected_devices(settings, self._hardware)
+            if deployment is not None and number in deployment.failures:
+                devices = []
+                warnings.append(f"the version cannot be loaded: {deployment.failures[number][0].message}")
+        merging = Planner(verdict, settings.batching).merges
+        if merging and not verdict.mergeable:
+            warnings.append("`batching` is force, so requests are merged although answers may change")
+        return Description(
+            **summary_fields(record.name, record.versions, record.aliases),
+            **ports(verdict.signature),
+            version=number,
+            sha256=version.content.model,
+            created=version.created,
+            parent=version.parent,
+            edits=version.edits,
+            loaded=batcher is not None,
+            devices=devices,
+            placement=placement,
+            fallback_reason=reason,
+            batching=Batching(mergeable=verdict.mergeable, reason=verdict.reason, merging=merging),
+            settings=settings.model_dump(),
+            warnings=warnings,
+            etag=changes.etag(record),
+        )
+
+    async def alias_warnings(self, before: ModelRecord, after: ModelRecord, alias: str) -> list[str]:
+        """How the versions that an alias has come to name differ from the one that it named."""
+        if alias not in before.aliases:
+            return []
+        warnings = []
+        # The change is made; an old version that cannot be read any more must not make it look failed.
+        with contextlib.suppress(ServiceError):
+            old = await self._verdicts.get(before.versions[heaviest(before.aliases[alias])].content)
+            for number in after.aliases[alias]:
+                new = await self._verdicts.get(after.versions[number].content)
+                warnings += breaking_changes(old.signature, new.signature, number)
+        return warnings
+
+    async def _resolve(self, ref: Ref) -> tuple[ModelRecord, int]:
+        record = self._existing(await self._deployer.refresh(ref.name))
+        return record, heaviest(select(ref.name, record.versions, record.aliases, ref.selector))
+
+    async def _change(
+        self, name: str, transform: Callable[[ModelRecord], ModelRecord]
+    ) -> tuple[ModelRecord, ModelRecord]:
+        if parse_ref(name).name != name:
+            raise Invalid("invalid_name", f"{quote(name)} names a version; use the model's bare name here")
+        return await self._deployer.change(name, lambda record: transform(self._existing(record)))
+
+    def _existing(self, record: ModelRecord) -> ModelRecord:
+        if not record.versions:
+            raise self._registry.no_such_model(record.name)
+        return record
+
+
+def _change_reply(record: ModelRecord, warnings: list[str] | None = None) -> Change:
+    fields = summary_fields(record.name, record.versions, record.aliases)
+    return Change(**fields, warnings=warnings or [], etag=changes.etag(record))

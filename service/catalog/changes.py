@@ -1,0 +1,86 @@
+"""Each change to a model, as a pure function from its record to the next one."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from service.errors import Conflict, Stale, listing, quote
+from service.names import LIVE
+from service.serving.registry import select
+from service.settings import Overrides
+from service.store.records import ModelRecord, VersionRecord
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def add_version(record: ModelRecord, version: VersionRecord) -> ModelRecord:
+    number = record.last_version + 1
+    return _with(record, last_version=number, versions={**record.versions, number: version})
+
+
+def set_alias(record: ModelRecord, alias: str, weights: Mapping[int, float]) -> ModelRecord:
+    for number in weights:
+        select(record.name, record.versions, record.aliases, number)
+    return _with(record, aliases={**record.aliases, alias: dict(sorted(weights.items()))})
+
+
+def remove_alias(record: ModelRecord, alias: str) -> ModelRecord:
+    select(record.name, record.versions, record.aliases, alias)
+    if alias == LIVE:
+        raise Conflict("alias_required", "`live` is what the bare name means; move it, or delete the whole model")
+    return _with(record, aliases={name: weights for name, weights in record.aliases.items() if name != alias})
+
+
+def remove_version(record: ModelRecord, number: int) -> ModelRecord:
+    select(record.name, record.versions, record.aliases, number)
+    if naming := [alias for alias, weights in record.aliases.items() if number in weights]:
+        raise Conflict(
+            "version_in_use",
+            f"version {number} of {quote(record.name)} is named by the alias {listing(naming)}; "
+            "move or delete the alias first",
+        )
+    return _with(record, versions={n: version for n, version in record.versions.items() if n != number})
+
+
+def remove_model(record: ModelRecord) -> ModelRecord:
+    return ModelRecord(name=record.name, revision=record.revision, last_version=record.last_version)
+
+
+def override(record: ModelRecord, values: Overrides) -> ModelRecord:
+    return _with(record, settings=merged(record.settings, values))
+
+
+def merged(stored: Overrides, values: Overrides) -> Overrides:
+    """None removes an override, so that the server's default applies again."""
+    return {key: value for key, value in (stored | values).items() if value is not None}
+
+
+def prune(record: ModelRecord, keep: int | str) -> ModelRecord:
+    if not isinstance(keep, int):
+        return record
+    kept = record.aliased | set(sorted(record.versions)[-keep:])
+    return _with(record, versions={n: version for n, version in record.versions.items() if n in kept})
+
+
+def etag(record: ModelRecord) -> str:
+    return f'"r{record.revision}"'
+
+
+def require_match(record: ModelRecord, alias: str, if_match: str | None) -> None:
+    """If-Match takes the model's ETag, the number of the version that the alias names, or `*`."""
+    if if_match is None:
+        return
+    weights = record.aliases.get(alias, {})
+    current = {etag(record).strip('"'), *(["*"] if weights else []), *(map(str, weights) if len(weights) == 1 else [])}
+    if current.isdisjoint(tag.strip().removeprefix("W/").strip('"') for tag in if_match.split(",")):
+        raise Stale(
+            "precondition_failed",
+            f"{quote(record.name)} has changed since If-Match was read (its ETag is now {etag(record)}); "
+            "read it again before you change the alias",
+        )
+
+
+def _with(record: ModelRecord, **fields: Any) -> ModelRecord:
+    return record.model_copy(update=fields)

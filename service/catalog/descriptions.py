@@ -1,0 +1,116 @@
+"""Models as the API shows them. The docstrings and examples here appear in the OpenAPI schema."""
+
+from collections.abc import Mapping
+from typing import Any, NotRequired
+
+from pydantic import BaseModel, Field
+from typing_extensions import TypedDict
+
+from service.errors import quote
+from service.tensors import Shape, Signature, Spec
+
+
+class Port(TypedDict):
+    """An input or output. A dimension is a number, a name or null; a null shape is an unknown rank."""
+
+    name: str
+    dtype: str
+    shape: Shape | None
+    optional: NotRequired[bool]
+
+
+class AliasTarget(TypedDict, total=False):
+    """One version, or several with weights."""
+
+    version: int
+    weights: dict[str, float]
+
+
+class Batching(BaseModel):
+    mergeable: bool = Field(description="Whether admission showed that requests can share a run.")
+    paddable: bool = Field(False, description="Always false: requests are never padded.")
+    reason: str
+    merging: bool = Field(description="Whether requests do share runs, given the `batching` setting.")
+
+
+class ModelSummary(BaseModel):
+    name: str = Field(examples=["iris"])
+    versions: list[int] = Field(examples=[[1, 2, 3]])
+    aliases: dict[str, AliasTarget] = Field(examples=[{"live": {"version": 3}}])
+
+
+class Description(ModelSummary):
+    """One version of a model."""
+
+    version: int = Field(examples=[3])
+    sha256: str = Field(description="Of the uploaded model file.")
+    created: str = Field(examples=["2026-01-31T12:00:00.000Z"])
+    parent: str | None = Field(examples=["iris:2"])
+    edits: list[dict[str, Any]] = Field(examples=[[]])
+    inputs: list[Port] = Field(examples=[[{"name": "X", "dtype": "float32", "shape": ["N", 4], "optional": False}]])
+    outputs: list[Port] = Field(examples=[[{"name": "label", "dtype": "int64", "shape": ["N"]}]])
+    loaded: bool = Field(description="If false, `devices` is where it would be tried, and `placement` is empty.")
+    devices: list[str] = Field(examples=[["cpu"]])
+    placement: dict[str, int] = Field(description="Nodes by device.", examples=[{"cpu": 12}])
+    fallback_reason: str | None
+    batching: Batching
+    settings: dict[str, Any] = Field(examples=[{"device": "auto", "max_batch_rows": 64}])
+    warnings: list[str] = Field(examples=[[]])
+    etag: str = Field(exclude=True)
+
+
+class Change(ModelSummary):
+    """A model after a change to its aliases or versions."""
+
+    warnings: list[str] = []
+    etag: str = Field(exclude=True)
+
+
+def summary_fields(name: str, versions: Any, aliases: Mapping[str, Mapping[int, float]]) -> dict[str, Any]:
+    targets = {alias: _target(weights) for alias, weights in aliases.items()}
+    return {"name": name, "versions": sorted(versions), "aliases": targets}
+
+
+def ports(signature: Signature) -> dict[str, list[Port]]:
+    return {
+        "inputs": [_port(spec) | {"optional": not spec.required} for spec in signature.inputs],
+        "outputs": [_port(spec) | {"optional": True} if spec.nullable else _port(spec) for spec in signature.outputs],
+    }
+
+
+def breaking_changes(before: Signature, after: Signature, number: int) -> list[str]:
+    """What callers of `before` would trip over if version `number`, with `after`, answered them."""
+    found = []
+    for role, old, new in (
+        ("input", before.input_by_name, after.input_by_name),
+        ("output", before.output_by_name, after.output_by_name),
+    ):
+        for name, spec in old.items():
+            if name not in new:
+                found.append(f"drops the {role} {quote(name)}")
+            elif new[name].dtype != spec.dtype:
+                found.append(f"retypes the {role} {quote(name)} from {spec.dtype} to {new[name].dtype}")
+            elif _reshapes(spec.shape, new[name].shape, narrowing_counts=role == "input"):
+                found.append(f"changes the shape of the {role} {quote(name)} to {list(new[name].shape or ())}")
+    was_required = {spec.name for spec in before.required}
+    found += [f"requires the input {quote(spec.name)}" for spec in after.required if spec.name not in was_required]
+    return [f"version {number} {change}" for change in found]
+
+
+def _reshapes(old: Shape | None, new: Shape | None, narrowing_counts: bool) -> bool:
+    if old is None or new is None:
+        return False
+    return len(old) != len(new) or any(
+        isinstance(size, int) and size != was and (narrowing_counts or isinstance(was, int))
+        for was, size in zip(old, new, strict=True)
+    )
+
+
+def _port(spec: Spec) -> Port:
+    return {"name": spec.name, "dtype": spec.dtype, "shape": spec.shape}
+
+
+def _target(weights: Mapping[int, float]) -> AliasTarget:
+    if len(weights) == 1:
+        return {"version": next(iter(weights))}
+    return {"weights": {str(number): weight for number, weight in weights.items()}}

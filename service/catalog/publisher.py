@@ -1,0 +1,135 @@
+"""Turns uploaded files into a version: admit, store, load, and only then make it visible."""
+
+import asyncio
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from service import logs
+from service.catalog import changes
+from service.catalog.catalog import Catalog
+from service.catalog.deployer import Deployer
+from service.catalog.descriptions import Description
+from service.catalog.verdicts import Verdicts, staged
+from service.errors import Invalid, listing
+from service.lab.launcher import Lab
+from service.names import LIVE, check_model_name
+from service.settings import Overrides
+from service.store.folder import FolderStore
+from service.store.records import Content, ModelRecord, VersionRecord
+from service.store.staging import Staging
+
+
+@dataclass(frozen=True)
+class Intent:
+    """All that is known of an upload before its files arrive."""
+
+    name: str
+    model_settings: Overrides = field(default_factory=dict)
+    version_settings: Overrides = field(default_factory=dict)
+    activate: bool = True
+    is_seed: bool = False
+
+
+@dataclass(frozen=True)
+class Upload:
+    """Staged files, each named by its digest."""
+
+    staging: Staging
+    model: Path
+    # By the name that each was uploaded under.
+    weights: Mapping[str, Path]
+    samples: Path | None = None
+
+    @property
+    def digest(self) -> str:
+        weights = {name: file.name for name, file in self.weights.items()}
+        parts = [self.model.name, weights, self.samples and self.samples.name]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+class Publisher:
+    def __init__(self, store: FolderStore, lab: Lab, verdicts: Verdicts, deployer: Deployer, catalog: Catalog) -> None:
+        self._store = store
+        self._lab = lab
+        self._verdicts = verdicts
+        self._deployer = deployer
+        self._catalog = catalog
+
+    def staging(self) -> AbstractAsyncContextManager[Staging]:
+        return staged(self._store)
+
+    async def intend(self, name: str, settings: Mapping[str, Any], activate: bool) -> Intent:
+        """Refuses what can be refused before gigabytes are sent."""
+        check_model_name(name)
+        of_model, of_version = self._catalog.parse_settings(settings)
+        intent = Intent(name, of_model, of_version, activate)
+        _require_allowed(intent, await self._deployer.refresh(name))
+        return intent
+
+    async def publish(self, intent: Intent, upload: Upload) -> tuple[Description, bool]:
+        """The version, once it answers requests, and whether it is a new one."""
+        record = await self._deployer.refresh(intent.name)
+        newest = record.versions[max(record.versions)] if record.versions else None
+        if newest is not None and newest.upload == upload.digest and self._is_whole(newest.content):
+            content, warnings, verdict = (newest.content, newest.warnings, await self._verdicts.get(newest.content))
+        else:
+            report = await self._lab.admit(upload.staging.folder, upload.model, upload.weights, upload.samples)
+            assert report.verdict is not None
+            assert report.runnable is not None
+            samples = upload.samples.name if upload.samples else None
+            content = Content(
+                model=upload.model.name, weights=report.weights, samples=samples, runnable=report.runnable
+            )
+            warnings, verdict = report.warnings, report.verdict
+        version = VersionRecord(
+            content=content,
+            upload=upload.digest,
+            created=changes.timestamp(),
+            settings=changes.merged({}, intent.version_settings),
+            warnings=warnings,
+        )
+        with await asyncio.to_thread(self._store.hold):
+            try:
+                await asyncio.to_thread(self._verdicts.keep, upload.staging, content, verdict)
+                before, after = await self._deployer.change(intent.name, lambda now: self._add(now, intent, version))
+            except BaseException:
+                self._deployer.has_garbage = True
+                raise
+        number, is_new = max(after.versions), after.last_version > before.last_version
+        logs.info("version published" if is_new else "version unchanged", model=intent.name, version=number)
+        moved = after.aliases[LIVE] != before.aliases.get(LIVE)
+        notes = await self._catalog.alias_warnings(before, after, LIVE) if moved else []
+        return await self._catalog.description(after, number, notes), is_new
+
+    def _is_whole(self, content: Content) -> bool:
+        return all(self._store.blob(digest).exists() for digest in content.digests)
+
+    def _add(self, record: ModelRecord, intent: Intent, version: VersionRecord) -> ModelRecord:
+        _require_allowed(intent, record)
+        record = changes.override(record, intent.model_settings)
+        extended = changes.add_version(record, version)
+        newest = max(record.versions, default=None)
+        settings = self._deployer.settings
+        is_repeat = (
+            newest is not None
+            and record.versions[newest].content == version.content
+            and settings(record, newest) == settings(extended, extended.last_version)
+        )
+        record = record if is_repeat else extended
+        if intent.activate or LIVE not in record.aliases:
+            record = changes.set_alias(record, LIVE, {max(record.versions): 1})
+        return record.model_copy(update={"seed": version.content}) if intent.is_seed else record
+
+
+def _require_allowed(intent: Intent, record: ModelRecord) -> None:
+    if intent.model_settings and not intent.activate and record.versions:
+        raise Invalid(
+            "invalid_setting",
+            f"{listing(intent.model_settings)} would change the live model, which activate=false must not; "
+            "leave them out, or PATCH them",
+        )

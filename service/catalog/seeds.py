@@ -1,0 +1,57 @@
+"""Models named on the command line."""
+
+import asyncio
+import hashlib
+from pathlib import Path
+
+from service import logs
+from service.catalog.deployer import Deployer
+from service.catalog.publisher import Intent, Publisher, Upload
+from service.errors import ServiceError, StartupError
+from service.lab.launcher import Lab
+from service.names import LIVE
+from service.store.records import Content
+
+
+class Seeder:
+    def __init__(self, lab: Lab, deployer: Deployer, publisher: Publisher) -> None:
+        self._lab = lab
+        self._deployer = deployer
+        self._publisher = publisher
+
+    async def plant(self, name: str, file: Path) -> None:
+        """Publishes the file unless it is the last one published this way, so a restart undoes no upload."""
+        try:
+            record = await self._deployer.refresh(name)
+            if record.seed is None or not await asyncio.to_thread(_is_unchanged, file, record.seed):
+                await self._publish(name, file)
+            elif any(record.versions[number].content != record.seed for number in record.aliases[LIVE]):
+                logs.warning(
+                    "live is not the file on the command line, which has not changed since it was published",
+                    model=name,
+                    file=file,
+                    live=list(record.aliases[LIVE]),
+                )
+        except (ServiceError, OSError) as error:
+            raise StartupError(f"{file} cannot be served: {error}") from None
+
+    async def _publish(self, name: str, file: Path) -> None:
+        async with self._publisher.staging() as staging:
+            model = await asyncio.to_thread(staging.copy, file)
+            locations = await self._lab.locate_weights(staging.folder, model)
+            weights = {
+                location: await asyncio.to_thread(staging.copy, file.parent / location)
+                for location in locations
+                if (file.parent / location).is_file()
+            }
+            await self._publisher.publish(Intent(name, is_seed=True), Upload(staging, model, weights))
+
+
+def _is_unchanged(file: Path, seed: Content) -> bool:
+    expected = {file: seed.model} | {file.parent / location: digest for location, digest in seed.weights.items()}
+    return all(path.is_file() and _digest(path) == digest for path, digest in expected.items())
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,113 @@
+"""ortserve serve."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from service.errors import Invalid, StartupError
+from service.names import check_model_name
+
+_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")
+
+
+def serve(
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MODEL.onnx | NAME=MODEL.onnx | FOLDER]...", help="Models to publish at start."),
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(envvar="ORTSERVE_CONFIG", help="A YAML file of settings, as config.yaml.")
+    ] = None,
+    host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
+    port: Annotated[str | None, typer.Option(help="The port; 0 takes a free one.", show_default="8000")] = None,
+    store: Annotated[
+        str | None, typer.Option(help="The folder that holds models.", show_default="ortserve-store")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="auto, cpu or gpu.", show_default="auto")] = None,
+    read_only: Annotated[bool, typer.Option("--read-only", help="Turn off the routes that change state.")] = False,
+) -> None:
+    """Start the server, with the models in its store and those named here."""
+    # Imported late, so that the client commands start quickly.
+    from service.config import load_config
+
+    flags = {"host": host, "port": port, "store": store, "device": device, "read_only": read_only or None}
+    try:
+        settings, seeds = load_config(config, os.environ, flags), find_models(models or [])
+    except StartupError as error:
+        raise _stop(error, status=2) from None
+
+    from service import app
+
+    try:
+        status = app.serve(settings, seeds)
+    except StartupError as error:
+        raise _stop(error, status=1) from None
+    # An ordinary exit would wait for any run that is stuck inside one node.
+    os._exit(status)
+
+
+def find_models(arguments: list[str]) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for argument in arguments:
+        for name, file in _expand(argument):
+            if found.setdefault(name, file) != file:
+                raise StartupError(
+                    f"{found[name]} and {file} would both be named {name!r}; name them as NAME=MODEL.onnx"
+                )
+    return found
+
+
+def _expand(argument: str) -> Iterator[tuple[str, Path]]:
+    name, has_name, rest = argument.partition("=")
+    if has_name and not Path(argument).exists():
+        try:
+            check_model_name(name)
+        except Invalid as error:
+            raise StartupError(error.message) from None
+        yield name, _only_model(Path(rest).expanduser())
+    elif (path := Path(argument)).is_dir():
+        files = _models_in(path)
+        folders = [child for child in _visible(path) if child.is_dir() and _models_in(child)]
+        if not files and not folders:
+            raise StartupError(f"the folder {path} holds no .onnx file, nor a folder with one")
+        yield from ((_name_from(file.stem, file), file) for file in files)
+        yield from ((_name_from(folder.name, folder), _only_model(folder)) for folder in folders)
+    else:
+        yield _name_from(path.stem, path), _only_model(path)
+
+
+def _only_model(path: Path) -> Path:
+    if not path.is_dir():
+        if not path.is_file():
+            raise StartupError(f"there is no file {path}; check the path")
+        return path
+    files = _models_in(path)
+    chosen = [file for file in files if file.stem.lower() == "model"] or files
+    if len(chosen) != 1:
+        raise StartupError(f"the folder {path} holds {len(files)} models; name one as NAME=MODEL.onnx")
+    return chosen[0]
+
+
+def _models_in(folder: Path) -> list[Path]:
+    return [file for file in _visible(folder) if file.suffix.lower() in _SUFFIXES and file.is_file()]
+
+
+def _visible(folder: Path) -> list[Path]:
+    # Hidden names include the ._model.onnx that macOS adds, and the ..data of a Kubernetes volume.
+    return sorted(folder.glob("[!.]*"))
+
+
+def _name_from(text: str, path: Path) -> str:
+    name = re.sub(r"[^A-Za-z0-9._-]+", "-", text).lstrip("._-").rstrip("-")[:128]
+    if not name:
+        raise StartupError(f"no model name can be made from {path}; name it as NAME={path}")
+    return name
+
+
+def _stop(error: StartupError, status: int) -> typer.Exit:
+    typer.echo(f"error: {error}", err=True)
+    return typer.Exit(status)

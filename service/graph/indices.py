@@ -1,0 +1,68 @@
+"""Which inputs reach a Gather's indices. Out of range, the CPU raises where CUDA gives zeros."""
+
+from functools import cache
+
+import onnx
+
+from service.graph.files import Model
+from service.graph.traits import request_inputs
+from service.graph.walk import attribute, bodies, label, needed_nodes, nested_nodes, operator, reads
+
+_GATHERS = frozenset({"Gather", "GatherElements", "GatherND"})
+# These hand on some of their first input's values, unchanged.
+_MOVERS = _GATHERS | {
+    *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),
+    *("Slice", "Split", "ai.onnx.ml.ArrayFeatureExtractor"),
+}
+# These give sizes or positions, whatever a request's values are.
+_POSITIONS = frozenset({"Shape", "Size", "ArgMax", "ArgMin", "NonZero", "NonMaxSuppression"})
+
+
+def index_limits(model: Model) -> tuple[dict[str, int], list[str]]:
+    """The smallest axis that each input indexes, and the Gather nodes that no such limit guards."""
+    copied_from = {name: {name} for name in request_inputs(model)}
+    computed: set[str] = set()
+    limits: dict[str, int] = {}
+    unguarded: list[str] = []
+    known_dimensions = cache(lambda: _dimensions(model))
+    nodes = list(nested_nodes(needed_nodes(model.graph)))
+    computed.update(value.name for node in nodes for body in bodies(node) for value in body.input)
+
+    for node in nodes:
+        kind = operator(node)
+        if kind in _GATHERS and (node.input[1] in copied_from or node.input[1] in computed):
+            size = _indexed_size(node, known_dimensions().get(node.input[0]))
+            if size is None or node.input[1] in computed:
+                unguarded.append(label(node))
+            else:
+                for name in copied_from[node.input[1]]:
+                    limits[name] = min(size, limits.get(name, size))
+        tracked = [name for name in reads(node) if name in copied_from or name in computed]
+        if not tracked or kind in _POSITIONS:
+            continue
+        moved = tracked if kind == "Concat" else node.input[:1] if kind in _MOVERS else []
+        if moved and all(name in copied_from for name in moved):
+            sources = set().union(*(copied_from[name] for name in moved))
+            copied_from.update(dict.fromkeys(node.output, sources))
+        else:
+            # TopK's second output is positions too.
+            computed.update(node.output[:1] if kind == "TopK" else node.output)
+    return limits, unguarded
+
+
+def _indexed_size(node: onnx.NodeProto, dimensions: list[int] | None) -> int | None:
+    axis = attribute(node, "axis", 0)
+    if operator(node) == "GatherND" or not dimensions or not -len(dimensions) <= axis < len(dimensions):
+        return None
+    size: int = dimensions[axis]
+    return size if size > 0 else None
+
+
+def _dimensions(model: Model) -> dict[str, list[int]]:
+    """Zero stands for a size that is not fixed."""
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    found = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+    for value in (*graph.value_info, *graph.input, *graph.output):
+        if value.type.tensor_type.HasField("shape"):
+            found[value.name] = [size.dim_value for size in value.type.tensor_type.shape.dim]
+    return found

@@ -1,0 +1,165 @@
+"""Admission, inside the child: load the model, find inputs that it answers, and decide on merging."""
+
+import hashlib
+import re
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+
+from service.errors import Invalid, ServiceError, TooLarge, listing, quote
+from service.graph import declared, files, indices, traits, walk, weights
+from service.graph.files import Model
+from service.graph.rows.observed import Doubt
+from service.lab.launcher import UNMERGED_HINT
+from service.lab.merging import prove_mergeable, require_batch_axis
+from service.lab.probes import NoProbes, Prober
+from service.lab.tasks import Report, Task
+from service.runtime.cpus import usable_cpus
+from service.runtime.faults import tidy
+from service.runtime.onnxruntime_sessions import VERSION, OrtRuntime, OrtSession
+from service.runtime.session import Fault, SessionError
+from service.tensors import Feeds, Signature
+from service.verdict import Verdict
+from service.wire.inputs import feeds_from_arrays
+from service.wire.npy import read_npz, write_npz
+
+# Each thread's stack counts against the memory cap.
+_MOST_THREADS = 8
+# A made-up trip count or stop condition can keep a Loop going for ever.
+_LOOP_PROBE_SECONDS = 5
+_UNKNOWN_OPERATOR = re.compile(
+    r"No Op registered for (\S+)|(\S+?)\(-?\d+\) is not a registered function/op"
+    r"|Could not find an implementation for (\S+?)\(|(No opset import for domain '[^']*')"
+)
+
+
+class Admission:
+    def __init__(self, task: Task, scratch: Path) -> None:
+        self._task = task
+        self._scratch = scratch
+        self._threads = min(usable_cpus(), _MOST_THREADS)
+        self._warnings: list[str] = []
+
+    def stages(self) -> Iterator[Report]:
+        """The same report, each time it is worth keeping."""
+        report = Report()
+        model, runnable = self._prepare(report)
+        session = self._load(runnable)
+        signature = declared.with_declared_shapes(session.signature(), model)
+        samples = self._read_samples(signature)
+        if complaint := files.checker_complaint(runnable):
+            self._warnings.append(f"onnx's checker objects to the model: {tidy(complaint)}")
+        if foreign := [spec.name for spec in signature.inputs + signature.outputs if not spec.is_supported]:
+            self._warnings.append(f"{listing(foreign)} cannot be sent or received: numpy lacks their types")
+        report.verdict = verdict = _unproven(signature, self._warnings)
+        yield report
+
+        seconds = self._task.caps.probe_seconds
+        model = walk.inlined(model)
+        _add_traits(verdict, model)
+        yield report
+
+        is_endless = traits.has_loop(model) and samples is None
+        signal.setitimer(signal.ITIMER_REAL, min(seconds, _LOOP_PROBE_SECONDS) if is_endless else seconds)
+        prober = Prober(session, signature, samples)
+        try:
+            verdict.example = self._save(write_npz(prober.find_example())).name
+            verdict.warnings += prober.warnings
+            yield report
+            require_batch_axis(verdict)
+            verdict.reason = prove_mergeable(model, verdict, prober, runnable.parent, self._threads)
+            verdict.mergeable = True
+        except Doubt as doubt:
+            verdict.reason = str(doubt)
+        except (NoProbes, SessionError) as error:
+            verdict.reason = f"the probes failed: {error}"
+            verdict.warnings.append(f"the model's probes failed ({error}), so {UNMERGED_HINT}")
+        report.finished = True
+        yield report
+
+    def _prepare(self, report: Report) -> tuple[Model, Path]:
+        """The model as onnxruntime is to load it: binary, and reading its weights from files of ours."""
+        task = self._task
+        model, was_text = files.read_model(task.model)
+        matched = weights.match_files(weights.locations(model), list(task.weights))
+        if unused := sorted(set(task.weights) - set(matched.values())):
+            report.warnings.append(f"the model does not use the data files {listing(unused)}; they were dropped")
+        found = {location: task.weights[name] for location, name in matched.items()}
+        weights.relink(model, {location: (file.name, file.stat().st_size) for location, file in found.items()})
+        report.weights = {location: file.name for location, file in found.items()}
+        # A stored model is checked again where it lies, and has been rewritten already.
+        is_rewritten = was_text or any(location != file.name for location, file in found.items())
+        runnable = self._save(model.SerializeToString()) if is_rewritten else task.model
+        report.runnable = runnable.name
+        return model, runnable
+
+    def _load(self, runnable: Path) -> OrtSession:
+        try:
+            return OrtRuntime().open_cpu(runnable, self._threads)
+        except SessionError as error:
+            raise _refusal(error, self._task) from None
+
+    def _read_samples(self, signature: Signature) -> Feeds | None:
+        path, limit = self._task.samples, self._task.caps.samples_bytes
+        if path is None:
+            return None
+        try:
+            if path.stat().st_size > limit:
+                raise TooLarge("body_too_large", f"they are over {limit} bytes; a few rows are enough")
+            return feeds_from_arrays(read_npz(path.read_bytes(), limit, "the file"), signature)
+        except ServiceError as error:
+            raise Invalid("invalid_samples", f"the samples do not fit the model: {error.message}") from None
+
+    def _save(self, content: bytes) -> Path:
+        path = self._scratch / hashlib.sha256(content).hexdigest()
+        path.write_bytes(content)
+        return path
+
+
+def _unproven(signature: Signature, warnings: list[str]) -> Verdict:
+    """What holds if the process dies now: the cautious answer to every question."""
+    return Verdict(
+        signature=signature,
+        mergeable=False,
+        reason="the probes did not finish",
+        draws_random_numbers=False,
+        computes_in_float16=False,
+        steady_cost=False,
+        index_limits={},
+        unguarded_gathers=[],
+        warnings=warnings,
+    )
+
+
+def _add_traits(verdict: Verdict, model: Model) -> None:
+    verdict.draws_random_numbers = traits.draws_random_numbers(model)
+    verdict.computes_in_float16 = traits.computes_in_float16(model)
+    # The length of a string or a sequence is cost that a tensor's size does not show.
+    only_numbers = all(spec.is_tensor and spec.dtype != "string" for spec in verdict.signature.inputs)
+    verdict.steady_cost = only_numbers and traits.has_steady_cost(model)
+    verdict.index_limits, verdict.unguarded_gathers = indices.index_limits(model)
+
+
+def _refusal(error: SessionError, task: Task) -> Invalid:
+    text = str(error)
+    if error.fault is Fault.OUT_OF_MEMORY:
+        return Invalid(
+            "admission_limit",
+            f"loading the model needs over {task.caps.memory_bytes // 2**20} MB of memory; "
+            "make it smaller, or raise admission_memory_mb",
+        )
+    if unknown := _UNKNOWN_OPERATOR.search(text):
+        name = next((group for group in unknown.groups()[:3] if group), None)
+        found = f"the operator {quote(name)} is unknown" if name else f"an operator is unknown ({text})"
+        return Invalid(
+            "unknown_operator",
+            f"{found} to onnxruntime {VERSION}, at least for this opset and these types; "
+            "export the model with standard ONNX operators",
+        )
+    if "only *guarantees* support" in text or "Unsupported model IR version" in text:
+        detail = text[text.find("Opset ") :] if "Opset " in text else text
+        return Invalid(
+            "unsupported_opset",
+            f"the model is newer than onnxruntime {VERSION} ({detail}); export it with an older opset",
+        )
+    return Invalid("invalid_model", f"onnxruntime cannot load the model ({text}); correct it and upload again")

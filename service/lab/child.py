@@ -1,0 +1,63 @@
+"""The entry point of the capped process: `python -P -m service.lab.child SCRATCH`."""
+
+import contextlib
+import errno
+import os
+import resource
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from service.errors import ServiceError
+from service.graph import files, weights
+from service.lab.admission import Admission
+from service.lab.tasks import REPORT_FILE, TASK_FILE, Report, Task
+
+
+def main(scratch: Path) -> int:
+    task = Task.model_validate_json((scratch / TASK_FILE).read_bytes())
+    _apply_caps(task)
+
+    def send(report: Report) -> None:
+        draft = scratch / f"{REPORT_FILE}.new"
+        draft.write_text(report.model_dump_json(), encoding="utf-8")
+        draft.replace(scratch / REPORT_FILE)
+
+    try:
+        if task.action == "locate":
+            send(Report(locations=weights.locations(files.read_model(task.model)[0]), finished=True))
+        else:
+            for report in Admission(task, scratch).stages():
+                send(report)
+    except ServiceError as error:
+        send(Report(refusal=(error.code, error.message)))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        return errno.ENOSPC
+    return 0
+
+
+def _apply_caps(task: Task) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    # Unhandled, SIGALRM ends the process even in the middle of a kernel.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, task.caps.load_seconds)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Not RLIMIT_AS, which also counts address space that threads reserve and never touch.
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_DATA, (task.caps.memory_bytes, task.caps.memory_bytes))
+    # When a container runs out of memory first, the kernel should pick this process and not the server.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    # Without tearing sessions down, which takes time and gains nothing.
+    os._exit(main(Path(sys.argv[1])))

@@ -1,0 +1,112 @@
+"""Runs a task in a fresh, capped process. A model is a stranger's program: it may crash, loop or eat memory."""
+
+import asyncio
+import errno
+import signal
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+from service import logs
+from service.config import Config, mebibytes
+from service.errors import Invalid
+from service.lab.tasks import REPORT_FILE, TASK_FILE, Caps, Report, Task
+
+_BASE_MEMORY = mebibytes(4096)
+_MEMORY_PER_MODEL_BYTE = 4
+_CHILDREN_AT_ONCE = 2
+# The child ends itself at its caps; this covers only its start.
+_START_SECONDS = 60
+UNMERGED_HINT = "it is served unmerged; uploading real inputs as `samples` would help"
+
+
+class Lab:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._turns = asyncio.Semaphore(_CHILDREN_AT_ONCE)
+
+    async def locate_weights(self, scratch: Path, model: Path) -> list[str]:
+        return (await self._perform(scratch, "locate", model, {}, None)).locations
+
+    async def admit(self, scratch: Path, model: Path, weights: Mapping[str, Path], samples: Path | None) -> Report:
+        """A report with a verdict, whose new files are in `scratch`. Only a failed load raises."""
+        return await self._perform(scratch, "admit", model, weights, samples)
+
+    async def _perform(
+        self,
+        scratch: Path,
+        action: Literal["locate", "admit"],
+        model: Path,
+        weights: Mapping[str, Path],
+        samples: Path | None,
+    ) -> Report:
+        caps = self._caps(sum(file.stat().st_size for file in (model, *weights.values())))
+        task = Task(action=action, model=model, weights=dict(weights), samples=samples, caps=caps)
+        (scratch / TASK_FILE).write_text(task.model_dump_json(), encoding="utf-8")
+        report_file = scratch / REPORT_FILE
+        report_file.unlink(missing_ok=True)
+        async with self._turns:
+            status = await _run_child(scratch, caps.load_seconds + caps.probe_seconds + _START_SECONDS)
+        if status == errno.ENOSPC:
+            raise OSError(errno.ENOSPC, "no room for admission's files")
+        report = Report.model_validate_json(report_file.read_bytes()) if report_file.exists() else Report()
+        if report.refusal is not None:
+            raise Invalid(*report.refusal)
+        if not report.finished:
+            _account_for_death(report, status, caps)
+        return report
+
+    def _caps(self, model_bytes: int) -> Caps:
+        memory = self._config.admission_memory_mb
+        automatic = _BASE_MEMORY + _MEMORY_PER_MODEL_BYTE * model_bytes
+        return Caps(
+            load_seconds=self._config.admission_timeout_s,
+            probe_seconds=self._config.probe_timeout_s,
+            memory_bytes=automatic if memory == "auto" else mebibytes(memory),
+            samples_bytes=mebibytes(self._config.max_body_mb),
+        )
+
+
+async def _run_child(scratch: Path, seconds: float) -> int:
+    with (scratch / "stderr").open("w+b") as errors:
+        # Started afresh, since a fork would inherit CUDA's state; -P keeps the working folder off its path.
+        child = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "service.lab.child", str(scratch)),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.DEVNULL,
+            stderr=errors.fileno(),
+            # Ctrl-C is for the server, which lets an admission finish.
+            start_new_session=True,
+        )
+        try:
+            status = await asyncio.wait_for(child.wait(), seconds)
+        except TimeoutError:
+            status = -signal.SIGALRM
+        finally:
+            if child.returncode is None:
+                child.kill()
+                await child.wait()
+        if status:
+            errors.seek(max(0, errors.seek(0, 2) - 4000))
+            logs.warning("admission ended early", status=status, stderr=errors.read().decode(errors="replace"))
+    return status
+
+
+def _account_for_death(report: Report, status: int, caps: Caps) -> None:
+    timed_out = status == -signal.SIGALRM
+    if report.verdict is not None:
+        cause = "ran past their time limit" if timed_out else "crashed or ran out of memory"
+        report.verdict.reason = f"the probes {cause}"
+        report.verdict.warnings.append(f"the model's probes {cause}, so {UNMERGED_HINT}")
+    elif timed_out:
+        raise Invalid(
+            "admission_limit",
+            f"the model did not load within {caps.load_seconds:g} s; simplify it, or raise admission_timeout_s",
+        )
+    else:
+        raise Invalid(
+            "admission_limit",
+            f"loading the model crashed, or needed over {caps.memory_bytes // 2**20} MB of memory; "
+            "check that it loads in onnxruntime, or raise admission_memory_mb",
+        )

@@ -1,0 +1,249 @@
+"""One version's queue, feeding its pool. There is no timer by default: a free lane takes what has gathered."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+
+from service import logs
+from service.errors import DeadlinePassed, Unavailable
+from service.runtime.session import Cancellation, Fault
+from service.serving.execution import Answer, Execution, Policy, device_unavailable, join_answers
+from service.serving.observer import Meter
+from service.serving.planning import Planner, input_size
+from service.serving.pool import Fallback, Pool
+from service.serving.queue import Job, Piece, Queue
+from service.serving.rows import cut
+from service.settings import Settings
+from service.tensors import Feeds
+from service.verdict import Verdict
+
+# A hand-off to a thread costs more than a run this short is worth.
+_SHORT_RUN_SECONDS = 0.0005
+# How long short runs may keep the event loop before it reads its sockets again.
+_TURN_SECONDS = 0.002
+
+
+class CallerGone(Exception):
+    """Nobody is left to read the answer."""
+
+
+@dataclass(frozen=True)
+class Worker:
+    """What all the batchers of a process share."""
+
+    threads: Executor
+    # Called when CUDA can no longer work in this process.
+    on_poisoned: Callable[[], None]
+
+
+class Batcher:
+    """A reference to it is a lease: it answers all that it accepts, and its sessions go with the last one."""
+
+    def __init__(
+        self, model: str, version: int, verdict: Verdict, pool: Pool, settings: Settings, meter: Meter, worker: Worker
+    ) -> None:
+        self.verdict = verdict
+        self.pool = pool
+        # Replaced in place when only the limits change.
+        self.settings = settings
+        # When a caller last asked for this version by its number.
+        self.last_pinned = -float("inf")
+        self._identity = {"model": model, "version": version}
+        self._planner = Planner(verdict, settings.batching)
+        self._policy = Policy(self._planner.row_inputs, verdict.index_limits, pool.cpu, pool.gpu_only)
+        self._meter = meter
+        self._worker = worker
+        self._loop = asyncio.get_running_loop()
+        self._queue = Queue()
+        self._reported_rows = 0
+        self._unwatched: list[Job] = []
+        self._running: dict[Cancellation, list[Piece]] = {}
+        self._is_scheduled = False
+        self._wait_timer: asyncio.TimerHandle | None = None
+        # The largest input whose run is known to be short.
+        self._short_size = 0
+        if pool.fallback is not None:
+            self._report_fallback(pool.fallback)
+
+    def submit(
+        self,
+        feeds: Feeds,
+        outputs: tuple[str, ...],
+        started: float,
+        timeout_ms: float | None,
+        is_gone: Callable[[], bool],
+    ) -> asyncio.Future[Answer]:
+        """`feeds` fit the signature. `started` is when the request began, by time.perf_counter."""
+        settings = self.settings
+        plan = self._planner.plan(feeds, outputs, settings, self.pool.session_count)
+        deadline = started + (timeout_ms or settings.timeout_ms) / 1000
+        job = Job(feeds, outputs, *plan, time.perf_counter(), deadline, is_gone, self._loop.create_future())
+        if not self._queue.add(job, settings.max_queue_rows):
+            raise Unavailable("queue_full", "the model's queue is full; try again shortly, or raise max_queue_rows")
+        self._unwatched.append(job)
+        self._schedule()
+        return job.result
+
+    def _schedule(self) -> None:
+        # Not at once: the requests that arrived in the same turn of the loop join the batch first.
+        if not self._is_scheduled:
+            self._is_scheduled = True
+            self._loop.call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._is_scheduled = False
+        turn_ends = time.perf_counter() + _TURN_SECONDS
+        while self._queue and self.pool.failure is not None:
+            self._settle(self._queue.oldest, device_unavailable(self.pool.failure))
+        while self._queue and self.pool.has_free_lane and not self._waits_for_company():
+            now = time.perf_counter()
+            if now > turn_ends:
+                self._schedule()
+                break
+            if pieces := [p for p in self._queue.take(self.settings.max_batch_rows) if self._is_wanted(p, now)]:
+                self._start(pieces)
+        self._watch_deadlines()
+        self._report_queue()
+
+    def _waits_for_company(self) -> bool:
+        if not self.settings.max_wait_ms or not self._queue.could_grow(self.settings.max_batch_rows):
+            return False
+        remaining = self._queue.oldest.arrived + self.settings.max_wait_ms / 1000 - time.perf_counter()
+        if self._wait_timer is not None:
+            self._wait_timer.cancel()
+        self._wait_timer = self._loop.call_later(max(remaining, 0.001), self._schedule) if remaining > 0 else None
+        return remaining > 0
+
+    def _is_wanted(self, piece: Piece, now: float) -> bool:
+        job = piece.job
+        if job.result.done() or job.is_gone():
+            self._settle(job, CallerGone())
+        elif now > job.deadline:
+            self._settle(job, deadline_passed())
+        else:
+            if not piece.start:
+                self._meter.waited(now - job.arrived)
+            return True
+        return False
+
+    def _start(self, pieces: list[Piece]) -> None:
+        requests = [
+            job.feeds if rows == job.rows else cut(job.feeds, self._policy.row_inputs, start, start + rows)
+            for job, start, rows in pieces
+        ]
+        sizes, first = [piece.rows for piece in pieces], pieces[0].job
+        size = input_size(requests[0]) * max(1, sum(sizes)) // max(1, sizes[0])
+        # Twice a known size, so that what counts as short can grow without leaving the loop.
+        stays = 0 < size <= 2 * self._short_size
+        cancellation = None if stays else Cancellation()
+        execution = Execution(self.pool.acquire(), self._policy, first.outputs, first.divisible, cancellation)
+        if cancellation is None:
+            self._finish(execution, pieces, size, *_timed(execution, requests, sizes))
+        else:
+            self._running[cancellation] = pieces
+            work = self._loop.run_in_executor(self._worker.threads, _timed, execution, requests, sizes)
+            work.add_done_callback(partial(self._come_back, execution, size, cancellation))
+
+    def _come_back(
+        self,
+        execution: Execution,
+        size: int,
+        cancellation: Cancellation,
+        work: asyncio.Future[tuple[Sequence[Answer | Exception], float]],
+    ) -> None:
+        self._finish(execution, self._running.pop(cancellation), size, *work.result())
+        self._dispatch()
+
+    def _finish(
+        self,
+        execution: Execution,
+        pieces: list[Piece],
+        size: int,
+        results: Sequence[Answer | Exception],
+        seconds: float,
+    ) -> None:
+        if execution.fatal is not None:
+            self._lose_device(execution.lane.device, execution.fatal.fault, str(execution.fatal))
+        self.pool.release(execution.lane)
+        for run in execution.runs:
+            self._meter.ran(*run)
+        if seconds > _SHORT_RUN_SECONDS:
+            self._short_size = min(self._short_size, size // 4)
+        elif self.verdict.steady_cost and self.pool.on_cpu and type(results[0]) is Answer:
+            self._short_size = max(self._short_size, size)
+        for piece, result in zip(pieces, results, strict=True):
+            self._deliver(piece, result)
+
+    def _deliver(self, piece: Piece, result: Answer | Exception) -> None:
+        job = piece.job
+        if isinstance(result, Answer):
+            if result.fallback is not None:
+                self._report_fallback(result.fallback)
+            if piece.rows < job.rows:
+                job.parts[piece.start] = result
+                if len(job.parts) * job.piece_rows < job.rows:
+                    return
+                result = join_answers([job.parts[start] for start in sorted(job.parts)])
+        self._settle(job, result)
+
+    def _settle(self, job: Job, result: Answer | Exception) -> None:
+        self._queue.discard(job)
+        if job.timer is not None:
+            job.timer.cancel()
+        if job.result.done():
+            return
+        if isinstance(result, Answer):
+            job.result.set_result(result)
+        else:
+            job.result.set_exception(result)
+
+    def _watch_deadlines(self) -> None:
+        """Only now, since a short run has answered its requests before a timer could matter."""
+        now = time.perf_counter()
+        for job in self._unwatched:
+            if not job.result.done():
+                job.timer = self._loop.call_later(job.deadline - now, self._expire, job)
+        self._unwatched.clear()
+
+    def _expire(self, job: Job) -> None:
+        self._settle(job, deadline_passed())
+        self._report_queue()
+        for cancellation, pieces in self._running.items():
+            if all(piece.job.result.done() for piece in pieces):
+                cancellation.request()
+
+    def _report_queue(self) -> None:
+        # As a difference, since a batcher that is draining shares its meter with its successor.
+        self._meter.queue_rows += self._queue.rows - self._reported_rows
+        self._reported_rows = self._queue.rows
+
+    def _report_fallback(self, fallback: Fallback) -> None:
+        self._meter.fell_back(fallback.kind)
+        logs.warning("using the CPU", **self._identity, cause=fallback.kind, reason=fallback.reason)
+
+    def _lose_device(self, device: str, fault: Fault, message: str) -> None:
+        logs.error("device lost", **self._identity, device=device, reason=message)
+        fallback = Fallback(fault.value, f"{device} failed ({message})")
+        for lost in self.pool.devices if fault is Fault.STICKY_ERROR else [device]:
+            self.pool.lose(lost, fallback)
+        if fault is Fault.STICKY_ERROR:
+            self._worker.on_poisoned()
+
+
+def _timed(execution: Execution, requests: list[Feeds], sizes: list[int]) -> tuple[Sequence[Answer | Exception], float]:
+    # This thread's own time, which leaves out its waits for the interpreter's lock.
+    started = time.thread_time()
+    results: Sequence[Answer | Exception]
+    try:
+        results = execution.answer(requests, sizes)
+    except Exception as error:
+        # A bug must still free the lane and reach the callers.
+        results = [error] * len(requests)
+    return results, time.thread_time() - started
+
+
+def deadline_passed() -> DeadlinePassed:
+    return DeadlinePassed("deadline_exceeded", "the request's deadline passed; send less, or raise timeout_ms")

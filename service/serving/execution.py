@@ -1,0 +1,150 @@
+"""Answers one batch on one lane, whatever goes wrong. It may run on any thread, and shares no state."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from service.errors import Invalid, ServiceError, Unavailable
+from service.runtime.session import CPU, Cancellation, Fault, Session, SessionError
+from service.serving import rows as row_ops
+from service.serving.pool import Fallback
+from service.tensors import Feeds, Value
+
+
+@dataclass(slots=True)
+class Answer:
+    outputs: list[Value]
+    devices: tuple[str, ...]
+    fallback: Fallback | None = None
+
+
+class Run(NamedTuple):
+    device: str
+    rows: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What a version allows an execution to do."""
+
+    row_inputs: tuple[str, ...]
+    index_limits: dict[str, int]
+    cpu: Session
+    gpu_only: bool
+
+
+def join_answers(parts: Sequence[Answer]) -> Answer | ServiceError:
+    try:
+        outputs = row_ops.join([part.outputs for part in parts])
+    except row_ops.RowsMismatch:
+        return Invalid("run_failed", "the rows' outputs differ in shape and cannot be joined; send one row a call")
+    devices = tuple(sorted({device for part in parts for device in part.devices}))
+    return Answer(outputs, devices, next((part.fallback for part in parts if part.fallback), None))
+
+
+def device_unavailable(reason: str) -> Unavailable:
+    return Unavailable("device_unavailable", f"{reason}; try again, or set `device` to auto")
+
+
+class Execution:
+    def __init__(
+        self, lane: Session, policy: Policy, outputs: Sequence[str], divisible: bool, cancellation: Cancellation | None
+    ) -> None:
+        self.lane = lane
+        self.cancellation = cancellation
+        self.runs: list[Run] = []
+        # A fault after which the lane's card is no use.
+        self.fatal: SessionError | None = None
+        self._policy = policy
+        self._outputs = outputs
+        self._divisible = divisible
+
+    def answer(self, requests: Sequence[Feeds], sizes: Sequence[int]) -> Sequence[Answer | ServiceError]:
+        if len(requests) == 1:
+            return [self._alone(requests[0], sizes[0])]
+        merged = row_ops.stack(requests, self._policy.row_inputs)
+        try:
+            if self._indices_are_safe(merged):
+                devices = (self.lane.device,)
+                parts = row_ops.unstack(self._run(self.lane, merged, sum(sizes)), sizes)
+                return [Answer(part, devices) for part in parts]
+        except (SessionError, row_ops.RowsMismatch):
+            pass
+        # Halving finds a guilty request in few runs, and is also the cure for a lack of memory.
+        half = len(requests) // 2
+        return [*self.answer(requests[:half], sizes[:half]), *self.answer(requests[half:], sizes[half:])]
+
+    def _alone(self, feeds: Feeds, rows: int) -> Answer | ServiceError:
+        if not self._indices_are_safe(feeds) and isinstance(judged := self._on_cpu(feeds, rows), ServiceError):
+            return judged
+        try:
+            return Answer(self._run(self.lane, feeds, rows), (self.lane.device,))
+        except SessionError as error:
+            if error.fault is Fault.OUT_OF_MEMORY and rows > 1 and self._divisible:
+                return self._in_halves(feeds, rows)
+            return _run_failed(error) if self.lane.device == CPU else self._after_gpu_failure(feeds, rows, error)
+
+    def _in_halves(self, feeds: Feeds, rows: int) -> Answer | ServiceError:
+        parts = []
+        for start, stop in ((0, rows // 2), (rows // 2, rows)):
+            part = self._alone(row_ops.cut(feeds, self._policy.row_inputs, start, stop), stop - start)
+            if isinstance(part, ServiceError):
+                return part
+            parts.append(part)
+        return join_answers(parts)
+
+    def _after_gpu_failure(self, feeds: Feeds, rows: int, error: SessionError) -> Answer | ServiceError:
+        reason = f"the run failed on {self.lane.device} ({error})"
+        if self._policy.gpu_only and error.fault is not Fault.MODEL:
+            return device_unavailable(reason)
+        # The CPU's result is the right one, be it an answer or a refusal.
+        result = self._on_cpu(feeds, rows)
+        if isinstance(result, ServiceError):
+            return result
+        if self._policy.gpu_only:
+            return device_unavailable(reason)
+        result.fallback = Fallback("run_failed" if error.fault is Fault.MODEL else error.fault.value, reason)
+        return result
+
+    def _on_cpu(self, feeds: Feeds, rows: int) -> Answer | ServiceError:
+        try:
+            return Answer(self._run(self._policy.cpu, feeds, rows), (CPU,))
+        except SessionError as error:
+            return _run_failed(error)
+
+    def _indices_are_safe(self, feeds: Feeds) -> bool:
+        """False if CUDA's Gather might give zeros for an index that the CPU's refuses."""
+        if self.lane.device == CPU:
+            return True
+        return all(_within(feeds.get(name), limit) for name, limit in self._policy.index_limits.items())
+
+    def _run(self, session: Session, feeds: Feeds, rows: int) -> list[Value]:
+        if self.cancellation is not None and self.cancellation.requested:
+            raise SessionError(Fault.MODEL, "no caller is waiting")
+        if self.fatal is not None and session is self.lane:
+            raise self.fatal
+        started = time.perf_counter()
+        try:
+            return session.run(self._outputs, feeds, self.cancellation)
+        except SessionError as error:
+            if error.fault in (Fault.DEVICE_LOST, Fault.STICKY_ERROR):
+                self.fatal = error
+            raise
+        finally:
+            self.runs.append(Run(session.device, rows, time.perf_counter() - started))
+
+
+def _within(indices: Value, limit: int) -> bool:
+    if not isinstance(indices, np.ndarray) or not indices.size:
+        return True
+    return indices.dtype.kind != "O" and bool(-limit <= indices.min().item() and indices.max().item() < limit)
+
+
+def _run_failed(error: SessionError) -> Invalid:
+    if error.fault is Fault.OUT_OF_MEMORY:
+        return Invalid("run_failed", "the model runs out of memory on these inputs; send smaller ones")
+    return Invalid("run_failed", f"the model fails on these inputs ({error}); check their values and shapes")

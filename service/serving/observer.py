@@ -1,0 +1,25 @@
+"""What serving reports about itself. Called on the event loop only."""
+
+from collections.abc import Container
+from typing import Protocol
+
+
+class Meter(Protocol):
+    """The measurements of one version."""
+
+    queue_rows: int
+
+    def answered(self, status: int, seconds: float) -> None: ...
+
+    def waited(self, seconds: float) -> None: ...
+
+    def ran(self, device: str, rows: int, seconds: float) -> None: ...
+
+    def fell_back(self, reason: str) -> None: ...
+
+
+class Observer(Protocol):
+    def meter(self, model: str, version: int) -> Meter: ...
+
+    def retain(self, model: str, versions: Container[int]) -> None:
+        """Forgets the model's other versions."""

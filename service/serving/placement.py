@@ -1,0 +1,170 @@
+"""Opens a version's sessions on the devices that its settings ask for, and proves them before they serve."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from service.errors import Conflict, Invalid, listing, quote
+from service.runtime.agreement import COARSE_TOLERANCE, GPU_TOLERANCE, first_disagreement
+from service.runtime.session import Hardware, Runtime, Session, SessionError
+from service.serving.pool import Fallback, Pool
+from service.settings import Settings
+from service.tensors import Feeds
+from service.verdict import Verdict
+
+# A change to any other setting keeps the sessions.
+POOL_SETTINGS = frozenset({"device", "gpus", "gpu_memory_mb", "sessions", "threads", "precision"})
+# A GPU that runs only these just receives and returns what the CPU computes.
+_NO_COMPUTE = frozenset(
+    {
+        *("MemcpyFromHost", "MemcpyToHost", "Identity", "Cast", "Shape", "Size"),
+        *("Reshape", "Flatten", "Squeeze", "Unsqueeze"),
+    }
+)
+
+
+class CpuLayout(NamedTuple):
+    sessions: int
+    threads: int
+    lanes_each: int
+
+
+class _NoGpu(Exception):
+    def __init__(self, kind: str, reason: str) -> None:
+        self.fallback = Fallback(kind, reason)
+
+
+def cpu_layout(settings: Settings, cpus: int) -> CpuLayout:
+    if settings.sessions != "auto":
+        threads = max(1, cpus // settings.sessions) if settings.threads == "auto" else settings.threads
+        return CpuLayout(settings.sessions, threads, 1)
+    # One session, and so one copy of the weights. A lone run spreads over its threads; under load each
+    # lane's own thread computes too, which comes to about one run on each core.
+    if settings.threads in ("auto", 1):
+        return CpuLayout(1, cpus if settings.threads == "auto" else 1, cpus)
+    assert isinstance(settings.threads, int)
+    return CpuLayout(max(1, cpus // settings.threads), settings.threads, 1)
+
+
+def require_gpus_exist(ids: Sequence[int], hardware: Hardware) -> None:
+    if problem := _missing_gpus(ids, hardware):
+        raise Conflict("no_such_gpu", problem)
+
+
+def expected_devices(settings: Settings, hardware: Hardware) -> tuple[list[str], str | None]:
+    """The devices and fallback reason of a version that is not loaded, as far as the hardware decides."""
+    try:
+        return [f"cuda:{gpu}" for gpu in dict.fromkeys(_gpu_ids(settings, hardware))] or ["cpu"], None
+    except _NoGpu as error:
+        return [] if settings.device == "gpu" else ["cpu"], error.fallback.reason
+
+
+def open_pool(runtime: Runtime, model: Path, verdict: Verdict, example: Feeds | None, settings: Settings) -> Pool:
+    """Blocks. `example` is an input that the model is known to answer."""
+    return _Opening(runtime, model, verdict, example, settings).pool()
+
+
+def _gpu_ids(settings: Settings, hardware: Hardware) -> list[int]:
+    if settings.device == "cpu":
+        return []
+    if hardware.cuda_problem is not None:
+        raise _NoGpu("no_gpu", hardware.cuda_problem)
+    if settings.gpus == "all":
+        return [gpu.id for gpu in hardware.gpus]
+    if problem := _missing_gpus(settings.gpus, hardware):
+        raise _NoGpu("no_gpu", problem)
+    return settings.gpus
+
+
+def _missing_gpus(ids: Sequence[int], hardware: Hardware) -> str | None:
+    present = [gpu.id for gpu in hardware.gpus]
+    if not (missing := sorted(set(ids) - set(present))):
+        return None
+    remedy = f"choose among {listing(present)}" if present else hardware.cuda_problem
+    return f"`gpus` names the GPU id {listing(missing)}, which does not exist: {remedy}"
+
+
+class _Opening:
+    def __init__(
+        self, runtime: Runtime, model: Path, verdict: Verdict, example: Feeds | None, settings: Settings
+    ) -> None:
+        self._runtime = runtime
+        self._model = model
+        self._verdict = verdict
+        self._example = example
+        self._settings = settings
+        self._outputs = [spec.name for spec in verdict.signature.outputs if spec.is_supported]
+
+    def pool(self) -> Pool:
+        gpu_only = self._settings.device == "gpu"
+        cpu_lanes = None
+        try:
+            ids = _gpu_ids(self._settings, self._runtime.hardware)
+            cpu_lanes = self._cpu_lanes()
+            if not ids:
+                return Pool(cpu_lanes)
+            gpu_lanes = self._gpu_lanes(ids, cpu_lanes[0])
+        except _NoGpu as error:
+            if gpu_only:
+                raise Conflict("gpu_unavailable", f"`device` is gpu, but {error.fallback.reason}") from None
+            return Pool(cpu_lanes or self._cpu_lanes(), fallback=error.fallback)
+        return Pool(cpu_lanes, gpu_lanes, gpu_only=gpu_only, warnings=self._gpu_warnings())
+
+    def _cpu_lanes(self) -> list[Session]:
+        layout = cpu_layout(self._settings, self._runtime.hardware.cpus)
+        try:
+            sessions = [self._runtime.open_cpu(self._model, layout.threads) for _ in range(layout.sessions)]
+        except SessionError as error:
+            raise Invalid(
+                "invalid_model", f"the model does not load here ({error}); upload it again, or free memory"
+            ) from None
+        if self._example is not None:
+            for session in sessions:
+                # Only a warm-up: a model that draws random numbers may fail on what it once answered.
+                with contextlib.suppress(SessionError):
+                    session.run(self._outputs, self._example)
+        return sessions * layout.lanes_each
+
+    def _gpu_lanes(self, ids: list[int], cpu: Session) -> list[Session]:
+        if self._example is None:
+            raise _NoGpu("unproven", "no input is known on which to prove a GPU; upload the model with `samples`")
+        try:
+            return [self._proven_gpu(gpu, cpu, self._example) for gpu in ids]
+        except SessionError as error:
+            raise _NoGpu(
+                "load_failed", f"the model does not run on the GPU ({error}); check with `ortserve doctor`"
+            ) from None
+
+    def _proven_gpu(self, gpu: int, cpu: Session, example: Feeds) -> Session:
+        is_tf32 = self._settings.precision == "tf32"
+        session = self._runtime.open_gpu(self._model, gpu, self._settings.gpu_memory_mb, is_tf32)
+        if _NO_COMPUTE.issuperset(session.operators_by_device.get(session.device, ())):
+            raise _NoGpu(
+                "no_gpu_nodes",
+                "no operator of the model computes on CUDA; use the CPU, or for a tree ensemble, "
+                "a version made of tensor operators (tensorize_trees)",
+            )
+        # cuDNN loads lazily, so only a run shows that the session works.
+        found = session.run(self._outputs, example)
+        if self._verdict.draws_random_numbers:
+            return session
+        tolerance = COARSE_TOLERANCE if is_tf32 or self._verdict.computes_in_float16 else GPU_TOLERANCE
+        if output := first_disagreement(self._outputs, cpu.run(self._outputs, example), found, tolerance):
+            raise _NoGpu(
+                "disagreement",
+                f"the output {quote(output)} on {session.device} differs from the CPU's by over {tolerance:g}; "
+                "use the CPU, or upload real inputs as `samples`",
+            )
+        return session
+
+    def _gpu_warnings(self) -> list[str]:
+        warnings = []
+        if self._verdict.draws_random_numbers:
+            warnings.append("the graph draws random numbers, so the GPU was not compared with the CPU")
+        if gathers := self._verdict.unguarded_gathers:
+            warnings.append(
+                f"the indices of {gathers[0]} cannot be checked before a run; "
+                "out of range, a GPU gives zeros where the CPU refuses"
+            )
+        return warnings

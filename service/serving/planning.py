@@ -1,0 +1,67 @@
+"""How a request may be run: merged with others, split over the pool, row by row, or whole and alone."""
+
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from service.serving.rows import count_rows, group_key
+from service.settings import Settings
+from service.tensors import Feeds
+from service.verdict import Verdict
+
+# Fewer rows than this for each session are not worth a split.
+_SMALLEST_SHARE = 16
+
+
+class Plan(NamedTuple):
+    rows: int
+    group: Hashable | None
+    piece_rows: int
+    # Whether its rows were shown to be independent, so that it may be halved too.
+    divisible: bool
+
+
+class Planner:
+    def __init__(self, verdict: Verdict, batching: str) -> None:
+        signature = verdict.signature
+        self._row_by_row = signature.fixed_at_one_row
+        self._required = tuple(spec.name for spec in signature.required)
+        self.row_inputs = self._required if self._row_by_row else signature.row_inputs
+        self._shared_inputs = tuple(name for name in self._required if name not in self.row_inputs)
+        self._splits = verdict.mergeable and batching != "off"
+        can_stack = bool(signature.row_inputs) and all(spec.is_tensor for spec in signature.required)
+        self.merges = self._splits or (batching == "force" and can_stack)
+
+    def plan(self, feeds: Feeds, outputs: tuple[str, ...], settings: Settings, sessions: int) -> Plan:
+        rows = count_rows(feeds, self.row_inputs) if self.row_inputs else None
+        if rows is None:
+            rows = max((len(feeds[name]) for name in self.row_inputs), default=1)
+            return Plan(rows, None, rows, False)
+        if self._row_by_row:
+            return Plan(rows, None, 1, False)
+        # The probes gave no optional input, so they say nothing of a request that does.
+        if not self.merges or not rows or len(feeds) != len(self._required):
+            return Plan(rows, None, rows, False)
+        if self._splits and (pieces := _count_pieces(rows, settings.max_batch_rows, sessions)) > 1:
+            return Plan(rows, None, math.ceil(rows / pieces), True)
+        key = group_key(feeds, self.row_inputs, self._shared_inputs)
+        return Plan(rows, None if key is None else (outputs, key), rows, self._splits)
+
+
+def input_size(feeds: Feeds) -> int:
+    """A measure of a run's cost. An empty tensor counts by its other dimensions, which can still cost."""
+    return sum(
+        value.size or math.prod(size or 1 for size in value.shape)
+        for value in feeds.values()
+        if type(value) is np.ndarray
+    )
+
+
+def _count_pieces(rows: int, max_batch_rows: int, sessions: int) -> int:
+    pieces = math.ceil(rows / max_batch_rows)
+    if sessions > 1 and rows >= 2 * _SMALLEST_SHARE:
+        sharing = min(sessions, rows // _SMALLEST_SHARE)
+        return math.ceil(pieces / sharing) * sharing
+    return pieces

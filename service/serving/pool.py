@@ -1,0 +1,79 @@
+"""A version's sessions, and which of them are free."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from service.runtime.session import CPU, Session
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Why the CPU did work that was meant for a GPU."""
+
+    # One of a few fixed words, for the metric.
+    kind: str
+    reason: str
+
+
+class Pool:
+    """Hands out lanes: one lane is one run at a time, and several may share a CPU session."""
+
+    def __init__(
+        self,
+        cpu_lanes: Sequence[Session],
+        gpu_lanes: Sequence[Session] = (),
+        *,
+        gpu_only: bool = False,
+        fallback: Fallback | None = None,
+        warnings: Sequence[str] = (),
+    ) -> None:
+        # Beside GPUs, the CPU judges requests that fail on them and, unless `gpu_only`, answers those.
+        self.cpu = cpu_lanes[0]
+        self.gpu_only = gpu_only
+        self.fallback = fallback
+        self.warnings = list(warnings)
+        # Set once no lane is left.
+        self.failure: str | None = None
+        self._cpu_lanes = list(cpu_lanes)
+        self._lanes = list(gpu_lanes or cpu_lanes)
+        self._free = deque(self._lanes)
+        self.session_count = len(set(self._lanes))
+
+    @property
+    def has_free_lane(self) -> bool:
+        return bool(self._free)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self._lanes == self._cpu_lanes
+
+    @property
+    def devices(self) -> list[str]:
+        return list(dict.fromkeys(lane.device for lane in self._lanes))
+
+    @property
+    def placement(self) -> dict[str, int]:
+        operators = (lane.operators_by_device for lane in self._lanes)
+        return {device: len(names) for by_device in operators for device, names in by_device.items()}
+
+    def acquire(self) -> Session:
+        return self._free.popleft()
+
+    def release(self, lane: Session) -> None:
+        if lane in self._lanes:
+            self._free.append(lane)
+
+    def lose(self, device: str, fallback: Fallback) -> None:
+        """Stops using a card. With the last one gone, the CPU takes over, if it may."""
+        if device == CPU or device not in self.devices:
+            return
+        self._lanes = [lane for lane in self._lanes if lane.device != device]
+        self._free = deque(lane for lane in self._free if lane.device != device)
+        self.warnings.append(f"{device} is no longer used: {fallback.reason}")
+        if not self._lanes and self.gpu_only:
+            self.failure = fallback.reason
+        elif not self._lanes:
+            self._lanes, self._free = list(self._cpu_lanes), deque(self._cpu_lanes)
+            self.fallback = fallback
+        self.session_count = len(set(self._lanes))

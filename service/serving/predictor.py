@@ -1,0 +1,72 @@
+"""A prediction, from a ref to an answer, for any transport."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import Protocol
+
+from service.errors import NotFound
+from service.names import Ref, parse_ref
+from service.serving.batcher import Batcher, deadline_passed
+from service.serving.observer import Meter, Observer
+from service.serving.registry import Registry
+
+
+class Source(Protocol):
+    """Where models come from when the registry does not have them at hand."""
+
+    async def refresh(self, name: str) -> object: ...
+
+    async def load(self, name: str, version: int) -> Batcher: ...
+
+
+@dataclass(slots=True)
+class Call:
+    """One request. It learns its version as it goes, so that even a failure is counted in the right place."""
+
+    started: float
+    meter: Meter
+    model: str = ""
+    version: int = 0
+
+
+class Predictor:
+    def __init__(self, registry: Registry, source: Source, observer: Observer, default_model: str | None) -> None:
+        self._registry = registry
+        self._source = source
+        self._observer = observer
+        self._default_model = default_model
+
+    async def lease(self, call: Call, model: str | None, timeout_ms: float | None) -> Batcher:
+        """The batcher of the version that answers this call. It stays usable whatever changes meanwhile."""
+        if model is None:
+            model = self._default_model or self._registry.only_model()
+        ref = parse_ref(model)
+        try:
+            batcher = self._choose(call, ref)
+        except NotFound:
+            batcher = None
+        if batcher is None:
+            remaining = None if timeout_ms is None else call.started + timeout_ms / 1000 - time.perf_counter()
+            try:
+                async with asyncio.timeout(remaining):
+                    batcher = await self._fetch(call, ref)
+            except TimeoutError:
+                raise deadline_passed() from None
+        if type(ref.selector) is int:
+            batcher.last_pinned = call.started
+        return batcher
+
+    def _choose(self, call: Call, ref: Ref) -> Batcher | None:
+        deployment = self._registry.get(ref)
+        call.model, call.version = ref.name, deployment.draw(ref.selector)
+        call.meter = self._observer.meter(ref.name, call.version)
+        return deployment.loaded.get(call.version)
+
+    async def _fetch(self, call: Call, ref: Ref) -> Batcher:
+        # Shielded: one caller's deadline must not abort a load that others wait for.
+        if not call.version:
+            await asyncio.shield(self._source.refresh(ref.name))
+            if (batcher := self._choose(call, ref)) is not None:
+                return batcher
+        return await asyncio.shield(self._source.load(ref.name, call.version))

@@ -1,0 +1,114 @@
+"""The requests that wait for one version, and the rule for which of them run next."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from service.serving.execution import Answer
+from service.tensors import Feeds
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    feeds: Feeds
+    outputs: tuple[str, ...]
+    rows: int
+    # Jobs of one group may share a run. None shares with nobody.
+    group: Hashable | None
+    # The rows in each run; fewer than `rows` for a job that is split.
+    piece_rows: int
+    divisible: bool
+    arrived: float
+    deadline: float
+    is_gone: Callable[[], bool]
+    result: asyncio.Future[Answer]
+    timer: asyncio.TimerHandle | None = None
+    rows_taken: int = 0
+    # The answers of its pieces so far, by first row.
+    parts: dict[int, Answer] = field(default_factory=dict)
+
+
+class Piece(NamedTuple):
+    job: Job
+    start: int
+    rows: int
+
+
+class Queue:
+    def __init__(self) -> None:
+        self.rows = 0
+        # What counts against the limit: see `add`.
+        self._load = 0
+        self._loads: OrderedDict[Job, int] = OrderedDict()
+        self._groups: dict[Hashable, OrderedDict[Job, None]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._loads)
+
+    @property
+    def oldest(self) -> Job:
+        return next(iter(self._loads))
+
+    def add(self, job: Job, max_rows: int) -> bool:
+        """False if it is full. A job counts as at most half, so a huge one gets in and leaves room."""
+        load = max(1, min(job.rows, max_rows // 2))
+        if self._load + load > max_rows:
+            return False
+        self._loads[job] = load
+        self._load += load
+        self.rows += job.rows
+        if job.group is not None:
+            if job.group not in self._groups:
+                self._groups[job.group] = OrderedDict()
+            self._groups[job.group][job] = None
+        return True
+
+    def discard(self, job: Job) -> None:
+        load = self._loads.pop(job, None)
+        if load is None:
+            return
+        self._load -= load
+        self.rows -= job.rows - job.rows_taken
+        if job.group is not None:
+            group = self._groups[job.group]
+            del group[job]
+            if not group:
+                del self._groups[job.group]
+
+    def could_grow(self, max_rows: int) -> bool:
+        """Whether waiting could make the next batch larger."""
+        rows = 0
+        for job in self._groups.get(self.oldest.group, ()):
+            rows += job.rows
+            if rows >= max_rows:
+                return False
+        return rows > 0
+
+    def take(self, max_rows: int) -> list[Piece]:
+        """The oldest job, with as many of its group as fit; or the next piece of it, if it is split."""
+        first = self.oldest
+        if first.piece_rows < first.rows:
+            return [self._next_piece(first)]
+        pieces: list[Piece] = []
+        rows = 0
+        for job in self._groups.get(first.group, (first,)):
+            rows += job.rows
+            if rows > max_rows and pieces:
+                break
+            pieces.append(Piece(job, 0, job.rows))
+        for piece in pieces:
+            self.discard(piece.job)
+        return pieces
+
+    def _next_piece(self, job: Job) -> Piece:
+        piece = Piece(job, job.rows_taken, min(job.piece_rows, job.rows - job.rows_taken))
+        job.rows_taken += piece.rows
+        self.rows -= piece.rows
+        if job.rows_taken == job.rows:
+            self.discard(job)
+        else:
+            # Small requests get their turn between the pieces of a large one.
+            self._loads.move_to_end(job)
+        return piece

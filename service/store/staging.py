@@ -1,0 +1,58 @@
+"""A private folder for the files of one upload, until they are stored or dropped."""
+
+import hashlib
+import shutil
+import uuid
+from pathlib import Path
+
+from service.store.disk import Lock
+
+_COPY_BYTES = 2**22
+
+
+class StagedFile:
+    """Written in order, and then named after its digest."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / f"{uuid.uuid4().hex}.part"
+        self._file = self._path.open("wb")
+        self._digest = hashlib.sha256()
+
+    def write(self, chunk: bytes) -> None:
+        self._file.write(chunk)
+        self._digest.update(chunk)
+
+    def finish(self) -> Path:
+        self._file.close()
+        return self._path.replace(self._path.with_name(self._digest.hexdigest()))
+
+    def abandon(self) -> None:
+        # Closing the raw file skips the flush, which on a full disk would fail again.
+        self._file.raw.close()
+
+
+class Staging:
+    """Locked while it is in use, so that a folder left by a killed process can be told apart."""
+
+    def __init__(self, parent: Path) -> None:
+        self.folder = parent / uuid.uuid4().hex
+        self.folder.mkdir()
+        self._lock = Lock(self.folder)
+        self._files: list[StagedFile] = []
+
+    def new_file(self) -> StagedFile:
+        self._files.append(StagedFile(self.folder))
+        return self._files[-1]
+
+    def copy(self, source: Path) -> Path:
+        staged = self.new_file()
+        with source.open("rb") as file:
+            while chunk := file.read(_COPY_BYTES):
+                staged.write(chunk)
+        return staged.finish()
+
+    def discard(self) -> None:
+        for file in self._files:
+            file.abandon()
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self._lock.release()
