@@ -1,19 +1,38 @@
 """The ortserve command. Exit status: 0, 1 for a refusal, 2 for wrong usage."""
 
+import sys
 from typing import Annotated
 
 import typer
 
 from service import __version__
+from service.cli.doctor import doctor
+from service.cli.manage import alias, list_models, remove, show
+from service.cli.predict import predict
+from service.cli.pull import pull
+from service.cli.push import push
 from service.cli.serve import serve
+from service.cli.terminal import Refusal, complain, escape_what_cannot_be_encoded
+from service.errors import ServiceError
 
 app = typer.Typer(
     help="Serve ONNX models. The device, the batch and the pool change the speed, never the answer.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    # Plain help needs no rich, and leaves the brackets in usage lines alone.
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.command()(serve)
+app.command()(push)
+app.command("list")(list_models)
+app.command()(show)
+app.command()(pull)
+app.command()(alias)
+app.command("rm")(remove)
+app.command()(predict)
+app.command()(doctor)
 
 
 def _print_version(wanted: bool) -> None:
@@ -32,4 +51,9 @@ def _options(
 
 
 def main() -> None:
-    app(prog_name="ortserve")
+    escape_what_cannot_be_encoded()
+    try:
+        app(prog_name="ortserve")
+    except (Refusal, ServiceError, OSError) as error:
+        complain(error)
+        sys.exit(1)

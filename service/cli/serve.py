@@ -8,29 +8,31 @@ from typing import Annotated
 
 import typer
 
-from service.errors import Invalid, StartupError
+from service.cli.options import MODEL_SUFFIXES
+from service.cli.terminal import complain
+from service.errors import Invalid, StartupError, quote
 from service.names import check_model_name
-
-_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")
 
 
 def serve(
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[MODEL.onnx | NAME=MODEL.onnx | FOLDER]...", help="Models to publish at start."),
+        typer.Argument(metavar="MODEL.onnx | NAME=MODEL.onnx | FOLDER", help="Models to publish at start."),
     ] = None,
     config: Annotated[
         Path | None, typer.Option(envvar="ORTSERVE_CONFIG", help="A YAML file of settings, as config.yaml.")
     ] = None,
     host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
-    port: Annotated[str | None, typer.Option(help="The port; 0 takes a free one.", show_default="8000")] = None,
+    port: Annotated[
+        str | None, typer.Option(metavar="PORT", help="The port; 0 takes a free one.", show_default="8000")
+    ] = None,
     store: Annotated[
         str | None, typer.Option(help="The folder that holds models.", show_default="ortserve-store")
     ] = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu or gpu.", show_default="auto")] = None,
     read_only: Annotated[bool, typer.Option("--read-only", help="Turn off the routes that change state.")] = False,
 ) -> None:
-    """Start the server, with the models in its store and those named here."""
+    """Serve the models in the store and those named here."""
     # Imported late, so that the client commands start quickly.
     from service.config import load_config
 
@@ -53,8 +55,12 @@ def serve(
 def find_models(arguments: list[str]) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for argument in arguments:
-        for name, file in _expand(argument):
-            if found.setdefault(name, file) != file:
+        try:
+            named = list(_expand(argument))
+        except OSError as error:
+            raise StartupError(f"{argument} cannot be read: {error.strerror}; check the path") from None
+        for name, file in named:
+            if not found.setdefault(name, file).samefile(file):
                 raise StartupError(
                     f"{found[name]} and {file} would both be named {name!r}; name them as NAME=MODEL.onnx"
                 )
@@ -63,12 +69,17 @@ def find_models(arguments: list[str]) -> dict[str, Path]:
 
 def _expand(argument: str) -> Iterator[tuple[str, Path]]:
     name, has_name, rest = argument.partition("=")
-    if has_name and not Path(argument).exists():
+    is_named = has_name and "/" not in name and not Path(argument).exists()
+    # An unset shell variable must not come to mean the working folder.
+    if not (rest if is_named else argument):
+        raise StartupError(f"{quote(argument)} has no path; write MODEL.onnx, NAME=MODEL.onnx or a folder")
+    if is_named:
         try:
             check_model_name(name)
         except Invalid as error:
             raise StartupError(error.message) from None
-        yield name, _only_model(Path(rest).expanduser())
+        # Shells leave a ~ after = alone. Path.expanduser would raise for an unknown user.
+        yield name, _only_model(Path(os.path.expanduser(rest)))  # noqa: PTH111
     elif (path := Path(argument)).is_dir():
         files = _models_in(path)
         folders = [child for child in _visible(path) if child.is_dir() and _models_in(child)]
@@ -93,7 +104,7 @@ def _only_model(path: Path) -> Path:
 
 
 def _models_in(folder: Path) -> list[Path]:
-    return [file for file in _visible(folder) if file.suffix.lower() in _SUFFIXES and file.is_file()]
+    return [file for file in _visible(folder) if file.suffix.lower() in MODEL_SUFFIXES and file.is_file()]
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -109,5 +120,5 @@ def _name_from(text: str, path: Path) -> str:
 
 
 def _stop(error: StartupError, status: int) -> typer.Exit:
-    typer.echo(f"error: {error}", err=True)
+    complain(error)
     return typer.Exit(status)

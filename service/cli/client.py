@@ -1,0 +1,104 @@
+"""HTTP calls to a server, with every failure turned into one line."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote as escape
+
+import httpx
+import typer
+
+from service import __version__
+from service.cli.keys import find_key
+from service.cli.terminal import Refusal, warn
+from service.errors import quote
+
+# Admission and loading may take minutes, and the server has its own limits on them.
+_TIMEOUT = httpx.Timeout(None, connect=10)
+_NEVER_PROXIED = dict.fromkeys(("all://localhost", "all://127.0.0.1", "all://[::1]"))
+
+
+class Client:
+    def __init__(self, url: str, key: str | None) -> None:
+        self._base = _parse_url(url)
+        self._shown_url = str(self._base.copy_with(username=None, password=None))
+        self._headers = {"User-Agent": f"ortserve/{__version__}"}
+        if key := find_key(key, os.environ):
+            self._headers["Authorization"] = f"Bearer {key}"
+
+    @contextmanager
+    def stream(self, method: str, *path: str, **request: Any) -> Iterator[httpx.Response]:
+        """A successful reply, with its body still to be read."""
+        route = "/".join(escape(part, safe=":") for part in path)
+        try:
+            with self._open() as http, http.stream(method, route, **request) as reply:
+                if not reply.is_success:
+                    reply.read()
+                    raise self._refusal(reply)
+                yield reply
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+            raise Refusal(
+                f"cannot reach {self._shown_url} ({error}); "
+                "start it with `ortserve serve`, or name another server with --url or ORTSERVE_URL"
+            ) from None
+        except httpx.RequestError as error:
+            raise Refusal(
+                f"the connection to {self._shown_url} broke ({error}); check the server's log, and try again"
+            ) from None
+        except UnicodeEncodeError as error:
+            raise typer.BadParameter(f"{quote(error.object)} holds a character that cannot be sent") from None
+
+    def call(self, method: str, *path: str, **request: Any) -> httpx.Response:
+        with self.stream(method, *path, **request) as reply:
+            reply.read()
+        return reply
+
+    def document(self, reply: httpx.Response, *fields: str) -> dict[str, Any]:
+        """The reply's JSON, which must have these fields. Prints its warnings."""
+        document = _json_object(reply)
+        if not document.keys() >= set(fields):
+            raise self.stranger(reply)
+        warn(document.get("warnings", []))
+        return document
+
+    def stranger(self, reply: httpx.Response) -> Refusal:
+        moved = f", pointing to {reply.headers['location']}" if reply.has_redirect_location else ""
+        return Refusal(
+            f"{self._shown_url} answered {reply.status_code} {reply.reason_phrase}{moved}, but not as ortserve does; "
+            "check --url, and any proxy in front of the server"
+        )
+
+    def _open(self) -> httpx.Client:
+        try:
+            return httpx.Client(base_url=self._base, headers=self._headers, timeout=_TIMEOUT, mounts=_NEVER_PROXIED)
+        except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
+            raise Refusal(f"a proxy or certificate variable is not usable ({error}); correct or unset it") from None
+
+    def _refusal(self, reply: httpx.Response) -> Refusal:
+        document = _json_object(reply)
+        if not document.keys() >= {"error", "code"}:
+            return self.stranger(reply)
+        hint = "; this command takes it from --key or ORTSERVE_ADMIN_KEY" if reply.status_code == 401 else ""
+        return Refusal(f"{document['error']}{hint} ({reply.status_code} {document['code']})")
+
+
+def _json_object(reply: httpx.Response) -> dict[str, Any]:
+    try:
+        document = reply.json()
+    except ValueError:
+        return {}
+    return document if isinstance(document, dict) else {}
+
+
+def _parse_url(text: str) -> httpx.URL:
+    wrong = typer.BadParameter(f"{quote(text)} is not a server's URL; write http://HOST:PORT", param_hint="--url")
+    try:
+        url = httpx.URL(text.strip() if "://" in text else f"http://{text.strip()}")
+        # What the socket module does with a host, and fails on for one such as `a..b`.
+        url.host.encode("idna")
+    except (httpx.InvalidURL, UnicodeError):
+        raise wrong from None
+    if url.scheme not in ("http", "https") or not url.host or url.query or not 0 <= (url.port or 0) < 2**16:
+        raise wrong
+    return url

@@ -1,0 +1,83 @@
+"""ortserve doctor."""
+
+import platform
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import typer
+
+from service import __version__
+from service.cli.terminal import say
+
+if TYPE_CHECKING:
+    from service.runtime.session import Runtime
+
+_RUNTIME_WHEELS = ("onnxruntime", "onnxruntime-gpu")
+_REINSTALL = "uninstall onnxruntime and onnxruntime-gpu, then install one alone (onnxruntime-gpu on Linux x86-64)"
+
+
+class Finding(NamedTuple):
+    subject: str
+    text: str
+    is_problem: bool = False
+
+
+def doctor() -> None:
+    """Show versions and hardware, and test each device."""
+    is_healthy = True
+    # Printed as they come, so that a driver that hangs or crashes leaves the earlier lines.
+    for finding in _examine():
+        say(f"{finding.subject:<16} {'PROBLEM: ' if finding.is_problem else ''}{finding.text}")
+        is_healthy &= not finding.is_problem
+    raise typer.Exit(0 if is_healthy else 1)
+
+
+def examine_devices(runtime: "Runtime") -> Iterator[Finding]:
+    from service.cli.proof import why_it_fails
+
+    hardware = runtime.hardware
+    failure = why_it_fails(partial(runtime.open_cpu, threads=1))
+    yield _tested("cpu", f"{hardware.cpus} usable", failure)
+    if hardware.driver_cuda_version is not None:
+        yield Finding("driver", f"supports CUDA {hardware.driver_cuda_version}")
+    for gpu in hardware.gpus:
+        card = f"{gpu.name}, {gpu.memory_mb} MiB, compute capability {gpu.compute_capability}"
+        if hardware.cuda_problem is None:
+            failure = why_it_fails(partial(runtime.open_gpu, gpu=gpu.id, memory_mb=None, tf32=False))
+            yield _tested(gpu.device, card, failure)
+        else:
+            yield Finding(gpu.device, card)
+    if hardware.cuda_problem is not None:
+        # A machine without a card is healthy.
+        yield Finding("CUDA", f"unusable: {hardware.cuda_problem}", is_problem=bool(hardware.gpus))
+
+
+def _examine() -> Iterator[Finding]:
+    from importlib.metadata import distributions
+
+    yield Finding("ortserve", __version__)
+    yield Finding("python", f"{platform.python_version()} on {platform.platform()}")
+    installed = {
+        name: found.version
+        for name in (*_RUNTIME_WHEELS, "onnx", "numpy")
+        if (found := next(iter(distributions(name=name)), None))
+    }
+    yield from (Finding(name, version) for name, version in installed.items())
+    if installed.keys() >= set(_RUNTIME_WHEELS):
+        yield Finding(
+            "packages", f"both onnxruntime wheels are installed, and overwrite each other; {_REINSTALL}", True
+        )
+    try:
+        from service.runtime.onnxruntime_sessions import OrtRuntime
+    # Removing one of two wheels takes the other's files too, and may leave an empty package.
+    except (ImportError, AttributeError) as error:
+        yield Finding("packages", f"onnxruntime cannot be imported ({error}); {_REINSTALL}", True)
+        return
+    yield from examine_devices(OrtRuntime())
+
+
+def _tested(device: str, description: str, failure: str | None) -> Finding:
+    if failure is None:
+        return Finding(device, f"{description}; a MatMul and a Conv gave the right answer")
+    return Finding(device, f"{description}; the test run failed: {failure}", is_problem=True)

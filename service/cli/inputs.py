@@ -1,0 +1,56 @@
+"""The INPUT of `ortserve predict`, as the body of a request."""
+
+import json
+import os
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from service.cli.terminal import Refusal
+from service.errors import Unreadable, quote
+from service.wire.json_text import parse_data
+
+NPZ = "application/x-npz"
+
+_ARRAY_FORMATS = {b"\x93NUMPY": "application/x-npy", b"PK": NPZ}
+_REQUEST_FIELDS = {"inputs", "model", "outputs", "timeout_ms"}
+
+
+def request_body(source: str, overridden: Collection[str]) -> tuple[bytes, str]:
+    """The body and its media type. Fields that the command line gives are left out of it."""
+    # Path.exists would raise for inline JSON that is longer than a file's name can be.
+    is_inline = source != "-" and not os.path.exists(source)  # noqa: PTH110
+    content = os.fsencode(source) if is_inline else _read(source)
+    for magic, media_type in _ARRAY_FORMATS.items():
+        if not is_inline and content.startswith(magic):
+            return content, media_type
+    try:
+        document = parse_data(content)
+    except Unreadable as error:
+        raise _unreadable(source, is_inline, error) from None
+    fields = document if _is_whole_request(document) else {"inputs": document}
+    kept = {field: value for field, value in fields.items() if field not in overridden}
+    return json.dumps(kept, separators=(",", ":")).encode(), "application/json"
+
+
+def _read(source: str) -> bytes:
+    return sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
+
+
+def _is_whole_request(document: Any) -> bool:
+    """A model's input may itself be named `inputs`; it then stands beside other inputs, and holds a tensor."""
+    if not isinstance(document, dict) or "inputs" not in document:
+        return False
+    inputs = document["inputs"]
+    return document.keys() <= _REQUEST_FIELDS or (isinstance(inputs, dict) and inputs.keys() != {"shape", "data"})
+
+
+def _unreadable(source: str, is_inline: bool, error: Unreadable) -> Exception:
+    if not is_inline:
+        return Refusal(f"{'standard input' if source == '-' else source} is not npy or npz, and {error}")
+    if source.lstrip().startswith(("{", "[")):
+        return typer.BadParameter(error.message, param_hint="INPUT")
+    return typer.BadParameter(f"there is no file {quote(source)}; give a file, - or JSON", param_hint="INPUT")

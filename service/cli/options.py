@@ -1,0 +1,51 @@
+"""The arguments that the commands share."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from service.names import check_alias, check_model_name, parse_ref
+
+if TYPE_CHECKING:
+    from service.cli.client import Client
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")
+
+
+# Quoting alone is not enough: the server decodes %2F before it routes, so `iris/aliases/x` would reach an alias.
+def _name(text: str) -> str:
+    check_model_name(text)
+    return text
+
+
+def _alias(text: str) -> str:
+    check_alias(text)
+    return text
+
+
+def _ref(text: str) -> str:
+    parse_ref(text)
+    return text
+
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The model's name.", callback=_name)]
+Alias = Annotated[str, typer.Argument(metavar="ALIAS", help="Such as live or staging.", callback=_alias)]
+Ref = Annotated[str, typer.Argument(metavar="REF", help="NAME, NAME:VERSION or NAME:ALIAS.", callback=_ref)]
+Url = Annotated[str, typer.Option("--url", envvar="ORTSERVE_URL", metavar="URL", help="The server.")]
+Key = Annotated[
+    str | None,
+    typer.Option(
+        "--key",
+        metavar="KEY",
+        help="The admin or predict key; else ORTSERVE_ADMIN_KEY or ORTSERVE_PREDICT_KEY, or either with _FILE.",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the server's JSON.")]
+
+
+def connect(url: str, key: str | None) -> "Client":
+    # Imported late, so that the server's process never holds httpx.
+    from service.cli.client import Client
+
+    return Client(url, key)

@@ -1,0 +1,39 @@
+"""A progress bar for transfers."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeAlias
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, SpinnerColumn, TextColumn, TransferSpeedColumn
+
+Counted: TypeAlias = Callable[[Iterable[bytes]], Iterator[bytes]]
+
+
+@contextmanager
+def transfer(label: str, total_bytes: int | None, afterwards: str | None = None) -> Iterator[Counted]:
+    """Gives a function that passes chunks through and counts them. Draws only on a terminal."""
+    with Progress(
+        SpinnerColumn(finished_text="·"),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        DownloadColumn(),
+        TransferSpeedColumn(),
+        console=Console(stderr=True),
+        disable=not sys.stderr.isatty(),
+        redirect_stdout=False,
+    ) as progress:
+        task = progress.add_task(label, total=total_bytes)
+
+        def counted(chunks: Iterable[bytes]) -> Iterator[bytes]:
+            done = 0
+            for chunk in chunks:
+                yield chunk
+                # A zip is slightly larger than the files that were announced.
+                done = min(done + len(chunk), total_bytes or sys.maxsize)
+                progress.update(task, completed=done)
+            progress.update(task, description=afterwards, refresh=True)
+
+        yield counted
+        progress.update(task, description=label)

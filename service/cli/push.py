@@ -1,0 +1,65 @@
+"""ortserve push."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from service.cli.options import DEFAULT_URL, AsJson, Key, Name, Url, connect
+from service.cli.terminal import say, say_json
+from service.cli.upload import UploadBody
+from service.cli.views import alias_target
+from service.errors import quote
+from service.names import LIVE
+
+
+def _regular_file(path: Path | None) -> Path | None:
+    if path is not None and not path.is_file():
+        raise typer.BadParameter(f"{quote(str(path))} is a pipe or a device; save it to a file first")
+    return path
+
+
+def push(
+    name: Name,
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE", exists=True, dir_okay=False, callback=_regular_file, help="Binary ONNX or ONNX text."
+        ),
+    ],
+    samples: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True, dir_okay=False, callback=_regular_file, help="An npz of real inputs, for checks and warm-up."
+        ),
+    ] = None,
+    activate: Annotated[bool, typer.Option(help="Whether the version becomes live.")] = True,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting; may be repeated.")
+    ] = None,
+    as_json: AsJson = False,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+) -> None:
+    """Upload a model and its weights as a new version."""
+    from service.cli.progress import transfer
+
+    query = [_setting(text) for text in settings or []] + ([] if activate else [("activate", "false")])
+    client = connect(url, key)
+    body = UploadBody(file, samples)
+    with transfer(f"push {name}", body.size, afterwards=f"the server is checking {name}") as counted:
+        reply = client.call("POST", "models", name, params=query, headers=body.headers, content=counted(body))
+    version = client.document(reply, "version", "aliases", "devices")
+    if as_json:
+        say_json(reply.content)
+        return
+    outcome = "published" if reply.status_code == 201 else "unchanged"
+    devices = ", ".join(version["devices"])
+    say(f"{name}:{version['version']} {outcome}, on {devices}; {LIVE} -> {alias_target(version['aliases'][LIVE])}")
+
+
+def _setting(text: str) -> tuple[str, str]:
+    key, has_value, value = text.partition("=")
+    if not key or not has_value:
+        raise typer.BadParameter(f"{quote(text)} is not KEY=VALUE; write it as device=cpu", param_hint="--set")
+    return key, value

@@ -1,0 +1,71 @@
+"""Puts downloaded files in place: whole or not at all, and never over a different file unasked."""
+
+import filecmp
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path, PureWindowsPath
+
+from service.cli.terminal import Refusal
+from service.errors import quote
+
+_CHUNK_BYTES = 2**20
+
+
+@contextmanager
+def scratch_near(target: Path) -> Iterator[Path]:
+    """A temporary folder on the target's file system, from which a move is atomic."""
+    nearest = next(folder for folder in target.absolute().parents if folder.exists())
+    try:
+        with tempfile.TemporaryDirectory(prefix=".ortserve-", dir=nearest) as scratch:
+            yield Path(scratch)
+    except OSError as error:
+        raise Refusal(f"{target} cannot be written ({error.strerror}); choose another place with -o") from None
+
+
+def write_chunks(path: Path, chunks: Iterable[bytes]) -> Path:
+    with path.open("wb") as file:
+        file.writelines(chunks)
+    return path
+
+
+def unpack(archive: Path, model: Path) -> dict[Path, Path]:
+    """Unpacks beside the archive. Gives each file by where it belongs, the model last, once its weights are there."""
+    files: dict[Path, Path] = {}
+    try:
+        with zipfile.ZipFile(archive) as opened:
+            model_entry, *weights = opened.infolist()
+            targets = {model.parent / _confined(entry.filename): entry for entry in weights}
+            if model in targets:
+                raise Refusal(f"the model's weights are named {quote(model.name)} too; give it another name with -o")
+            for index, (target, entry) in enumerate((targets | {model: model_entry}).items()):
+                files[target] = archive.with_name(str(index))
+                with opened.open(entry) as source, files[target].open("wb") as copy:
+                    shutil.copyfileobj(source, copy, _CHUNK_BYTES)
+    except (zipfile.BadZipFile, ValueError) as error:
+        raise Refusal(f"the download is damaged ({error}); try again") from None
+    return files
+
+
+def put_in_place(files: Mapping[Path, Path], overwrite: bool) -> None:
+    """Moves each file to the path that is its key, after all of them are known to fit."""
+    for target, file in files.items():
+        if not target.exists():
+            continue
+        if not target.is_file():
+            raise Refusal(f"{target} exists and is not a file; choose another place with -o")
+        if not overwrite and not filecmp.cmp(target, file, shallow=False):
+            raise Refusal(f"{target} exists with other content; choose another place with -o, or pass --force")
+    for target, file in files.items():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file.replace(target)
+
+
+def _confined(name: str) -> str:
+    # Read as a Windows path, which knows both separators and drive letters.
+    path = PureWindowsPath(name)
+    if path.anchor or ".." in path.parts or not path.parts:
+        raise Refusal(f"the download holds {quote(name)}, which is outside its folder; check --url")
+    return name

@@ -1,0 +1,77 @@
+"""The body of an upload: a model, its external weights and its samples, read from disk as they are sent."""
+
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from service.cli.terminal import Refusal
+from service.errors import Invalid, listing
+
+_CHUNK_BYTES = 2**20
+_LOCATION_KEY = b"location"
+_FILE_NAME_ESCAPES = str.maketrans({'"': '\\"', "\r": "%0D", "\n": "%0A"})
+
+
+class UploadBody:
+    """Multipart, with one file open at a time: a model may have more weights files than a process may open."""
+
+    def __init__(self, model: Path, samples: Path | None) -> None:
+        parts = [("model", "model.onnx", model)]
+        parts += [("data", location, file) for location, file in _find_weights(model).items()]
+        if samples is not None:
+            parts.append(("samples", "samples.npz", samples))
+        boundary = secrets.token_hex(16)
+        self._parts = [(_part_head(boundary, field, name), file, file.stat().st_size) for field, name, file in parts]
+        self._end = f"--{boundary}--\r\n".encode()
+        self.size = sum(len(head) + size + len(b"\r\n") for head, _, size in self._parts) + len(self._end)
+        self.headers = {"Content-Type": f"multipart/form-data; boundary={boundary}", "Content-Length": str(self.size)}
+
+    def __iter__(self) -> Iterator[bytes]:
+        for head, file, remaining in self._parts:
+            yield head
+            for chunk in _chunks(file):
+                remaining -= len(chunk)
+                if remaining < 0:
+                    break
+                yield chunk
+            if remaining:
+                raise Refusal(f"{file} changed while it was sent; push it again once it is complete")
+            yield b"\r\n"
+        yield self._end
+
+
+def _part_head(boundary: str, field: str, file_name: str) -> bytes:
+    disposition = f'form-data; name="{field}"; filename="{file_name.translate(_FILE_NAME_ESCAPES)}"'
+    return f"--{boundary}\r\nContent-Disposition: {disposition}\r\n\r\n".encode()
+
+
+def _find_weights(model: Path) -> dict[str, Path]:
+    if not _may_have_external_weights(model):
+        return {}
+    from service.graph.files import read_model
+    from service.graph.weights import locations
+
+    try:
+        files = {location: model.parent / location for location in locations(read_model(model)[0])}
+    except Invalid:
+        # The server is the judge of a model, and says what is wrong with it.
+        return {}
+    if missing := [location for location, file in files.items() if not file.is_file()]:
+        raise Refusal(f"the external weights {listing(missing)} of {model} are missing; put them beside it")
+    return files
+
+
+def _may_have_external_weights(model: Path) -> bool:
+    """Spares most models a parse, which would hold the whole file in memory twice."""
+    overlap = b""
+    for chunk in _chunks(model):
+        if _LOCATION_KEY in overlap + chunk:
+            return True
+        overlap = chunk[-len(_LOCATION_KEY) :]
+    return False
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            yield chunk
