@@ -2,12 +2,14 @@
 
 import hashlib
 import hmac
-from urllib.parse import urlsplit
+import re
 
 from service.config import Config
 from service.errors import Forbidden, Unauthenticated
 
 RequestHeaders = dict[bytes, bytes]
+
+_LOOPBACK_HOST = re.compile(rb"(localhost|[a-z0-9.-]+\.localhost|127(\.[0-9]+){3}|\[::1\])(:[0-9]+)?", re.IGNORECASE)
 
 
 class Access:
@@ -23,7 +25,7 @@ class Access:
             raise _no_key("predict_key")
 
     def require_admin(self, headers: RequestHeaders) -> None:
-        if b"origin" in headers and not _is_own_origin(headers):
+        if b"origin" in headers and not self._is_own_origin(headers):
             raise Forbidden("foreign_origin", "a page on another site may not do this; call the server directly")
         if self._admin:
             if _holds_key(headers, self._admin):
@@ -44,6 +46,13 @@ class Access:
         if self._read_only:
             raise Forbidden("read_only", "the server is read-only; start it without --read-only to change models")
 
+    def _is_own_origin(self, headers: RequestHeaders) -> bool:
+        host = headers.get(b"host", b"").lower()
+        if headers[b"origin"].lower() not in (b"http://" + host, b"https://" + host):
+            return False
+        # Any site can point its own name at 127.0.0.1, so where no key stands guard the name must be ours too.
+        return bool(self._admin or not self._on_loopback or _LOOPBACK_HOST.fullmatch(host))
+
 
 def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
@@ -53,14 +62,6 @@ def _holds_key(headers: RequestHeaders, digests: list[bytes]) -> bool:
     scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
     offered = _digest(key.strip())
     return scheme.lower() == b"bearer" and sum(hmac.compare_digest(offered, digest) for digest in digests) > 0
-
-
-def _is_own_origin(headers: RequestHeaders) -> bool:
-    try:
-        host = urlsplit(headers[b"origin"].lower()).netloc
-    except ValueError:
-        return False
-    return bool(host) and host == headers.get(b"host", b"").lower()
 
 
 def _no_key(setting: str) -> Unauthenticated:

@@ -1,8 +1,9 @@
-"""uvicorn's HTTP protocol, plus the two things that ASGI cannot tell an application."""
+"""uvicorn's HTTP protocol, plus what ASGI cannot tell an application, and errors in our form."""
 
 import asyncio
 from typing import Any
 
+import httptools
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -19,6 +20,33 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self.app_state = {}
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserError as error:
+                self.send_400_response(str(error))
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                if self.parser.get_method() == b"CONNECT":
+                    self.send_400_response("CONNECT is for proxies")
+                    return
+                data = self._decline_upgrade() + data[upgrade.args[0] :]
+
+    def _should_upgrade(self) -> bool:
+        """Makes uvicorn leave alone a request that offers an upgrade, until `_decline_upgrade` has had it."""
+        return True
+
+    def _decline_upgrade(self) -> bytes:
+        """The head without the offer, to be parsed anew. Java's client offers h2c, and httptools skips the body."""
+        start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        fields = [b"%b: %b" % field for field in self.headers if field[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+        return b"\r\n".join([start, *fields, b"", b""])
 
     def is_gone(self) -> bool:
         """Asking ASGI would take a task for each request."""

@@ -4,7 +4,7 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from fastapi.responses import FileResponse, Response, StreamingResponse
+from fastapi.responses import Response, StreamingResponse
 
 from service.catalog.catalog import Files
 
@@ -17,11 +17,9 @@ def download(files: Files) -> Response:
     stem = f"{files.name}-{files.version}"
     headers = {"X-Model-Version": str(files.version), "X-Files-Bytes": str(size)}
     if not files.weights:
-        response = FileResponse(
-            files.model, filename=f"{stem}.onnx", media_type="application/octet-stream", headers=headers
-        )
-        response.chunk_size = _READ_BYTES
-        return response
+        # Not FileResponse, which answers a bad Range header with errors that are not in our form.
+        headers |= {"Content-Disposition": f'attachment; filename="{stem}.onnx"', "Content-Length": str(size)}
+        return StreamingResponse(_pieces(files.model), media_type="application/octet-stream", headers=headers)
     model_name = "model.onnx"
     while model_name in files.weights:
         model_name = f"_{model_name}"
@@ -51,14 +49,20 @@ class _Outbox:
         return content
 
 
+def _pieces(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while piece := file.read(_READ_BYTES):
+            yield piece
+
+
 def _zipped(members: dict[str, Path]) -> Iterator[bytes]:
     outbox = _Outbox()
     with zipfile.ZipFile(outbox, "w") as archive:
         for name, path in members.items():
             entry = zipfile.ZipInfo(name)
             entry.file_size, entry.external_attr = path.stat().st_size, 0o644 << 16
-            with path.open("rb") as source, archive.open(entry, "w") as target:
-                while chunk := source.read(_READ_BYTES):
-                    target.write(chunk)
+            with archive.open(entry, "w") as target:
+                for piece in _pieces(path):
+                    target.write(piece)
                     yield outbox.empty()
     yield outbox.empty()

@@ -18,7 +18,7 @@ from service.catalog.descriptions import (
     summary_fields,
 )
 from service.catalog.verdicts import Verdicts
-from service.errors import Invalid, ServiceError, quote
+from service.errors import Conflict, Invalid, ServiceError, quote
 from service.names import LIVE, Ref, check_alias, parse_ref
 from service.runtime.session import Hardware
 from service.serving.placement import expected_devices, require_gpus_exist
@@ -63,6 +63,8 @@ class Catalog:
     def parse_settings(self, values: Mapping[str, Any]) -> tuple[Overrides, Overrides]:
         """Those that belong to the model, and those that belong to a version."""
         overrides = parse_overrides(values)
+        if overrides.get("device") == "gpu" and self._hardware.cuda_problem is not None:
+            raise Conflict("gpu_unavailable", f"`device` is gpu, but {self._hardware.cuda_problem}")
         if isinstance(overrides.get("gpus"), list):
             require_gpus_exist(overrides["gpus"], self._hardware)
         of_version = {key: value for key, value in overrides.items() if key in VERSION_SETTINGS}
@@ -176,7 +178,7 @@ class Catalog:
             return []
         warnings = []
         # The change is made; an old version that cannot be read any more must not make it look failed.
-        with contextlib.suppress(ServiceError):
+        with contextlib.suppress(ServiceError, OSError):
             old = await self._verdicts.get(before.versions[heaviest(before.aliases[alias])].content)
             for number in after.aliases[alias]:
                 new = await self._verdicts.get(after.versions[number].content)

@@ -1,9 +1,10 @@
 """Makes the registry follow the store: load and warm the new, publish it, and let go of the old."""
 
 import asyncio
+import math
 import sys
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -56,6 +57,8 @@ class Deployer:
         self._defaults = defaults
         self._idle_seconds = idle_seconds
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        # By model, why its stored record could not be taken over.
+        self._refused: dict[str, ServiceError] = {}
         # Set when files may have lost their last version; also at start, for what a killed process left.
         self.has_garbage = True
 
@@ -105,8 +108,8 @@ class Deployer:
             if error is None or time.monotonic() - when > RETRY_SECONDS:
                 try:
                     opened = await self._open(record, version)
-                except ServiceError as failure:
-                    error = failure
+                except (ServiceError, OSError) as failure:
+                    error = _as_error(failure)
                     deployment.failures[version] = (error, time.monotonic())
                     logs.error("version failed to load", model=name, version=version, reason=error.message)
                 else:
@@ -115,6 +118,15 @@ class Deployer:
                     return deployment.loaded[version]
             code = "device_unavailable" if isinstance(error, Conflict) else "model_unavailable"
             raise Unavailable(code, f"{name}:{version} cannot be loaded: {error.message}")
+
+    def has_failed(self, name: str, version: int) -> bool:
+        deployment = self._registry.find(name)
+        return deployment is not None and version in deployment.failures
+
+    def retry_failed(self, name: str) -> None:
+        """Lets the next use try again at once, since the cause may have been mended."""
+        if (deployment := self._registry.find(name)) is not None:
+            deployment.failures = {number: (error, -math.inf) for number, (error, _) in deployment.failures.items()}
 
     def unload_idle(self, deployment: Deployment) -> None:
         """Keeps what an alias names, and what callers still ask for by number."""
@@ -125,7 +137,7 @@ class Deployer:
                 logs.info("version unloaded", model=deployment.name, version=number)
 
     def live_problems(self) -> list[str]:
-        problems = []
+        problems = [f"{name}: {error.message}" for name, error in self._refused.items() if isinstance(error, Conflict)]
         for deployment in self._registry:
             for number in deployment.aliases[LIVE]:
                 batcher = deployment.loaded.get(number)
@@ -148,20 +160,20 @@ class Deployer:
         record = await asyncio.to_thread(self._store.read, name)
         if not self.is_behind(record):
             return record
-        deployment = self._registry.find(name)
+        # A model that is new to this process has no traffic to protect, and loads on first use.
+        needed = set[int]()
+        if (deployment := self._registry.find(name)) is not None:
+            needed = _newly_named(deployment.aliases, record) | (record.aliased & deployment.loaded.keys())
         try:
-            # A model that is new to this process has no traffic to protect, and loads on first use.
-            stale = [] if deployment is None else [n for n in record.aliased if not self._reusable(record, n)]
-            self._publish(record, await self._open_all(record, stale))
-        except ServiceError as error:
+            self._publish(record, await self._open_all(record, [n for n in needed if not self._reusable(record, n)]))
+        except (ServiceError, OSError) as failure:
+            self._refused[name] = error = _as_error(failure)
             logs.error("a change in the store was not taken over", model=name, reason=error.message)
         return record
 
     def _affected(self, current: ModelRecord, wanted: ModelRecord) -> set[int]:
         """The versions that must load for a change to go ahead. One that was broken before is not among them."""
-        numbers = wanted.versions.keys() - current.versions.keys()
-        for alias, weights in wanted.aliases.items():
-            numbers |= weights.keys() - current.aliases.get(alias, {}).keys()
+        numbers = (wanted.versions.keys() - current.versions.keys()) | _newly_named(current.aliases, wanted)
         if not _same_pool(self.settings(current), self.settings(wanted)):
             numbers |= wanted.aliased
         return {number for number in numbers if not self._reusable(wanted, number)}
@@ -200,17 +212,30 @@ class Deployer:
                 batcher.settings = self.settings(record, number)
                 deployment.loaded[number] = batcher
             elif previous is not None and number in previous.failures:
-                deployment.failures[number] = (previous.failures[number][0], -RETRY_SECONDS)
+                deployment.failures[number] = previous.failures[number]
         for number in opened.keys() - record.aliased:
             deployment.loaded[number].last_pinned = time.perf_counter()
         self.unload_idle(deployment)
         self._registry.put(deployment)
+        self._refused.pop(record.name, None)
+        self.retry_failed(record.name)
         self._observer.retain(record.name, record.versions)
 
     def _batcher(self, record: ModelRecord, number: int, opened: _Opened) -> Batcher:
         logs.info("version loaded", model=record.name, version=number, devices=opened.pool.devices)
         meter = self._observer.meter(record.name, number)
         return Batcher(record.name, number, *opened, self.settings(record, number), meter, self._worker)
+
+
+def _newly_named(aliases: Mapping[str, Mapping[int, float]], record: ModelRecord) -> set[int]:
+    return {n for alias, weights in record.aliases.items() for n in weights if n not in aliases.get(alias, {})}
+
+
+def _as_error(failure: ServiceError | OSError) -> ServiceError:
+    if isinstance(failure, OSError):
+        return Unavailable("store_unavailable", f"the store cannot be used ({failure.strerror}); check its folder")
+    # It is kept, and its traceback would keep the sessions of the failed attempt with it.
+    return type(failure)(failure.code, failure.message)
 
 
 def _same_pool(left: Settings, right: Settings) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 from service import logs
 from service.catalog.deployer import Deployer
@@ -10,6 +11,8 @@ from service.serving.registry import Registry
 from service.store.folder import FolderStore
 
 _POLL_SECONDS = 1
+# The token misses a writer that was killed just after its commit, and a change that failed to load here.
+_RESCAN_SECONDS = 60
 
 
 class Follower:
@@ -18,10 +21,11 @@ class Follower:
         self._registry = registry
         self._deployer = deployer
         self._token: bytes | None = None
+        self._scanned = 0.0
 
     async def read_store(self) -> None:
         token = await asyncio.to_thread(self._store.change_token)
-        if token == self._token:
+        if token == self._token and time.monotonic() - self._scanned < _RESCAN_SECONDS:
             return
         records, unreadable = await asyncio.to_thread(self._store.read_all)
         for error in unreadable:
@@ -29,7 +33,7 @@ class Follower:
         for record in records:
             if self._deployer.is_behind(record):
                 await self._deployer.refresh(record.name)
-        self._token = token
+        self._token, self._scanned = token, time.monotonic()
 
     async def load_aliased(self) -> None:
         """Also tries again those that failed."""
@@ -40,10 +44,15 @@ class Follower:
                     await self._deployer.load(deployment.name, number)
 
     async def collect(self) -> None:
-        if self._deployer.has_garbage:
-            self._deployer.has_garbage = False
+        if not self._deployer.has_garbage:
+            return
+        self._deployer.has_garbage = False
+        try:
             if not await asyncio.to_thread(self._store.collect):
                 self._deployer.has_garbage = True
+        except OSError as error:
+            # As on a volume that is mounted read-only, whose models can be served all the same.
+            logs.warning("unused files were not collected", reason=str(error))
 
     def _unload_idle(self) -> None:
         for deployment in self._registry:

@@ -16,12 +16,14 @@ from service.catalog.deployer import Deployer
 from service.catalog.descriptions import Description
 from service.catalog.verdicts import Verdicts, staged
 from service.errors import Invalid, listing
+from service.graph import lfs
 from service.lab.launcher import Lab
 from service.names import LIVE, check_model_name
 from service.settings import Overrides
 from service.store.folder import FolderStore
 from service.store.records import Content, ModelRecord, VersionRecord
 from service.store.staging import Staging
+from service.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -73,19 +75,41 @@ class Publisher:
 
     async def publish(self, intent: Intent, upload: Upload) -> tuple[Description, bool]:
         """The version, once it answers requests, and whether it is a new one."""
-        record = await self._deployer.refresh(intent.name)
-        newest = record.versions[max(record.versions)] if record.versions else None
-        if newest is not None and newest.upload == upload.digest and self._is_whole(newest.content):
-            content, warnings, verdict = (newest.content, newest.warnings, await self._verdicts.get(newest.content))
-        else:
-            report = await self._lab.admit(upload.staging.folder, upload.model, upload.weights, upload.samples)
-            assert report.verdict is not None
-            assert report.runnable is not None
-            samples = upload.samples.name if upload.samples else None
-            content = Content(
-                model=upload.model.name, weights=report.weights, samples=samples, runnable=report.runnable
-            )
-            warnings, verdict = report.warnings, report.verdict
+        before, after = await self._publish_known(intent, upload) or await self._publish_new(intent, upload)
+        self._deployer.retry_failed(intent.name)
+        number, is_new = max(after.versions), after.last_version > before.last_version
+        logs.info("version published" if is_new else "version unchanged", model=intent.name, version=number)
+        moved = after.aliases[LIVE] != before.aliases.get(LIVE)
+        notes = await self._catalog.alias_warnings(before, after, LIVE) if moved else []
+        return await self._catalog.description(after, number, notes), is_new
+
+    async def _publish_known(self, intent: Intent, upload: Upload) -> tuple[ModelRecord, ModelRecord] | None:
+        """Spares the files of the newest version a second admission, unless they are needed to mend it."""
+        with await asyncio.to_thread(self._store.hold):
+            record = await self._deployer.refresh(intent.name)
+            number = max(record.versions, default=0)
+            newest = record.versions.get(number)
+            if newest is None or newest.upload != upload.digest or self._deployer.has_failed(intent.name, number):
+                return None
+            if not all(self._store.blob(digest).exists() for digest in newest.content.digests):
+                return None
+            verdict = await self._verdicts.get(newest.content)
+            return await self._commit(intent, upload, newest.content, verdict, newest.warnings)
+
+    async def _publish_new(self, intent: Intent, upload: Upload) -> tuple[ModelRecord, ModelRecord]:
+        await asyncio.to_thread(lfs.refuse_pointers, upload.weights)
+        report = await self._lab.admit(upload.staging.folder, upload.model, upload.weights, upload.samples)
+        assert report.verdict is not None
+        assert report.runnable is not None
+        samples = upload.samples.name if upload.samples else None
+        content = Content(model=upload.model.name, weights=report.weights, samples=samples, runnable=report.runnable)
+        with await asyncio.to_thread(self._store.hold):
+            return await self._commit(intent, upload, content, report.verdict, report.warnings)
+
+    async def _commit(
+        self, intent: Intent, upload: Upload, content: Content, verdict: Verdict, warnings: list[str]
+    ) -> tuple[ModelRecord, ModelRecord]:
+        """The record before and after. The caller holds the store."""
         version = VersionRecord(
             content=content,
             upload=upload.digest,
@@ -93,21 +117,12 @@ class Publisher:
             settings=changes.merged({}, intent.version_settings),
             warnings=warnings,
         )
-        with await asyncio.to_thread(self._store.hold):
-            try:
-                await asyncio.to_thread(self._verdicts.keep, upload.staging, content, verdict)
-                before, after = await self._deployer.change(intent.name, lambda now: self._add(now, intent, version))
-            except BaseException:
-                self._deployer.has_garbage = True
-                raise
-        number, is_new = max(after.versions), after.last_version > before.last_version
-        logs.info("version published" if is_new else "version unchanged", model=intent.name, version=number)
-        moved = after.aliases[LIVE] != before.aliases.get(LIVE)
-        notes = await self._catalog.alias_warnings(before, after, LIVE) if moved else []
-        return await self._catalog.description(after, number, notes), is_new
-
-    def _is_whole(self, content: Content) -> bool:
-        return all(self._store.blob(digest).exists() for digest in content.digests)
+        try:
+            await asyncio.to_thread(self._verdicts.keep, upload.staging, content, verdict)
+            return await self._deployer.change(intent.name, lambda now: self._add(now, intent, version))
+        except BaseException:
+            self._deployer.has_garbage = True
+            raise
 
     def _add(self, record: ModelRecord, intent: Intent, version: VersionRecord) -> ModelRecord:
         _require_allowed(intent, record)

@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from weakref import WeakValueDictionary
 
 from service import logs
-from service.errors import Unavailable
+from service.errors import Invalid, Unavailable
 from service.lab.launcher import Lab
 from service.store.folder import FolderStore
 from service.store.records import Content
@@ -27,6 +28,7 @@ class Verdicts:
         self._store = store
         self._lab = lab
         self._checks = f"{runtime_version}-{CHECKS_REVISION}"
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def keep(self, staging: Staging, content: Content, verdict: Verdict) -> None:
         """Blocks. The caller holds the store."""
@@ -35,10 +37,16 @@ class Verdicts:
 
     async def get(self, content: Content) -> Verdict:
         """Checks the model again if this runtime and these checks have not seen it."""
+        # Callers that come during a check wait for it, and do not each start their own.
+        async with self._locks.setdefault(content.runnable, asyncio.Lock()):
+            verdict = await asyncio.to_thread(self._store.read_verdict, content, self._checks)
+            try:
+                return verdict or await self._check_again(content)
+            except Invalid as error:
+                raise Unavailable("model_unavailable", f"the stored version fails now: {error.message}") from None
+
+    async def _check_again(self, content: Content) -> Verdict:
         store = self._store
-        verdict = await asyncio.to_thread(store.read_verdict, content, self._checks)
-        if verdict is not None:
-            return verdict
         if not all(store.blob(digest).exists() for digest in content.digests):
             raise Unavailable("store_unavailable", "the version's files are missing from the store; upload it again")
         logs.info("checking a stored version again", sha256=content.model, checks=self._checks)

@@ -10,6 +10,7 @@ import onnx.parser
 from google.protobuf.message import DecodeError
 
 from service.errors import Invalid
+from service.graph.lfs import refuse_pointer
 
 Model: TypeAlias = onnx.ModelProto
 
@@ -19,11 +20,6 @@ _EXPORT = "export the model to ONNX and upload that"
 _PYTORCH = ("pytorch_checkpoint", "a PyTorch checkpoint, not ONNX; export it with torch.onnx.export")
 _ZIP = "a zip archive, not ONNX; unpack it, then upload the .onnx file as `model` and its weights as `data`"
 _OTHER_FORMATS = [
-    (
-        rb"(\xef\xbb\xbf)?\s*version https://git-lfs",
-        "git_lfs_pointer",
-        "a Git LFS pointer, not the model; run `git lfs pull` and upload the real file",
-    ),
     (rb"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19", *_PYTORCH),
     (rb"\x80[\x02-\x05]", "not_onnx", f"a Python pickle (PyTorch or scikit-learn, perhaps); {_EXPORT}"),
     (rb"\x89HDF", "not_onnx", f"an HDF5 file (Keras, perhaps); {_EXPORT}"),
@@ -44,6 +40,7 @@ def read_model(path: Path) -> tuple[Model, bool]:
     """The model without its external weights, and whether the file was ONNX text."""
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
+    refuse_pointer(path, "the file")
     _refuse_other_formats(path, head)
     if path.stat().st_size > _PROTOBUF_LIMIT:
         raise Invalid(
@@ -68,7 +65,7 @@ def parse_text(source: bytes) -> Model:
         raise Invalid(
             "invalid_model",
             f"the file is text, but not valid ONNX text ({' '.join(lines[:4])}); correct it there, "
-            "or upload a binary .onnx file",
+            "or if it is cut off, copy it again (with curl, use --data-binary, not -d)",
         ) from None
     if not model.ir_version or not model.opset_import:
         raise Invalid(
@@ -117,5 +114,5 @@ def _holds_pickle(path: Path, head: bytes) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             return any(name.endswith("data.pkl") for name in archive.namelist())
-    except zipfile.BadZipFile:
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
         return b"data.pkl" in head

@@ -1,5 +1,6 @@
 """External weights: which files a model needs, and pointing it at ours."""
 
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath, PureWindowsPath
 
@@ -47,13 +48,21 @@ def relink(model: Model, files: Mapping[str, tuple[str, int]]) -> None:
         location = _confined(entry.value)
         entry.value, size = files[location]
         extent = {item.key: item.value for item in tensor.external_data}
-        offset, length = extent.get("offset", "0"), extent.get("length", "0")
+        offset, length = extent.get("offset", "0"), extent.get("length", str(_least_bytes(tensor)))
         if offset.isdecimal() and length.isdecimal() and int(offset) + int(length) > size:
             raise Invalid(
                 "truncated_model",
                 f"the weights file {quote(location)} is cut off: it has {size} bytes, but "
                 f"{quote(tensor.name)} ends at byte {int(offset) + int(length)}; upload the whole file",
             )
+
+
+def _least_bytes(tensor: onnx.TensorProto) -> int:
+    """For a tensor that states no length. Types that numpy lacks may be packed, and are left to onnxruntime."""
+    if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
+        return 0
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    return math.prod(tensor.dims) * dtype.itemsize if dtype.kind in "biufc" else 0
 
 
 def _location_entries(model: Model) -> Iterator[tuple[onnx.TensorProto, onnx.StringStringEntryProto]]:

@@ -34,10 +34,11 @@ def write(path: Path, content: bytes, drafts: Path, *, replace: bool) -> bool:
 
 
 class Lock:
-    """An advisory lock on a file or folder, held until `release`. Without `wait`, BlockingIOError if taken."""
+    """An advisory lock on a file, held until `release`. Without `wait`, BlockingIOError if taken."""
 
     def __init__(self, path: Path, *, shared: bool = False, wait: bool = True) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
+        # NFS grants an exclusive lock only on a file that is open for writing.
+        self._descriptor = os.open(path, os.O_RDONLY if shared else os.O_RDWR)
         try:
             fcntl.flock(self._descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
         except OSError:

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-import shutil
+import re
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,8 +12,8 @@ from pydantic import ValidationError
 
 from service.errors import StartupError, Unavailable
 from service.store import disk
-from service.store.records import FORMAT, Content, ModelRecord
-from service.store.staging import Staging
+from service.store.records import DIGEST_PATTERN, FORMAT, Content, ModelRecord
+from service.store.staging import Staging, remove_abandoned
 from service.verdict import Verdict
 
 _MARKER = "ortserve-store.json"
@@ -35,7 +35,10 @@ class FolderStore:
             ) from None
 
     def _open(self) -> None:
+        missing = [folder for folder in (self.root, *self.root.parents) if not folder.exists()]
         self.root.mkdir(parents=True, exist_ok=True)
+        for folder in missing:
+            disk.flush(folder.parent)
         marker = self.root / _MARKER
         # Unknown files in these folders would be collected as garbage.
         if any((self.root / name).exists() for name in _FOLDERS) and not marker.exists():
@@ -47,7 +50,6 @@ class FolderStore:
                 for name in _FOLDERS:
                     (self.root / name).mkdir(exist_ok=True)
                 disk.flush(self.root)
-                disk.flush(self.root.parent)
                 return
         raise StartupError(f"{marker} does not name store format {FORMAT}; a newer ortserve may be needed")
 
@@ -102,6 +104,9 @@ class FolderStore:
                     records.append(record)
             except Unavailable as error:
                 errors.append(error)
+            except OSError as error:
+                message = f"the record of {folder.name} cannot be read ({error.strerror}); check its folder"
+                errors.append(Unavailable("store_unavailable", message))
         return records, errors
 
     def read(self, name: str) -> ModelRecord:
@@ -135,9 +140,7 @@ class FolderStore:
         except BlockingIOError:
             return False
         with lock:
-            for leftover in self._staging.iterdir():
-                with contextlib.suppress(BlockingIOError, FileNotFoundError), disk.Lock(leftover, wait=False):
-                    shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            remove_abandoned(self._staging)
             records, unreadable = self.read_all()
             # A record that cannot be read may need any blob.
             if not unreadable:
@@ -147,14 +150,15 @@ class FolderStore:
     def _sweep(self, contents: list[Content]) -> None:
         needed = set[str]().union(*(content.digests for content in contents))
         keys = {_verdict_key(content) for content in contents}
-        for file in self._verdicts.iterdir():
+        for file in self._verdicts.glob("*.json"):
             if file.name.partition("-")[0] not in keys:
                 file.unlink()
                 continue
-            with contextlib.suppress(ValueError):
-                needed.add(json.loads(file.read_bytes()).get("example"))
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                # Not read as a Verdict: it may be another release's, with other fields.
+                needed.add(json.loads(file.read_bytes())["example"])
         for file in self._blobs.iterdir():
-            if file.name not in needed:
+            if file.name not in needed and re.match(DIGEST_PATTERN, file.name):
                 file.unlink()
 
 
@@ -162,11 +166,18 @@ def _verdict_key(content: Content) -> str:
     return hashlib.sha256(f"{content.runnable} {content.samples or ''}".encode()).hexdigest()
 
 
+def _revisions(folder: Path) -> list[int]:
+    # Not glob, to which a folder that may not be read is empty: its blobs would be collected.
+    try:
+        return [int(file.stem) for file in folder.iterdir() if re.fullmatch(r"[0-9]+\.json", file.name)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
 def _read_newest(folder: Path) -> ModelRecord | None:
     tried = None
     while True:
-        revisions = [int(file.stem) for file in folder.glob("*.json") if file.stem.isdecimal()]
-        if not revisions:
+        if not (revisions := _revisions(folder)):
             return None
         newest = folder / f"{max(revisions)}.json"
         try:

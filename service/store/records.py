@@ -1,28 +1,32 @@
 """The records of a store. Their fields are its format: see docs/store.md before changing one."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from service.names import aliased_versions
+from service.names import LIVE, aliased_versions
 from service.settings import Overrides
 
 FORMAT: Literal[1] = 1
+DIGEST_PATTERN = r"^[0-9a-f]{64}$"
+
+_Digest = Annotated[str, Field(pattern=DIGEST_PATTERN)]
 
 
 class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    # A field that a later release adds survives a change made by this one, as in a rolling upgrade.
+    model_config = ConfigDict(frozen=True, extra="allow")
 
 
 class Content(_Record):
     """A version's files, each by its SHA-256."""
 
-    model: str
+    model: _Digest
     # By the location that the uploaded model gives for each.
-    weights: dict[str, str] = {}
-    samples: str | None = None
+    weights: dict[str, _Digest] = {}
+    samples: _Digest | None = None
     # What onnxruntime loads: `model` itself, or its binary form with digests for locations.
-    runnable: str
+    runnable: _Digest
 
     @property
     def digests(self) -> set[str]:
@@ -57,3 +61,13 @@ class ModelRecord(_Record):
     @property
     def aliased(self) -> set[int]:
         return aliased_versions(self.aliases)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.versions and LIVE not in self.aliases:
+            raise ValueError("there is no live version")
+        if not self.aliased <= self.versions.keys() or not all(any(each.values()) for each in self.aliases.values()):
+            raise ValueError("an alias names no version")
+        if max(self.versions, default=0) > self.last_version:
+            raise ValueError("a version's number would be used again")
+        return self

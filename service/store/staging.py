@@ -8,6 +8,7 @@ from pathlib import Path
 from service.store.disk import Lock
 
 _COPY_BYTES = 2**22
+_LOCK_FILE = "lock"
 
 
 class StagedFile:
@@ -37,7 +38,8 @@ class Staging:
     def __init__(self, parent: Path) -> None:
         self.folder = parent / uuid.uuid4().hex
         self.folder.mkdir()
-        self._lock = Lock(self.folder)
+        (self.folder / _LOCK_FILE).touch()
+        self._lock = Lock(self.folder / _LOCK_FILE)
         self._files: list[StagedFile] = []
 
     def new_file(self) -> StagedFile:
@@ -54,5 +56,24 @@ class Staging:
     def discard(self) -> None:
         for file in self._files:
             file.abandon()
-        shutil.rmtree(self.folder, ignore_errors=True)
         self._lock.release()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def remove_abandoned(parent: Path) -> None:
+    """Deletes what killed processes left. The caller has the store to itself, so no draft is in use."""
+    for entry in parent.iterdir():
+        if entry.is_file():
+            entry.unlink()
+        elif not _is_in_use(entry):
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+def _is_in_use(folder: Path) -> bool:
+    try:
+        Lock(folder / _LOCK_FILE, wait=False).release()
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        return False
+    return False
