@@ -44,6 +44,7 @@ def pull(
             chunks = counted(reply.iter_bytes())
             if output == "-":
                 sys.stdout.buffer.writelines(chunks)
+                sys.stdout.buffer.flush()
                 return
             target = _target(output, f"{name}-{version}", is_zip)
             with scratch_near(target) as scratch:

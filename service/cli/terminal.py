@@ -1,5 +1,6 @@
 """What the commands print: results on standard output, and all else on standard error."""
 
+import io
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -45,4 +46,6 @@ def say_columns(rows: Sequence[Sequence[object]]) -> None:
 
 
 def escape_what_cannot_be_encoded() -> None:
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # It is None in a daemon that was started with standard output closed.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.cli.support import Command, misused, printed, refused
 from tests.support.models import adding
-from tests.support.server import Server
+from tests.support.server import ORTSERVE, Server
 
 
 @pytest.fixture(scope="module")
@@ -82,3 +82,8 @@ def test_help_imports_nothing_heavy(offline, arguments):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.decode().splitlines()}
     assert "typer" in imported
     assert imported.isdisjoint({"onnx", "onnxruntime", "numpy", "httpx", "rich"})
+
+
+def test_standard_output_may_be_closed(offline):
+    result = offline("--version", command=("sh", "-c", 'exec "$@" >&-', "sh", *ORTSERVE))
+    assert (result.returncode, result.stderr) == (0, b"")
