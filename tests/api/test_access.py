@@ -1,0 +1,99 @@
+import pytest
+
+from service.api.access import Access
+from service.config import Config
+from service.errors import Forbidden
+from tests.catalog.uploading import added
+from tests.support.models import adding
+from tests.support.server import Server, refusal
+
+CHANGES = [
+    ("POST", "/models/m"),
+    ("PATCH", "/models/m"),
+    ("PUT", "/models/m/aliases/a"),
+    ("DELETE", "/models/m/aliases/a"),
+    ("DELETE", "/models/m?all=true"),
+]
+ADMIN = [*CHANGES, ("GET", "/models/m/file")]
+READS = [("POST", "/predict"), ("GET", "/models"), ("GET", "/models/m"), ("GET", "/devices")]
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
+@pytest.fixture(scope="module")
+def keyed(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("keyed"), admin_key="old-admin,new-admin", predict_key="caller")
+    assert server.http.post("/models/m", content=adding(1), headers=bearer("new-admin")).status_code == 201
+    yield server
+    server.stop()
+    assert "-admin" not in server.log
+
+
+@pytest.mark.parametrize(("method", "path"), ADMIN + READS)
+def test_no_key_or_a_wrong_one_is_a_401(keyed, method, path):
+    for headers in ({}, bearer("new-admi"), {"Authorization": "Basic new-admin"}, {"Authorization": b"Bearer \xff"}):
+        reply = keyed.http.request(method, path, headers=headers)
+        refusal(reply, 401, "invalid_key")
+        assert reply.headers["www-authenticate"] == "Bearer"
+
+
+@pytest.mark.parametrize(("method", "path"), ADMIN)
+def test_the_predict_key_is_no_admin_key(keyed, method, path):
+    refusal(keyed.http.request(method, path, headers=bearer("caller")), 403, "admin_required")
+
+
+@pytest.mark.parametrize("key", ["caller", "old-admin", "new-admin"])
+def test_every_key_may_predict_and_read(keyed, key):
+    replies = [keyed.http.request(*route, json={"inputs": [1]}, headers=bearer(key)) for route in READS]
+    assert [reply.status_code for reply in replies] == [200] * len(READS)
+
+
+@pytest.mark.parametrize("path", ["/healthz", "/readyz", "/metrics", "/docs", "/openapi.json"])
+def test_health_metrics_and_docs_need_no_key(keyed, path):
+    assert keyed.http.get(path).status_code == 200
+
+
+def test_the_admin_key_works_through_a_proxy(keyed):
+    proxied = {"X-Forwarded-For": "192.0.2.1", "Host": "models.example", "Origin": "https://models.example"}
+    assert keyed.http.get("/models/m/file", headers=bearer("old-admin") | proxied).text == adding(1)
+
+
+@pytest.mark.parametrize(("method", "path"), ADMIN)
+def test_without_a_key_a_proxy_closes_admin_routes(server, method, path):
+    for header in ("Forwarded", "X-Forwarded-For", "X-Forwarded-Proto"):
+        reply = server.http.request(method, path, headers={header: "x"})
+        assert "ORTSERVE_ADMIN_KEY" in refusal(reply, 403, "admin_required")
+
+
+def test_without_a_key_only_a_loopback_server_has_admin_routes():
+    access = Access(Config(), on_loopback=False)
+    access.require_predict({})
+    with pytest.raises(Forbidden, match="ORTSERVE_ADMIN_KEY"):
+        access.require_admin({b"host": b"localhost"})
+
+
+@pytest.mark.parametrize(("method", "path"), ADMIN)
+def test_a_foreign_origin_is_refused_even_with_the_key(keyed, method, path):
+    for origin in ("https://elsewhere.example", "null", "http://127.0.0.1:1", "http://["):
+        reply = keyed.http.request(method, path, headers=bearer("new-admin") | {"Origin": origin})
+        refusal(reply, 403, "foreign_origin")
+
+
+def test_without_a_key_the_own_origin_must_be_a_loopback_name(server):
+    def download(host):
+        return server.http.get("/models/unheard-of/file", headers={"Host": host, "Origin": f"http://{host}"})
+
+    for host in (f"127.0.0.1:{server.port}", "localhost:8000", "[::1]:8000"):
+        refusal(download(host), 404, "model_not_found")
+    refusal(download("localhost.elsewhere.example:8000"), 403, "foreign_origin")
+
+
+def test_a_read_only_server_answers_and_changes_nothing(start_server, tmp_path):
+    (tmp_path / "m.onnxtxt").write_text(adding(1))
+    server = start_server("m.onnxtxt", "--read-only")
+    for method, path in CHANGES:
+        refusal(server.http.request(method, path), 403, "read_only")
+    assert added(server, "m") == (1, 1)
+    assert server.http.get("/models/m/file").text == adding(1)

@@ -1,0 +1,96 @@
+import http.client
+import json
+import re
+import socket
+
+import onnxruntime
+import pytest
+
+from tests.support.server import refusal
+
+ROUTES = {
+    "/predict": {"post"},
+    "/models": {"get"},
+    "/models/{name}": {"post", "patch"},
+    "/models/{ref}": {"get", "delete"},
+    "/models/{ref}/file": {"get"},
+    "/models/{name}/aliases/{alias}": {"put", "delete"},
+    "/healthz": {"get"},
+    "/readyz": {"get"},
+    "/devices": {"get"},
+    "/metrics": {"get"},
+}
+
+
+@pytest.fixture(scope="module")
+def schema(server):
+    return server.http.get("/openapi.json").json()
+
+
+def test_health_and_readiness(server):
+    assert server.http.get("/healthz").json() == {"status": "ok"}
+    assert server.http.get("/readyz").json() == {"status": "ready"}
+
+
+def test_devices_lists_gpus_or_says_why_not(server):
+    devices = server.http.get("/devices").json()
+    assert devices["cpus"] >= 1
+    assert devices["onnxruntime"] == onnxruntime.__version__
+    assert devices["cuda_available"] == (devices["cuda_problem"] is None)
+    assert devices["gpus"] or devices["cuda_problem"]
+
+
+def test_the_docs_page_loads_only_from_the_server(server):
+    page = server.http.get("/docs").text
+    assets = re.findall(r'(?:src|href)="([^"]+)"', page)
+    assert "://" not in page
+    assert assets
+    assert all(re.match("/[a-z]", asset) for asset in assets)
+    assert {server.http.get(asset).status_code for asset in assets} == {200}
+
+
+def test_the_schema_has_every_route_with_its_errors_and_an_example_body(schema):
+    assert {path: set(methods) for path, methods in schema["paths"].items()} == ROUTES
+    for methods in schema["paths"].values():
+        for method, operation in methods.items():
+            assert "Error" in operation["responses"]["4XX"]["content"]["application/json"]["schema"]["$ref"]
+            if method in ("post", "put", "patch"):
+                bodies = operation["requestBody"]["content"].values()
+                assert any(body.keys() & {"example", "examples"} for body in bodies)
+
+
+def test_every_reference_in_the_schema_resolves(schema):
+    defined = {f"#/components/schemas/{name}" for name in schema["components"]["schemas"]}
+    assert set(re.findall(r'"\$ref": "([^"]+)"', json.dumps(schema))) <= defined
+
+
+def test_the_examples_of_upload_and_settings_work(server, schema):
+    operations = schema["paths"]["/models/{name}"]
+    server.publish("from-the-schema", operations["post"]["requestBody"]["content"]["text/plain"]["example"])
+    for example in operations["patch"]["requestBody"]["content"]["application/json"]["examples"].values():
+        settings = server.http.patch("/models/from-the-schema", json=example["value"]).json()["settings"]
+        assert example["value"].items() <= settings.items()
+
+
+@pytest.mark.parametrize("path", [*ROUTES, "/docs", "/nowhere"])
+def test_every_route_echoes_the_request_id_and_keeps_the_error_form(server, path):
+    for method in ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"):
+        reply = server.http.request(method, re.sub("[{}]", "", path), headers={"X-Request-Id": f"{method} 7"})
+        assert reply.headers.get_list("x-request-id") == [f"{method} 7"]
+        assert reply.status_code < 500
+        assert reply.is_success or reply.json().keys() == {"error", "code"}
+
+
+def test_an_error_is_logged_with_its_request_id(server):
+    refusal(server.http.put("/healthz", headers={"X-Request-Id": "find-me"}), 405, "method_not_allowed")
+    (event,) = [event for event in server.events("request failed") if event.get("request_id") == "find-me"]
+    assert (event["status"], event["path"]) == (405, "/healthz")
+
+
+@pytest.mark.parametrize("sent", [b"\x16\x03\x01\x02\x00", b"GET /healthz HTTP/1.1\r\nContent-Length: x\r\n\r\n"])
+def test_what_is_not_http_gets_the_error_form_too(server, sent):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(sent)
+        reply = http.client.HTTPResponse(connection)
+        reply.begin()
+        assert (reply.status, json.load(reply)["code"]) == (400, "invalid_http")

@@ -1,0 +1,30 @@
+"""A store written in format 1. Every release must open it, so the fixture is never written again."""
+
+import shutil
+from pathlib import Path
+
+from tests.catalog.uploading import added, floats, sha256, unzipped, upload_parts
+
+FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
+
+
+def test_a_format_1_store_opens_whole_and_answers(start_server, tmp_path):
+    shutil.copytree(FIXTURE, tmp_path / "store")
+    server = start_server()
+    aliases = {"live": {"version": 1}, "canary": {"weights": {"1": 0.9, "3": 0.1}}}
+    assert server.http.get("/models").json()["models"] == [
+        {"name": "Text", "versions": [1, 3], "aliases": aliases},
+        {"name": "external", "versions": [1], "aliases": {"live": {"version": 1}}},
+    ]
+    assert [added(server, ref) for ref in ("Text", "Text:3", "external")] == [(1, 1), (3, 2), (1, 5)]
+
+    third = server.http.get("/models/Text:3").json()
+    assert third["parent"] == "Text:2"
+    assert {"device": "cpu", "max_batch_rows": 8, "batching": "off"}.items() <= third["settings"].items()
+    assert sha256(server.http.get("/models/Text:3/file").content) == third["sha256"]
+
+    files = unzipped(server.http.get("/models/external/file").content)
+    model = files.pop("model.onnx")
+    assert files == {"weights/k.bin": floats(5)}
+    assert upload_parts(server, "deleted", model, files).json()["versions"] == [2]
+    assert {blob.name for blob in (FIXTURE / "blobs").iterdir()} <= {b.name for b in server.store.glob("blobs/*")}
