@@ -1,10 +1,11 @@
 """Sends a version's files back as they were uploaded."""
 
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 
 from fastapi.responses import Response, StreamingResponse
+from starlette.background import BackgroundTask
 
 from service.catalog.catalog import Files
 
@@ -19,13 +20,17 @@ def download(files: Files) -> Response:
     if not files.weights:
         # Not FileResponse, which answers a bad Range header with errors that are not in our form.
         headers |= {"Content-Disposition": f'attachment; filename="{stem}.onnx"', "Content-Length": str(size)}
-        return StreamingResponse(_pieces(files.model), media_type="application/octet-stream", headers=headers)
+        return _streamed(_pieces(files.model), "application/octet-stream", headers)
     model_name = "model.onnx"
     while model_name in files.weights:
         model_name = f"_{model_name}"
     headers["Content-Disposition"] = f'attachment; filename="{stem}.zip"'
-    archive = _zipped({model_name: files.model, **files.weights})
-    return StreamingResponse(archive, media_type="application/zip", headers=headers)
+    return _streamed(_zipped({model_name: files.model, **files.weights}), "application/zip", headers)
+
+
+def _streamed(pieces: Generator[bytes], media_type: str, headers: dict[str, str]) -> Response:
+    # After a caller has left, the open file would keep a deleted version's bytes on the disk.
+    return StreamingResponse(pieces, media_type=media_type, headers=headers, background=BackgroundTask(pieces.close))
 
 
 class _Outbox:
@@ -49,13 +54,13 @@ class _Outbox:
         return content
 
 
-def _pieces(path: Path) -> Iterator[bytes]:
+def _pieces(path: Path) -> Generator[bytes]:
     with path.open("rb") as file:
         while piece := file.read(_READ_BYTES):
             yield piece
 
 
-def _zipped(members: dict[str, Path]) -> Iterator[bytes]:
+def _zipped(members: dict[str, Path]) -> Generator[bytes]:
     outbox = _Outbox()
     with zipfile.ZipFile(outbox, "w") as archive:
         for name, path in members.items():

@@ -8,7 +8,7 @@ from service.catalog.descriptions import ModelSummary
 from service.settings import Number, Settings
 from service.wire.npy import NPY, NPZ
 
-_Version = Annotated[int, Field(ge=1), Number]
+_Version = Annotated[int, Field(ge=1, lt=10**18), Number]
 
 
 class Error(BaseModel):

@@ -1,7 +1,10 @@
+import contextlib
 import http.client
 import io
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -89,6 +92,24 @@ def test_external_weights_are_read_wherever_they_are_and_come_back_as_a_zip(serv
         "deep/größe 1.bin": floats(300),
         "_model.onnx": model.SerializeToString(),
     }
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the server's open files from /proc")
+def test_an_abandoned_download_lets_go_of_its_file(server):
+    weights = bytes(32 * 2**20)
+    upload_parts(server, "abandoned", adding_external("w"), {"w": weights})
+    blob = server.store / "blobs" / sha256(weights)
+
+    def is_open():
+        for descriptor in Path(f"/proc/{server.process.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if descriptor.samefile(blob):
+                    return True
+        return False
+
+    with server.http.stream("GET", "/models/abandoned/file"):
+        wait_until(is_open, "the download to reach the weights")
+    wait_until(lambda: not is_open(), "the file to be closed")
 
 
 def test_other_weights_or_samples_make_another_version(server):

@@ -3,6 +3,7 @@
 import resource
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -47,6 +48,16 @@ def test_a_kill_keeps_all_that_was_acknowledged_and_nothing_else(start_server):
     server.http.delete("/models/m?all=true")
     server.stop(signal.SIGKILL)
     assert start_server().publish("m", adding(4))["versions"] == [4]
+
+
+def test_a_shutdown_lets_an_admission_finish(start_server):
+    server = start_server()
+    with ThreadPoolExecutor(1) as pool:
+        upload = pool.submit(server.upload, "m", adding(1))
+        wait_until(lambda: upload.done() or stored(server, "staging"), "the upload to begin")
+        server.process.terminate()
+        assert upload.result().status_code == 201
+    assert server.stop() == 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
