@@ -11,7 +11,7 @@ log_level: info            # debug, info, warning or error
 log_format: auto           # json, text, or auto: text on a terminal, else json
 unload_after_s: 300        # idle time after which a version that no alias names is unloaded
 
-# Keys, sent as "Authorization: Bearer KEY": one or a list, and a file with one on each line
+# Keys, sent as "Authorization: Bearer KEY": one or a list (a comma separates), and a file with one on each line
 admin_key: []              # guards changes and downloads
 admin_key_file: null       # adds to admin_key
 predict_key: []            # guards predictions and descriptions

@@ -6,21 +6,32 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from service.errors import Invalid, StartupError, nearest, quote
+from service.errors import Invalid, NotFound, StartupError, nearest, quote
+from service.names import parse_ref
 from service.settings import Number, Settings, Word, validate
 
 _PREFIX = "ORTSERVE_"
 # Read by the command line itself.
 _OTHER_VARIABLES = frozenset({"config", "url"})
 # Kubernetes sets these in every pod of a namespace that has a Service named ortserve.
-_SERVICE_LINK = re.compile(r"(\w+_)?(service_host|service_port\w*|port_\d+_tcp\w*)")
-_NOTHING = frozenset({"", "~", "null", "none"})
+_SERVICE_LINK = re.compile(r"(\w+_)?(service_host|service_port\w*|port_\d+_(tcp|udp|sctp)\w*)")
+_NULL = frozenset({"", "~", "null"})
+# What a YAML error quotes from the file may be part of a key.
+_QUOTED_TEXT = re.compile(r" '[^'<]{3,}'")
 
 
 def _key_list(value: object) -> object:
     return [key.strip() for key in value.split(",")] if isinstance(value, str) else value
+
+
+def _ref(text: str) -> str:
+    try:
+        parse_ref(text)
+    except NotFound:
+        raise ValueError("not a ref") from None
+    return text
 
 
 _Keys = Annotated[list[Annotated[str, Field(pattern=r"^[!-~]+$")]], BeforeValidator(_key_list)]
@@ -36,7 +47,9 @@ class Config(Settings):
     host: str = Field("127.0.0.1", description="an address or a host name")
     port: Annotated[int, Field(ge=0, le=65_535), Number] = Field(8000, description="a whole number from 0 to 65535")
     store: str = Field("ortserve-store", description="the path of a folder")
-    default_model: str | None = Field(None, description="a model's name or ref")
+    default_model: Annotated[str, AfterValidator(_ref)] | None = Field(
+        None, description="a model's name or ref, such as iris or iris:3"
+    )
     read_only: bool = Field(False, description="true or false")
     admin_key: _Keys = Field([], description=_KEYS, repr=False)
     admin_key_file: Path | None = Field(None, description="the path of a file with one key on each line")
@@ -104,10 +117,7 @@ def _is_typo(key: str) -> bool:
 
 
 def _checked(values: Mapping[str, Any], source: str) -> dict[str, Any]:
-    given = dict(values)
-    for key, value in values.items():
-        if key in Config.model_fields and isinstance(value, str) and value.strip().lower() in _NOTHING:
-            given[key] = Config.model_fields[key].default
+    given = {key: _read_text(key, value) if isinstance(value, str) else value for key, value in values.items()}
     try:
         parsed = validate(Config, given)
     except Invalid as error:
@@ -115,10 +125,21 @@ def _checked(values: Mapping[str, Any], source: str) -> dict[str, Any]:
     return {key: getattr(parsed, key) for key in given}
 
 
+def _read_text(key: str, text: str) -> object:
+    text = text.strip()
+    if (field := Config.model_fields.get(key)) is None:
+        return text
+    # `gpus: none` or `timeout_ms: none` must not quietly mean the default, which is the opposite.
+    means_default = text.lower() in _NULL or (text.lower() == "none" and field.default in (None, []))
+    return field.default if means_default else text
+
+
 def _read_file(file: Path) -> dict[str, Any]:
     # Scalars stay text, like variables and flags: YAML's own typing would turn `off` into false.
     try:
-        loader = yaml.BaseLoader(file.read_bytes())
+        content = file.read_bytes()
+        _refuse_bare_marks(content, file)
+        loader = yaml.BaseLoader(content)
         root = loader.get_single_node()
         if root is None:
             return {}
@@ -134,16 +155,38 @@ def _read_file(file: Path) -> dict[str, Any]:
         return values
     except OSError as error:
         raise StartupError(f"the config file {file} cannot be read: {error.strerror}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        detail = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
-        raise StartupError(f"{file} is not valid YAML in UTF-8: {detail}") from None
+    except yaml.MarkedYAMLError as error:
+        # Not the error's own text, which shows the line, and so perhaps a key.
+        marks = (mark for mark in (error.context_mark, error.problem_mark) if mark is not None)
+        lines = " or ".join(dict.fromkeys(str(mark.line + 1) for mark in marks))
+        problem = _QUOTED_TEXT.sub("", error.problem or "")
+        raise StartupError(
+            f"{file} is not valid YAML ({problem}); near line {lines}, write `setting: value`, "
+            "with plain spaces only, and quotes around a value that holds punctuation"
+        ) from None
+    except yaml.YAMLError:
+        raise StartupError(f"{file} is not UTF-8 text, or holds a control character; save it as UTF-8") from None
+    except RecursionError:
+        raise StartupError(f"{file} is nested too deeply; write lines of the form `setting: value`") from None
+
+
+def _refuse_bare_marks(content: bytes, file: Path) -> None:
+    """YAML reads `!abc` and `&abc` as marks on an empty value, which would quietly turn a key off."""
+    for event in yaml.parse(content, yaml.BaseLoader):
+        if isinstance(event, yaml.ScalarEvent) and not event.value and (event.tag or event.anchor):
+            line = event.start_mark.line + 1 if event.start_mark else "?"
+            raise StartupError(f"the value on line {line} of {file} begins with ! or &; put it in quotes")
 
 
 def _read_keys(path: Path) -> list[str]:
     try:
-        keys = path.read_text(encoding="utf-8-sig").split()
-    except (OSError, UnicodeDecodeError) as error:
-        raise StartupError(f"the key file {path} cannot be read: {error}") from None
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except OSError as error:
+        raise StartupError(f"the key file {path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise StartupError(f"the key file {path} is not UTF-8 text; save it as UTF-8") from None
+    # By lines and not by words, or each word of a comment would become a key.
+    keys = [key for line in lines if (key := line.strip()) and not key.startswith("#")]
     if not keys:
-        raise StartupError(f"the key file {path} is empty; write one key on each line")
+        raise StartupError(f"the key file {path} holds no key; write one key on each line")
     return keys

@@ -23,6 +23,11 @@ def _refuse_boolean(value: object) -> object:
     return value
 
 
+def _false_as_off(value: object) -> object:
+    """YAML tools such as Helm read `off` as a boolean, and write it back as `false`."""
+    return "off" if value is False or value == "false" else value
+
+
 def _device_ids(value: object) -> object:
     if isinstance(value, str) and value != "all":
         return value.strip("[]").split(",")
@@ -52,7 +57,9 @@ class Settings(BaseModel):
     threads: Annotated[Literal["auto"] | _Cores, Word] = Field(
         "auto", description="auto, or a whole number from 1 to 256"
     )
-    batching: Annotated[Literal["auto", "off", "force"], Word] = Field("auto", description="auto, off or force")
+    batching: Annotated[Literal["auto", "off", "force"], BeforeValidator(_false_as_off), Word] = Field(
+        "auto", description="auto, off or force"
+    )
     max_batch_rows: _Count = Field(64, description="a whole number from 1")
     max_wait_ms: Annotated[float, Field(ge=0, le=60_000), Number] = Field(0, description="a number from 0 to 60000")
     max_queue_rows: _Count = Field(16_384, description="a whole number from 1")
