@@ -45,7 +45,7 @@ def error_body(code: str, message: str) -> bytes:
 def failure_reply(failure: Exception, request_id: bytes | None, **context: object) -> Reply:
     """Also logs the failure."""
     error = _from_disk(failure) if isinstance(failure, OSError) else failure
-    context["request_id"] = None if request_id is None else request_id.decode("latin-1")
+    context["request_id"] = None if request_id is None else request_id.decode(errors="backslashreplace")
     if not isinstance(error, ServiceError):
         logs.error("request failed", failure, status=500, **context)
         message = "the server hit a bug; its log has the details, which are worth reporting"

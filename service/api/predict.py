@@ -10,13 +10,13 @@ from starlette.types import Receive, Scope
 from service.api.access import Access, RequestHeaders
 from service.api.bodies import check_headers, read_body
 from service.api.errors import JSON_TYPE, Reply, failure_reply
-from service.errors import WrongMethod
+from service.errors import NotAcceptable, WrongMethod
 from service.serving.batcher import CallerGone
 from service.serving.execution import Answer
 from service.serving.observer import Meter
 from service.serving.predictor import Call, Predictor
 from service.tensors import Value
-from service.wire.npy import NPZ
+from service.wire.npy import NPY, NPZ
 from service.wire.outputs import encode_json, encode_npz, require_npz_outputs
 from service.wire.request import parse_request
 
@@ -99,7 +99,10 @@ def _npz_reply(call: Call, names: tuple[str, ...], answer: Answer) -> Reply:
 
 
 def _count_values(output: Value) -> int:
-    return len(output) if type(output) is list else getattr(output, "size", 0)
+    if type(output) is not list:
+        return getattr(output, "size", 0)
+    # The first item stands for all, which spares a walk over one map for each row.
+    return len(output) * (len(output[0]) if type(output[0]) is dict else output[0].size) if output else 0
 
 
 @lru_cache(maxsize=64)
@@ -110,7 +113,9 @@ def _media_type(content_type: bytes) -> str:
 @lru_cache(maxsize=64)
 def _prefers_npz(accept: bytes) -> bool:
     quality: dict[str, float] = {}
-    for offer in accept.split(b","):
+    for offer in accept.lower().split(b","):
         _, _, weight = offer.replace(b" ", b"").partition(b";q=")
         quality[_media_type(offer)] = float(weight) if weight.replace(b".", b"", 1).isdigit() else 1
+    if quality.keys() == {NPY}:
+        raise NotAcceptable("not_acceptable", f"npy cannot hold named outputs; send `Accept: {NPZ}`, or ask for JSON")
     return quality.get(NPZ, 0) > 0 and quality[NPZ] >= quality.get("application/json", 0)

@@ -15,7 +15,9 @@ _UNNAMED_ARRAY = "arr_0"
 
 
 def feeds_from_json(inputs: Any, signature: Signature) -> Feeds:
-    is_bare = type(inputs) is not dict or (is_shaped_data(inputs) and "data" not in signature.input_by_name)
+    is_bare = type(inputs) is not dict or (
+        is_shaped_data(inputs) and not inputs.keys() <= signature.input_by_name.keys()
+    )
     return _feeds({_only_input(signature): inputs} if is_bare else inputs, signature, _from_json)
 
 
@@ -37,6 +39,8 @@ def unsupported(spec: Spec, role: str) -> Invalid:
 
 def _only_input(signature: Signature) -> str:
     candidates = signature.required or signature.inputs
+    if not candidates:
+        raise Invalid("unknown_input", "the model has no inputs; send the JSON body {}")
     if len(candidates) != 1:
         raise Invalid(
             "missing_input",
@@ -105,7 +109,7 @@ def _fit(value: Value, spec: Spec, signature: Signature) -> Value:
 def _matches(shape: Shape, declared: Shape) -> bool:
     if len(shape) != len(declared):
         return False
-    for size, wanted in zip(shape, declared, strict=True):
+    for size, wanted in zip(shape, declared, strict=True):  # noqa: SIM110 (a generator is slower)
         if size != wanted and type(wanted) is int:
             return False
     return True

@@ -1,5 +1,6 @@
 """Parsed JSON to a model's values. numpy would round, wrap and coerce, so nothing is left to it."""
 
+import json
 import math
 import re
 import struct
@@ -42,24 +43,43 @@ def decode_value(data: Any, dtype: str, name: str) -> Value:
     if dtype in NUMPY_DTYPES:
         return _tensor(data, dtype, name)
     if (element := sequence_element(dtype)) is not None:
+        if element not in NUMPY_DTYPES:
+            raise _unfeedable(dtype, name)
         if type(data) is not list:
             raise Invalid("invalid_value", f"input {quote(name)} is a sequence; send an array of its items")
         return [decode_value(item, element, name) for item in data]
     types = map_types(dtype)
-    assert types is not None
+    if types is None or types[1] != "float32":
+        raise _unfeedable(dtype, name)
     return _map(data, *types, name)
+
+
+def _unfeedable(dtype: str, name: str) -> Invalid:
+    return Invalid(
+        "unsupported_dtype",
+        f"input {quote(name)} is a {dtype}, which onnxruntime cannot take from Python; "
+        "export the model with a tensor, a sequence of tensors or a map to float32 in its place",
+    )
 
 
 def _map(data: Any, key_type: str, value_type: str, name: str) -> dict[Any, Any]:
     if type(data) is not dict:
         raise Invalid("invalid_value", f"input {quote(name)} is a map; send a JSON object")
+    if not data:
+        raise Invalid("invalid_value", f"input {quote(name)} is an empty map, which onnxruntime refuses; add an entry")
     keys: list[Any] = list(data)
     if key_type != "string":
         keys = [int(key) if _INTEGER_KEY.fullmatch(key) else key for key in keys]
     keys = _flat_tensor(keys, key_type, name).tolist()
     if len(set(keys)) != len(keys):
         raise Invalid("invalid_value", f"input {quote(name)} spells one key in two ways; keep one")
-    return dict(zip(keys, _flat_tensor(list(data.values()), value_type, name).tolist(), strict=True))
+    try:
+        values = _flat_tensor(list(data.values()), value_type, name).tolist()
+    except Invalid as error:
+        if error.code != "invalid_shape":
+            raise
+        raise Invalid("invalid_value", f"input {quote(name)} is a map; give each key one number") from None
+    return dict(zip(keys, values, strict=True))
 
 
 def _tensor(data: Any, dtype: str, name: str) -> Tensor:
@@ -149,7 +169,9 @@ def _convert(item: Any, dtype: str, name: str) -> Any:
 
 def wrong_element(item: Any, dtype: str, name: str) -> Invalid:
     wanted = {"f": "numbers", "b": "true or false", "O": "strings"}.get(NUMPY_DTYPES[dtype].kind, "integers")
-    shown = "null" if item is None else "an object" if type(item) is dict else quote(item)
+    shown = (
+        json.dumps(item) if item is None or type(item) is bool else "an object" if type(item) is dict else quote(item)
+    )
     return Invalid("invalid_value", f"input {quote(name)} is {dtype} but holds {shown}; send only {wanted}")
 
 

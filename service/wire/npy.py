@@ -6,7 +6,6 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping
-from lzma import LZMAError
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -19,16 +18,25 @@ from service.wire.limits import check_declared_shape
 NPY = "application/x-npy"
 NPZ = "application/x-npz"
 
-_HEADER_ERRORS = (ValueError, TypeError, SyntaxError, IndexError, RecursionError, tokenize.TokenError)
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, LZMAError, EOFError, OSError, RuntimeError, ValueError)
+# Version 3 differs from 2 only in the encoding of field names, and records are refused.
+_HEADER_READERS = {
+    (1, 0): npy_format.read_array_header_1_0,
+    (2, 0): npy_format.read_array_header_2_0,
+    (3, 0): npy_format.read_array_header_2_0,
+}
+# The header is Python source, whose parser reports deep nesting as a MemoryError.
+_HEADER_ERRORS = (ValueError, TypeError, SyntaxError, LookupError, RecursionError, MemoryError, tokenize.TokenError)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, OverflowError)
+# npy pads every string to the longest, at four bytes a character.
+_MOST_PADDED_CHARACTERS = 2**26
 
 
 def read_npy(data: bytes, subject: str = "the body") -> Tensor:
     stream = io.BytesIO(data)
     try:
-        is_first_format = npy_format.read_magic(stream) == (1, 0)
-        read = npy_format.read_array_header_1_0 if is_first_format else npy_format.read_array_header_2_0
-        shape, fortran_order, dtype = read(stream)
+        shape, fortran_order, dtype = _HEADER_READERS[npy_format.read_magic(stream)](stream)
+        if not all(type(size) is int and 0 <= size < 2**63 for size in shape):
+            raise ValueError
     except _HEADER_ERRORS:
         raise Unreadable("invalid_npy", f"{subject} is not an npy file; write it with numpy.save") from None
     if dtype.kind not in "biufSU" or not dtype.itemsize:
@@ -36,7 +44,7 @@ def read_npy(data: bytes, subject: str = "the body") -> Tensor:
         raise Invalid("invalid_value", f"{subject} holds {found}; save numbers, booleans or text (`array.astype(str)`)")
     check_declared_shape(shape, subject)
     size = len(data) - stream.tell()
-    if any(type(n) is not int or n < 0 for n in shape) or math.prod(shape) * dtype.itemsize != size:
+    if math.prod(shape) * dtype.itemsize != size:
         raise Unreadable(
             "invalid_npy",
             f"{subject} declares {dtype} of shape {quote(list(shape))} but has {size} bytes of data; "
@@ -82,13 +90,21 @@ def write_npz(arrays: Mapping[str, Tensor]) -> bytes:
 def convert_array(array: Tensor, dtype: str, name: str) -> Tensor:
     """The array in the model's dtype, under the same rules as JSON: nothing is truncated or wrapped."""
     target = NUMPY_DTYPES[dtype]
-    if array.dtype == target or not array.size:
-        return array.astype(target, order="C", copy=False)
     kind = array.dtype.kind
-    if (kind in "SU") != (target.kind == "O") or (kind == "b" and target.kind != "b"):
+    if not array.size:
+        return np.empty(array.shape, target)
+    if kind == target.kind == "b":
+        # numpy takes any byte but 0 as true; onnxruntime would compute with the byte.
+        return array.view(np.uint8).astype(target, order="C")
+    if array.dtype == target:
+        return np.require(array, requirements=["C_CONTIGUOUS", "ALIGNED"])
+    if kind in "SU":
+        strings = _as_strings(array, name)
+        if target.kind != "O":
+            raise wrong_element(strings.flat[0], dtype, name)
+        return strings
+    if kind == "b" or target.kind == "O":
         raise wrong_element(array.flat[0].item(), dtype, name)
-    if target.kind == "O":
-        return _as_strings(array, name)
     with np.errstate(all="ignore"):
         converted = array.astype(target, order="C")
         if target.kind == "b":
@@ -127,5 +143,9 @@ def _without_objects(array: Tensor, name: str) -> Tensor:
     if any(text.endswith("\0") for text in array.flat):
         raise NotAcceptable(
             "not_acceptable", f"output {quote(name)} ends a string with NUL, which npz drops; ask for JSON"
+        )
+    if array.size * max(map(len, array.flat), default=0) > _MOST_PADDED_CHARACTERS:
+        raise NotAcceptable(
+            "not_acceptable", f"output {quote(name)} is too large once npz pads its strings to one length; ask for JSON"
         )
     return array.astype(str)

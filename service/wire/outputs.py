@@ -43,7 +43,10 @@ def _native(value: Value) -> Any:
     if type(value) is np.ndarray:
         if value.dtype.kind == "O":
             return value.tolist()
-        return np.ascontiguousarray(value) if value.ndim else value[()]
+        if value.ndim:
+            return np.ascontiguousarray(value)
+        # orjson knows neither 0-d arrays nor the scalar type of onnxruntime's 64-bit integers.
+        return value[()] if value.dtype.kind == "f" else value.item()
     if type(value) is list and value and type(value[0]) is np.ndarray:
         return [_native(item) for item in value]
     return value

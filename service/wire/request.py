@@ -60,7 +60,9 @@ def parse_request(body: bytes, media_type: str, query: bytes, max_bytes: int) ->
         raise _wrong_field("outputs", "a list of one or more output names")
     if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout <= LONGEST_TIMEOUT_MS):
         raise _wrong_field("timeout_ms", f"a number above 0, up to {LONGEST_TIMEOUT_MS}")
-    return PredictRequest(fields.get("inputs", {}), media_type in (NPY, NPZ), model, outputs, timeout)
+    # Like every other field, null means absent; as a bare value it would be read as one NaN.
+    inputs = fields.get("inputs")
+    return PredictRequest({} if inputs is None else inputs, media_type in (NPY, NPZ), model, outputs, timeout)
 
 
 def _json_fields(body: bytes) -> dict[str, Any]:
