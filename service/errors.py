@@ -1,7 +1,11 @@
 """Every failure that a user can cause or should hear about. `api` gives each kind its status."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+# The ways in which a write finds no room.
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _LONGEST_QUOTE = 80
 _LONGEST_LIST = 12

@@ -1,6 +1,5 @@
 """Failures as HTTP replies. This is the only place that gives an error its status."""
 
-import errno
 from dataclasses import dataclass
 
 import orjson
@@ -58,7 +57,7 @@ def failure_reply(failure: Exception, request_id: bytes | None, **context: objec
 
 
 def _from_disk(error: OSError) -> ServiceError:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if error.errno in errors.NO_ROOM:
         return errors.StoreFull("store_full", "the store is full; delete versions, or give it more room")
     return errors.Unavailable(
         "store_unavailable", f"the store cannot be used ({error.strerror}); check its folder, and try again"

@@ -2,8 +2,7 @@
 
 import hashlib
 import re
-import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from service.errors import Invalid, ServiceError, TooLarge, listing, quote
@@ -34,7 +33,8 @@ _UNKNOWN_OPERATOR = re.compile(
 
 
 class Admission:
-    def __init__(self, task: Task, scratch: Path) -> None:
+    def __init__(self, task: Task, scratch: Path, limit_time: Callable[[float], object]) -> None:
+        self._limit_time = limit_time
         self._task = task
         self._scratch = scratch
         self._threads = min(usable_cpus(), _MOST_THREADS)
@@ -60,7 +60,7 @@ class Admission:
         yield report
 
         is_endless = traits.has_loop(model) and samples is None
-        signal.setitimer(signal.ITIMER_REAL, min(seconds, _LOOP_PROBE_SECONDS) if is_endless else seconds)
+        self._limit_time(min(seconds, _LOOP_PROBE_SECONDS) if is_endless else seconds)
         prober = Prober(session, signature, samples)
         try:
             verdict.example = self._save(write_npz(prober.find_example())).name
@@ -155,6 +155,12 @@ def _refusal(error: SessionError, task: Task) -> Invalid:
             "unknown_operator",
             f"{found} to onnxruntime {VERSION}, at least for this opset and these types; "
             "export the model with standard ONNX operators",
+        )
+    if locale := re.search(r"Failed to construct locale with name:([\w.@-]+)", text):
+        return Invalid(
+            "invalid_model",
+            f"the model's string operators need the locale {locale[1]}, which the server's host lacks; "
+            "install it there (on Debian: `apt-get install locales-all`)",
         )
     if "only *guarantees* support" in text or "Unsupported model IR version" in text:
         detail = text[text.find("Opset ") :] if "Opset " in text else text

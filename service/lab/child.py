@@ -9,7 +9,7 @@ import sys
 import threading
 from pathlib import Path
 
-from service.errors import ServiceError
+from service.errors import NO_ROOM, ServiceError
 from service.graph import files, weights
 from service.lab.admission import Admission
 from service.lab.tasks import REPORT_FILE, TASK_FILE, Report, Task
@@ -28,12 +28,12 @@ def main(scratch: Path) -> int:
         if task.action == "locate":
             send(Report(locations=weights.locations(files.read_model(task.model)[0]), finished=True))
         else:
-            for report in Admission(task, scratch).stages():
+            for report in Admission(task, scratch, _limit_time).stages():
                 send(report)
     except ServiceError as error:
         send(Report(refusal=(error.code, error.message)))
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in NO_ROOM:
             raise
         return errno.ENOSPC
     return 0
@@ -41,9 +41,7 @@ def main(scratch: Path) -> int:
 
 def _apply_caps(task: Task) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    # Unhandled, SIGALRM ends the process even in the middle of a kernel.
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_REAL, task.caps.load_seconds)
+    _limit_time(task.caps.load_seconds)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Not RLIMIT_AS, which also counts address space that threads reserve and never touch.
     with contextlib.suppress(ValueError):
@@ -51,6 +49,12 @@ def _apply_caps(task: Task) -> None:
     # When a container runs out of memory first, the kernel should pick this process and not the server.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _limit_time(seconds: float) -> None:
+    # Unhandled, SIGALRM ends the process even in the middle of a kernel.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
 def _exit_with_parent() -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import os
 import signal
 import sys
 from collections.abc import Mapping
@@ -73,6 +74,8 @@ async def _run_child(scratch: Path, seconds: float) -> int:
         # Started afresh, since a fork would inherit CUDA's state; -P keeps the working folder off its path.
         child = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "service.lab.child", str(scratch)),
+            # numpy's BLAS would spend part of the memory cap on a buffer for each core.
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.DEVNULL,
             stderr=errors.fileno(),

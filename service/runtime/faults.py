@@ -8,7 +8,7 @@ _LIBRARY_FAILURE = re.compile(r"\b(CUDA|CUBLAS|CUDNN(?:_FE)?|CUFFT|CURAND) failu
 # Kernels that check their own launch report a name where the others report a number.
 _LAUNCH_FAILURE = re.compile(r"\bCUDA error (cudaError\w+)")
 _MISSING_LIBRARY = re.compile(r"\bcu(DNN|FFT) is unavailable")
-_ARENA_EXHAUSTED = re.compile(r"Failed to allocate memory|Available memory of|bad_alloc")
+_ARENA_EXHAUSTED = re.compile(r"Failed to allocate memory|Available memory of|bad_alloc|Cannot allocate memory")
 
 _CUDA_ERRORS = {
     Fault.OUT_OF_MEMORY: {2: "MemoryAllocation"},
@@ -60,7 +60,7 @@ def translate(error: BaseException, on_gpu: bool) -> SessionError:
         if failure := _LIBRARY_FAILURE.search(text):
             library, number, meaning = failure.groups()
             fault = _CUDA_FAULTS.get(number) if library == "CUDA" else None
-            if re.search("ALLOC(ATION)?_FAILED", meaning):
+            if re.search("alloc(ation)?[_ ]failed", meaning, re.IGNORECASE):
                 fault = Fault.OUT_OF_MEMORY
             return SessionError(fault or Fault.DRIVER_ERROR, f"{library} error {number}: {meaning.strip()}")
         if failure := _LAUNCH_FAILURE.search(text):

@@ -181,6 +181,7 @@ class Batcher:
         job = piece.job
         if isinstance(result, Answer):
             if result.fallback is not None:
+                self.pool.note_rescue(result.fallback)
                 self._report_fallback(result.fallback)
             if piece.rows < job.rows:
                 job.parts[piece.start] = result

@@ -32,7 +32,9 @@ class Pool:
         self.cpu = cpu_lanes[0]
         self.gpu_only = gpu_only
         self.fallback = fallback
-        self.warnings = list(warnings)
+        self._warnings = list(warnings)
+        self._rescues = 0
+        self._last_rescue = ""
         # Set once no lane is left.
         self.failure: str | None = None
         self._cpu_lanes = list(cpu_lanes)
@@ -57,6 +59,15 @@ class Pool:
         operators = (lane.operators_by_device for lane in self._lanes)
         return {device: len(names) for by_device in operators for device, names in by_device.items()}
 
+    @property
+    def warnings(self) -> list[str]:
+        rescued = f"the CPU has taken over {self._rescues} runs, the last because {self._last_rescue}"
+        return [*self._warnings, rescued] if self._rescues else self._warnings
+
+    def note_rescue(self, fallback: Fallback) -> None:
+        self._rescues += 1
+        self._last_rescue = fallback.reason
+
     def acquire(self) -> Session:
         return self._free.popleft()
 
@@ -70,7 +81,7 @@ class Pool:
             return
         self._lanes = [lane for lane in self._lanes if lane.device != device]
         self._free = deque(lane for lane in self._free if lane.device != device)
-        self.warnings.append(f"{device} is no longer used: {fallback.reason}")
+        self._warnings.append(f"{device} is no longer used: {fallback.reason}")
         if not self._lanes and self.gpu_only:
             self.failure = fallback.reason
         elif not self._lanes:

@@ -1,6 +1,7 @@
 """A prediction, from a ref to an answer, for any transport."""
 
 import asyncio
+import contextlib
 import time
 from dataclasses import dataclass
 from typing import Protocol
@@ -65,8 +66,9 @@ class Predictor:
 
     async def _fetch(self, call: Call, ref: Ref) -> Batcher:
         # Shielded: one caller's deadline must not abort a load that others wait for.
-        if not call.version:
-            await asyncio.shield(self._source.refresh(ref.name))
-            if (batcher := self._choose(call, ref)) is not None:
-                return batcher
-        return await asyncio.shield(self._source.load(ref.name, call.version))
+        if call.version:
+            # The version may be deleted before it loads, once the alias has moved on.
+            with contextlib.suppress(NotFound):
+                return await asyncio.shield(self._source.load(ref.name, call.version))
+        await asyncio.shield(self._source.refresh(ref.name))
+        return self._choose(call, ref) or await asyncio.shield(self._source.load(ref.name, call.version))

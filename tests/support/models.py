@@ -23,3 +23,8 @@ def bare_session(model):
         model = onnx.parser.parse_model(model)
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
+
+
+ENDLESS = onnx_text("""g (float[N] x) => (float[N] y) <bool go = {1}> {
+    y = Loop ("", go, x) <body = b (int64 i, bool c, float[N] v) => (bool d, float[N] w) {
+        d = Identity (c) w = Neg (v) }> }""")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from service.graph.files import Model
-from service.graph.rows import counts
+from service.graph.rows import counts, numbers
 from service.graph.rows.axes import RULES
 from service.graph.rows.observed import Doubt, Observations, Step
 from service.graph.walk import bodies, label, needed_nodes, reads
@@ -42,15 +42,17 @@ class Layout:
 def follow_rows(
     model: Model, row_inputs: Iterable[str], shared_inputs: Iterable[str], observations: Observations
 ) -> dict[str, Layout]:
-    """The layout of every value that carries rows. Raises Doubt at the first node where they may meet."""
-    flow = _Flow(dict.fromkeys(row_inputs, Layout(0)), {}, set(shared_inputs))
+    """The layout of every value that must be a row's own. Raises Doubt at the first node where they may meet."""
+    flow = _Flow(dict.fromkeys(row_inputs, Layout(0)), {}, {}, set(shared_inputs))
     opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=1)
     for node in needed_nodes(model.graph):
         flow.visit(Step(node, opset, observations, flow.layouts, flow.set_by_request))
     for output in model.graph.output:
         if flow.layouts.get(output.name) != Layout(0) or observations.shape(output.name)[0] != 1:
             raise Doubt(f"the first axis of the output {output.name[-80:]!r} is not the rows")
-    return flow.layouts
+        if output.name in flow.strides:
+            raise Doubt(f"a row's position in the batch reaches the output {output.name[-80:]!r}")
+    return {name: layout for name, layout in flow.layouts.items() if name not in flow.strides}
 
 
 @dataclass
@@ -58,6 +60,8 @@ class _Flow:
     layouts: dict[str, Layout]
     # Only for values in which the row count has a part.
     degrees: counts.Degrees
+    # Only for values in which a row's number has a part.
+    strides: numbers.Strides
     set_by_request: set[str]
 
     def visit(self, step: Step) -> None:
@@ -81,13 +85,24 @@ class _Flow:
         elif has_rows:
             axis = _growing_axis(step)
             self._require_counts_in_shapes_only(step, axis)
-            self.layouts[name] = self._carried_layout(step, axis)
+            takes_own_rows = self._takes_own_rows(step)
+            self.layouts[name] = self._carried_layout(step, axis, first_input=int(takes_own_rows))
+            if not takes_own_rows and any(used in self.strides for used in reads(step.node)):
+                self.strides[name] = numbers.strides_of_output(step, self.strides)
+        elif numbers.numbers_the_rows(step, self.degrees):
+            self.layouts[name], self.strides[name] = Layout(0), np.ones(1)
         elif step.operator in _REPEATERS:
             axis = _growing_axis(step)
             self._require_counts_in_shapes_only(step, axis)
             self.layouts[name] = Layout(axis, step.output_shape[axis])
         else:
             self._note_count(name, counts.degrees_of_output(step, self.degrees))
+
+    def _takes_own_rows(self, step: Step) -> bool:
+        data, indices = [*step.node.input, ""][:2]
+        if data not in self.layouts or data in self.strides or indices not in self.strides:
+            return False
+        return numbers.takes_own_rows(step, self.layouts[data].axis, self.layouts[data].inner, self.strides[indices])
 
     def _note_count(self, name: str, degrees: np.ndarray) -> None:
         if (degrees != 0).any():
@@ -108,13 +123,13 @@ class _Flow:
             if [at for at, degree in zip(list(axes)[-len(degrees) :], degrees, strict=True) if degree] != [axis]:
                 raise counts.leak(step)
 
-    def _carried_layout(self, step: Step, axis: int) -> Layout:
+    def _carried_layout(self, step: Step, axis: int, first_input: int) -> Layout:
         rule = RULES.get(step.operator)
         if rule is None and step.operator not in _RESHAPES:
             raise Doubt(f"nothing shows that {label(step.node)} keeps rows apart")
         found: set[Layout | None] = set()
         for index, name in enumerate(reads(step.node) if step.operator == "CastLike" else step.node.input):
-            if (layout := self.layouts.get(name)) is None:
+            if index < first_input or (layout := self.layouts.get(name)) is None:
                 continue
             if rule is None:
                 found.add(_reshaped(step, layout, axis) if index == 0 else None)

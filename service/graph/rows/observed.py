@@ -55,7 +55,7 @@ def expose(model: Model, inputs: Iterable[str]) -> Exposed:
 
 @dataclass
 class Observations:
-    """The shape of each value at several row counts, and the contents of the small ones."""
+    """The shape of each value at several row counts, and the contents of those that could steer an operator."""
 
     shapes: dict[int, dict[str, tuple[int, ...] | None]] = field(default_factory=dict)
     contents: dict[int, dict[str, Tensor]] = field(default_factory=dict)
@@ -65,7 +65,7 @@ class Observations:
         self.contents[rows] = {
             name: value
             for name, value in values.items()
-            if isinstance(value, np.ndarray) and value.size <= _LARGEST_OPERAND
+            if isinstance(value, np.ndarray) and (value.size <= _LARGEST_OPERAND or value.dtype.kind == "i")
         }
 
     def shape(self, name: str, rows: int = 1) -> tuple[int, ...]:

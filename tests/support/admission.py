@@ -1,0 +1,23 @@
+"""Admission in the test's own process, for the many cases that need its verdict but not its child."""
+
+import hashlib
+
+from service.lab.admission import Admission
+from service.lab.tasks import Caps, Task
+from service.wire.npy import write_npz
+
+_CAPS = Caps(load_seconds=300, probe_seconds=60, memory_bytes=2**33, samples_bytes=2**26)
+
+
+def admit(folder, model, samples=None):
+    """The verdict, and the file to load."""
+    content = model if isinstance(model, bytes) else model.SerializeToString()
+    file = folder / hashlib.sha256(content).hexdigest()
+    file.write_bytes(content)
+    samples_file = None
+    if samples is not None:
+        samples_file = folder / "samples.npz"
+        samples_file.write_bytes(write_npz(samples))
+    task = Task(action="admit", model=file, samples=samples_file, caps=_CAPS)
+    *_, report = Admission(task, folder, limit_time=lambda seconds: None).stages()
+    return report.verdict, file
