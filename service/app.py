@@ -15,11 +15,11 @@ import uvloop
 
 from service import __version__, logs
 from service.api.access import Access
-from service.api.connection import Connection
 from service.api.front import Front
 from service.api.models import model_routes
 from service.api.operations import operation_routes
 from service.api.predict import PredictRoute
+from service.api.shortcut import ShortcutConnection
 from service.catalog.catalog import Catalog
 from service.catalog.deployer import Deployer
 from service.catalog.follower import Follower
@@ -90,7 +90,7 @@ class _Server:
             model_routes(catalog, publisher, access, mebibytes(config.max_upload_mb)),
             operation_routes(runtime, metrics, access, self._why_not_ready),
         )
-        self._http = _http_server(Front(predict, routers, self._opened))
+        self._http = _http_server(Front(predict, routers, self._opened), ShortcutConnection.to(predict, self._opened))
 
     async def run(self, seeds: Mapping[str, Path]) -> int:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MOST_CHORE_THREADS, "chore"))
@@ -147,12 +147,12 @@ class _Server:
         self._http.should_exit = True
 
 
-def _http_server(front: Front) -> uvicorn.Server:
+def _http_server(front: Front, connection: type[asyncio.Protocol]) -> uvicorn.Server:
     return uvicorn.Server(
         uvicorn.Config(
             front,
             interface="asgi3",
-            http=Connection,
+            http=connection,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -5,7 +5,7 @@ from typing import Any
 
 import httptools
 from starlette.types import Scope
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from service.api.errors import error_body
 
@@ -55,7 +55,10 @@ class Connection(HttpToolsProtocol):
     def unread_end(self, scope: Scope) -> bytes | None:
         """The rest of a body that arrived whole before its caller left. ASGI reports only the leaving."""
         cycle = self.cycle
-        return bytes(cycle.body) if cycle.scope["state"] is scope["state"] and not cycle.more_body else None
+        is_whole = (
+            isinstance(cycle, RequestResponseCycle) and cycle.scope["state"] is scope["state"] and not cycle.more_body
+        )
+        return bytes(cycle.body) if is_whole else None
 
     def send_400_response(self, msg: str) -> None:
         body = error_body("invalid_http", "the request is not valid HTTP; check that the URL begins with http://")

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -13,8 +14,9 @@ from starlette.types import Message, Receive, Scope, Send
 
 from service import __version__
 from service.api import schemas
+from service.api.bodies import read_body
 from service.api.errors import failure_reply
-from service.api.predict import PredictRoute
+from service.api.predict import HttpRequest, PredictRoute
 from service.errors import Invalid, NotFound, ServiceError, Unreadable, WrongMethod, quote
 from service.serving.batcher import CallerGone
 
@@ -36,10 +38,9 @@ class Front:
         if path != "/predict":
             await self._control_plane(scope, receive, send if request_id is None else _echoing(send, request_id))
             return
-        reply = await self._predict.reply(scope, receive, headers)
-        reply.headers.append((b"content-length", b"%d" % len(reply.body)))
-        if request_id is not None:
-            reply.headers.append((_REQUEST_ID, request_id))
+        body = partial(read_body, scope, receive, setting="max_body_mb")
+        is_gone = scope["state"]["connection"].is_gone
+        reply = await self._predict.reply(HttpRequest(scope["method"], scope["query_string"], headers, body, is_gone))
         await send({"type": "http.response.start", "status": reply.status, "headers": reply.headers})
         await send({"type": "http.response.body", "body": reply.body})
 

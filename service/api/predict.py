@@ -1,14 +1,14 @@
-"""POST /predict, as plain ASGI: FastAPI's routing would cost more than a small model's run."""
+"""POST /predict, outside FastAPI, whose routing would cost more than a small model's run."""
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from starlette.types import Receive, Scope
-
 from service.api.access import Access, RequestHeaders
-from service.api.bodies import check_headers, read_body
+from service.api.bodies import check_headers
 from service.api.errors import JSON_TYPE, Reply, failure_reply
 from service.errors import NotAcceptable, WrongMethod
 from service.serving.batcher import CallerGone
@@ -27,6 +27,16 @@ _LARGE_REPLY_VALUES = 2**16
 _CALLER_GONE = 499
 
 
+@dataclass(slots=True)
+class HttpRequest:
+    method: str
+    query: bytes
+    headers: RequestHeaders
+    # The body if it is at hand, or how to read it, given the limit.
+    body: bytes | Callable[[int], Awaitable[bytes]]
+    is_gone: Callable[[], bool]
+
+
 class PredictRoute:
     def __init__(self, predictor: Predictor, access: Access, unattributed: Meter, max_body_bytes: int) -> None:
         self._predictor = predictor
@@ -34,32 +44,38 @@ class PredictRoute:
         self._unattributed = unattributed
         self._limit = max_body_bytes
 
-    async def reply(self, scope: Scope, receive: Receive, headers: RequestHeaders) -> Reply:
+    async def reply(self, http: HttpRequest) -> Reply:
+        """With all its headers."""
+        request_id = http.headers.get(b"x-request-id")
         call = Call(time.perf_counter(), self._unattributed)
         try:
-            reply = await self._predict(call, scope, receive, headers)
+            reply = await self._predict(call, http)
         except CallerGone:
             reply = Reply(_CALLER_GONE, [], b"")
         except Exception as error:
             identity = {"model": call.model, "version": call.version} if call.version else {}
-            reply = failure_reply(error, headers.get(b"x-request-id"), path="/predict", **identity)
+            reply = failure_reply(error, request_id, path="/predict", **identity)
             if reply.status == 405:
                 reply.headers.append((b"allow", b"POST"))
             # The traceback holds the request's tensors and its model, in a cycle.
             error.__traceback__ = None
+        reply.headers.append((b"content-length", b"%d" % len(reply.body)))
+        if request_id is not None:
+            reply.headers.append((b"x-request-id", request_id))
         call.meter.answered(reply.status, time.perf_counter() - call.started)
         return reply
 
-    async def _predict(self, call: Call, scope: Scope, receive: Receive, headers: RequestHeaders) -> Reply:
-        if scope["method"] != "POST":
+    async def _predict(self, call: Call, http: HttpRequest) -> Reply:
+        headers = http.headers
+        if http.method != "POST":
             raise WrongMethod("method_not_allowed", "/predict takes only POST; send the inputs as its body")
         self._access.require_predict(headers)
         check_headers(headers, self._limit, "max_body_mb")
-        body = await read_body(scope, receive, self._limit, "max_body_mb")
+        body = http.body if isinstance(http.body, bytes) else await http.body(self._limit)
         media_type = _media_type(headers.get(b"content-type", b""))
         # A small npz may expand to a large one.
         is_large = len(body) > _LARGE_BODY_BYTES or media_type == NPZ
-        raw = (body, media_type, scope["query_string"], self._limit)
+        raw = (body, media_type, http.query, self._limit)
         request = await asyncio.to_thread(parse_request, *raw) if is_large else parse_request(*raw)
 
         batcher = await self._predictor.lease(call, request.model, request.timeout_ms)
@@ -68,11 +84,11 @@ class PredictRoute:
         if wants_npz := _prefers_npz(headers.get(b"accept", b"")):
             require_npz_outputs(names, signature)
         feeds = await asyncio.to_thread(request.feeds, signature) if is_large else request.feeds(signature)
-        timeout_ms, is_gone = request.timeout_ms, scope["state"]["connection"].is_gone
+        timeout_ms = request.timeout_ms
         # Parsed JSON is many times the size of its tensors, and must not wait in the queue with them.
         del body, raw, request
 
-        answer = await batcher.submit(feeds, names, call.started, timeout_ms, is_gone)
+        answer = await batcher.submit(feeds, names, call.started, timeout_ms, http.is_gone)
         encode = _npz_reply if wants_npz else _json_reply
         if sum(map(_count_values, answer.outputs)) > _LARGE_REPLY_VALUES:
             return await asyncio.to_thread(encode, call, names, answer)

@@ -10,9 +10,10 @@ from functools import partial
 from service import logs
 from service.errors import DeadlinePassed, Unavailable
 from service.runtime.session import Cancellation, Fault
+from service.serving.cost import CpuCost, input_size
 from service.serving.execution import Answer, Execution, Policy, device_unavailable, join_answers
 from service.serving.observer import Meter
-from service.serving.planning import Planner, input_size
+from service.serving.planning import Planner
 from service.serving.pool import Fallback, Pool
 from service.serving.queue import Job, Piece, Queue
 from service.serving.rows import cut
@@ -20,8 +21,6 @@ from service.settings import Settings
 from service.tensors import Feeds
 from service.verdict import Verdict
 
-# A hand-off to a thread costs more than a run this short is worth.
-_SHORT_RUN_SECONDS = 0.0005
 # How long short runs may keep the event loop before it reads its sockets again.
 _TURN_SECONDS = 0.002
 
@@ -63,8 +62,7 @@ class Batcher:
         self._running: dict[Cancellation, list[Piece]] = {}
         self._is_scheduled = False
         self._wait_timer: asyncio.TimerHandle | None = None
-        # The largest input whose run is known to be short.
-        self._short_size = 0
+        self._cost = CpuCost(verdict.steady_cost)
         if pool.fallback is not None:
             self._report_fallback(pool.fallback)
 
@@ -103,10 +101,15 @@ class Batcher:
             if now > turn_ends:
                 self._schedule()
                 break
-            if pieces := [p for p in self._queue.take(self.settings.max_batch_rows) if self._is_wanted(p, now)]:
+            if pieces := [p for p in self._queue.take(self._batch_rows()) if self._is_wanted(p, now)]:
                 self._start(pieces)
         self._watch_deadlines()
         self._report_queue()
+
+    def _batch_rows(self) -> int:
+        # Whoever sets a wait asks for full batches.
+        limit = self.settings.max_batch_rows
+        return limit if self.settings.max_wait_ms else min(limit, self._cost.useful_rows or limit)
 
     def _waits_for_company(self) -> bool:
         if not self.settings.max_wait_ms or not self._queue.could_grow(self.settings.max_batch_rows):
@@ -136,9 +139,7 @@ class Batcher:
         ]
         sizes, first = [piece.rows for piece in pieces], pieces[0].job
         size = input_size(requests[0]) * max(1, sum(sizes)) // max(1, sizes[0])
-        # Twice a known size, so that what counts as short can grow without leaving the loop.
-        stays = 0 < size <= 2 * self._short_size
-        cancellation = None if stays else Cancellation()
+        cancellation = None if self._cost.is_short(size) else Cancellation()
         execution = Execution(self.pool.acquire(), self._policy, first.outputs, first.divisible, cancellation)
         if cancellation is None:
             self._finish(execution, pieces, size, *_timed(execution, requests, sizes))
@@ -170,10 +171,8 @@ class Batcher:
         self.pool.release(execution.lane)
         for run in execution.runs:
             self._meter.ran(*run)
-        if seconds > _SHORT_RUN_SECONDS:
-            self._short_size = min(self._short_size, size // 4)
-        elif self.verdict.steady_cost and self.pool.on_cpu and type(results[0]) is Answer:
-            self._short_size = max(self._short_size, size)
+        if self.pool.on_cpu:
+            self._cost.observe(size, sum(piece.rows for piece in pieces), seconds, type(results[0]) is Answer)
         for piece, result in zip(pieces, results, strict=True):
             self._deliver(piece, result)
 

@@ -4,8 +4,6 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-import numpy as np
-
 from service.serving.rows import count_rows, group_key
 from service.settings import Settings
 from service.tensors import Feeds
@@ -48,15 +46,6 @@ class Planner:
             return Plan(rows, None, math.ceil(rows / pieces), True)
         key = group_key(feeds, self.row_inputs, self._shared_inputs)
         return Plan(rows, None if key is None else (outputs, key), rows, self._splits)
-
-
-def input_size(feeds: Feeds) -> int:
-    """A measure of a run's cost. An empty tensor counts by its other dimensions, which can still cost."""
-    return sum(
-        value.size or math.prod(size or 1 for size in value.shape)
-        for value in feeds.values()
-        if type(value) is np.ndarray
-    )
 
 
 def _count_pieces(rows: int, max_batch_rows: int, sessions: int) -> int:

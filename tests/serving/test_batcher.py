@@ -198,7 +198,7 @@ async def test_max_wait_holds_a_request_until_the_batch_is_full(tmp_path):
     [(SCALED, True), ("g (float[N,W] x, float t) => (y) { y = Range (t, t, t) }", False)],
 )
 async def test_only_short_runs_of_steady_cost_stay_on_the_event_loop(tmp_path, monkeypatch, graph, may_stay):
-    monkeypatch.setattr("service.serving.batcher._SHORT_RUN_SECONDS", 60)
+    monkeypatch.setattr("service.serving.cost._SHORT_RUN_SECONDS", 60)
     rig = Rig(tmp_path, graph)
     for width in (1, 1, 100):
         await rig.submit([[1] * width])

@@ -1,0 +1,44 @@
+"""What a version's runs on the CPU have shown of its cost."""
+
+import math
+
+import numpy as np
+
+from service.tensors import Feeds
+
+# A hand-off to a thread costs more than a run this short is worth.
+_SHORT_RUN_SECONDS = 0.0005
+# A merged run longer than this has outgrown the caches, and only makes its callers wait...
+_LONG_RUN_SECONDS = 0.06
+# ...unless it has so few rows that reading the weights may still be most of its cost.
+_FEW_ROWS = 16
+
+
+class CpuCost:
+    def __init__(self, is_steady: bool) -> None:
+        self._is_steady = is_steady
+        # The largest input whose run is known to be short.
+        self._short_size = 0
+        # The most rows that are worth merging, once that is known.
+        self.useful_rows: int | None = None
+
+    def is_short(self, size: int) -> bool:
+        # Up to twice a known size, so that the knowledge can grow without leaving the event loop.
+        return 0 < size <= 2 * self._short_size
+
+    def observe(self, size: int, rows: int, seconds: float, answered: bool) -> None:
+        if seconds > _SHORT_RUN_SECONDS:
+            self._short_size = min(self._short_size, size // 4)
+        elif self._is_steady and answered:
+            self._short_size = max(self._short_size, size)
+        if answered and seconds and rows >= _FEW_ROWS:
+            self.useful_rows = max(_FEW_ROWS, int(rows * _LONG_RUN_SECONDS / seconds))
+
+
+def input_size(feeds: Feeds) -> int:
+    """A measure of a run's cost. An empty tensor counts by its other dimensions, which can still cost."""
+    return sum(
+        value.size or math.prod(size or 1 for size in value.shape)
+        for value in feeds.values()
+        if type(value) is np.ndarray
+    )

@@ -1,0 +1,127 @@
+"""A small prediction skips ASGI. On the wire, it must be the same as one that does not."""
+
+import json
+import signal
+import socket
+from http.client import HTTPResponse
+
+import pytest
+
+from tests.support.models import adding
+from tests.support.server import wait_until
+
+
+def request(body, *headers, target="/predict?model=shortcut", chunked=False, version="1.1"):
+    """A chunked body always takes the ASGI path."""
+    body = body if isinstance(body, str) else json.dumps({"inputs": body})
+    framing = "Transfer-Encoding: chunked" if chunked else f"Content-Length: {len(body)}"
+    content = f"{len(body):x}\r\n{body}\r\n0\r\n\r\n" if chunked else body
+    return "\r\n".join((f"POST {target} HTTP/{version}", "Host: localhost", framing, *headers, "", content)).encode()
+
+
+class Wire:
+    def __init__(self, server):
+        self.socket = socket.create_connection(("127.0.0.1", server.port), timeout=60)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.send = self.socket.sendall
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.socket.close()
+
+    def makefile(self, mode):
+        # Unbuffered, so that reading one reply takes nothing of the next.
+        return self.socket.makefile(mode, buffering=0)
+
+    def reply(self):
+        response = HTTPResponse(self)
+        response.begin()
+        return response.status, {**response.headers, "date": bool(response.headers["date"])}, response.read()
+
+    def answer(self):
+        return json.loads(self.reply()[2])["outputs"]["y"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _model(server):
+    server.publish("shortcut", adding(1))
+
+
+@pytest.mark.parametrize(
+    ("body", "headers", "status"),
+    [
+        ([1, 2], ["X-Request-Id: a b"], 200),
+        ([1], ["Accept: application/x-npz"], 200),
+        ([1], ["Connection: close"], 200),
+        ("{", ["X-Request-Id: 7"], 400),
+        ([1], ["Content-Encoding: gzip"], 400),
+        (["a"], [], 422),
+    ],
+)
+def test_both_paths_give_the_same_reply(server, body, headers, status):
+    replies = []
+    for chunked in (False, True):
+        with Wire(server) as wire:
+            wire.send(request(body, *headers, chunked=chunked))
+            replies.append(wire.reply())
+    assert replies[0] == replies[1]
+    assert replies[0][0] == status
+
+
+def test_pipelined_requests_are_answered_in_order_whichever_path_each_takes(server):
+    with Wire(server) as wire:
+        for first_is_chunked in (0, 1):
+            wire.send(b"".join(request([n], chunked=n % 3 == 1 - first_is_chunked) for n in range(30)))
+            assert [wire.answer() for _ in range(30)] == [[n + 1] for n in range(30)]
+
+
+def test_a_request_may_arrive_a_byte_at_a_time(server):
+    with Wire(server) as wire:
+        for value in (1, 2):
+            for byte in request([value]):
+                wire.send(bytes([byte]))
+            assert wire.answer() == [value + 1]
+
+
+def test_expect_gets_its_continue(server):
+    head, _, body = request([1], "Expect: 100-continue").partition(b"\r\n\r\n")
+    with Wire(server) as wire:
+        wire.send(head + b"\r\n\r\n")
+        assert wire.socket.recv(64).startswith(b"HTTP/1.1 100 Continue")
+        wire.send(body)
+        assert wire.answer() == [2]
+
+
+@pytest.mark.parametrize("closing", [request([1], "Connection: close"), request([1], version="1.0")])
+def test_the_connection_closes_when_the_caller_asks(server, closing):
+    with Wire(server) as wire:
+        wire.send(closing)
+        assert wire.answer() == [2]
+        assert wire.socket.recv(1) == b""
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_caller_that_leaves_the_queue_costs_no_run(server, chunked):
+    name = f"shortcut-left-{chunked}"
+    server.publish(name, adding(1), max_wait_ms=60_000, max_batch_rows=2)
+    with Wire(server) as wire:
+        wire.send(request([1], target=f"/predict?model={name}", chunked=chunked))
+        wait_until(lambda: server.metric("ortserve_queue_rows", model=name), "the request to be queued")
+    assert server.http.get("/healthz").status_code == 200
+    assert server.outputs(name, [5]) == {"y": [6]}
+    assert server.metric("ortserve_batch_rows_sum", model=name) == 1
+    assert server.metric("ortserve_requests_total", model=name, status=499) == 1
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_shutdown_answers_what_it_has_accepted(start_server, chunked):
+    server = start_server()
+    server.publish("shortcut", adding(1), max_wait_ms=1000)
+    with Wire(server) as wire:
+        wire.send(request([1], chunked=chunked))
+        wait_until(lambda: server.metric("ortserve_queue_rows"), "the request to be queued")
+        server.process.send_signal(signal.SIGTERM)
+        assert wire.answer() == [2]
+    assert server.process.wait(60) == 0
