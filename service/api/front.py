@@ -1,7 +1,7 @@
 """The ASGI application: predictions go straight to their handler, and the rest through FastAPI."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import RedirectResponse
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from service import __version__
@@ -24,7 +25,7 @@ _REQUEST_ID = b"x-request-id"
 
 
 class Front:
-    def __init__(self, predict: PredictRoute, routers: Iterable[APIRouter], opened: asyncio.Event) -> None:
+    def __init__(self, predict: PredictRoute, routers: Sequence[APIRouter], opened: asyncio.Event) -> None:
         self._predict = predict
         self._control_plane = _control_plane(routers)
         # Until the store has been read, a model that exists would be a 404.
@@ -54,7 +55,7 @@ def _echoing(send: Send, request_id: bytes) -> Send:
     return send_with_id
 
 
-def _control_plane(routers: Iterable[APIRouter]) -> FastAPI:
+def _control_plane(routers: Sequence[APIRouter]) -> FastAPI:
     # This variant serves the assets of /docs itself, so that a browser calls no other host.
     app = FastAPIOffline(
         title="ortserve",
@@ -71,7 +72,7 @@ def _control_plane(routers: Iterable[APIRouter]) -> FastAPI:
         app.include_router(router)
     app.add_api_route("/", lambda: RedirectResponse("/docs"), include_in_schema=False)
     for kind in (ServiceError, OSError, CallerGone, HTTPException, RequestValidationError, Exception):
-        app.add_exception_handler(kind, _on_failure)
+        app.add_exception_handler(kind, partial(_on_failure, routers))
     generate = app.openapi
 
     def openapi() -> dict[str, Any]:
@@ -85,13 +86,22 @@ def _control_plane(routers: Iterable[APIRouter]) -> FastAPI:
     return app
 
 
-async def _on_failure(request: Request, failure: Exception) -> Response:
+async def _on_failure(routers: Sequence[APIRouter], request: Request, failure: Exception) -> Response:
     request_id = dict(request.scope["headers"]).get(_REQUEST_ID)
     where = f"{request.method} {quote(request.scope['path'])}"
     reply = failure_reply(_ours(failure, where), request_id, method=request.method, path=request.scope["path"][:300])
-    response = Response(reply.body, reply.status, failure.headers if isinstance(failure, HTTPException) else None)
+    response = Response(reply.body, reply.status)
     response.raw_headers += reply.headers
+    if reply.status == 405:
+        response.headers["Allow"] = _allowed_methods(routers, request.scope["path"])
     return response
+
+
+def _allowed_methods(routers: Sequence[APIRouter], path: str) -> str:
+    """Of every route at the path; Starlette names only the first one's. Pages outside the routers take GET."""
+    routes = (route for router in routers for route in router.routes if isinstance(route, Route))
+    methods = {method for route in routes if route.path_regex.match(path) for method in route.methods or ()}
+    return ", ".join(sorted(methods)) or "GET"
 
 
 def _ours(failure: Exception, where: str) -> Exception:

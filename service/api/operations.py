@@ -18,11 +18,14 @@ def operation_routes(
 ) -> APIRouter:
     router = APIRouter(tags=["operations"], responses=schemas.ERRORS)
 
+    # Some load balancers probe with HEAD.
+    @router.head("/healthz", include_in_schema=False)
     @router.get("/healthz")
     async def health() -> schemas.Status:
         """The process lives."""
         return schemas.Status(status="ok")
 
+    @router.head("/readyz", include_in_schema=False)
     @router.get("/readyz")
     async def readiness() -> schemas.Status:
         """Start-up loading is over, the server is not draining, and no live version lacks its device."""

@@ -94,3 +94,12 @@ def test_what_is_not_http_gets_the_error_form_too(server, sent):
         reply = http.client.HTTPResponse(connection)
         reply.begin()
         assert (reply.status, json.load(reply)["code"]) == (400, "invalid_http")
+
+
+@pytest.mark.parametrize("path", ["/healthz", "/readyz"])
+def test_probes_may_use_head(server, path):
+    assert server.http.head(path).status_code == 200
+
+
+def test_a_wrong_method_is_told_all_the_right_ones(server):
+    assert server.http.put("/models/any").headers["allow"] == "DELETE, GET, PATCH, POST"

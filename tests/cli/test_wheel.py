@@ -2,9 +2,6 @@
 
 import subprocess
 import sys
-from importlib.util import find_spec
-
-import pytest
 
 from tests.cli.support import Command, printed
 from tests.support.models import adding
@@ -17,11 +14,7 @@ def pip(*arguments):
 
 
 def install_wheel(folder):
-    # Without the build backend at hand, pip has to download it.
-    offline = ["--no-build-isolation", "--no-index"] if find_spec("hatchling") else []
-    built = pip("wheel", "--no-deps", *offline, "--wheel-dir", folder, ROOT)
-    if "No matching distribution found for hatchling" in built.stderr:
-        pytest.skip("needs hatchling, which is not installed and cannot be downloaded")
+    built = pip("wheel", "--no-deps", "--no-build-isolation", "--no-index", "--wheel-dir", folder, ROOT)
     assert built.returncode == 0, built.stderr
     installed = pip("install", "--no-deps", "--no-index", "--target", folder / "site", *folder.glob("*.whl"))
     assert installed.returncode == 0, installed.stderr
