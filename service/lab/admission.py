@@ -11,9 +11,8 @@ from service.graph.files import Model
 from service.graph.rows.observed import Doubt
 from service.lab.launcher import UNMERGED_HINT
 from service.lab.merging import prove_mergeable, require_batch_axis
-from service.lab.probes import NoProbes, Prober
+from service.lab.probes import LOOP_PROBE_SECONDS, NoProbes, Prober, probe_threads
 from service.lab.tasks import Report, Task
-from service.runtime.cpus import usable_cpus
 from service.runtime.faults import tidy
 from service.runtime.onnxruntime_sessions import VERSION, OrtRuntime, OrtSession
 from service.runtime.session import Fault, SessionError
@@ -22,10 +21,6 @@ from service.verdict import Verdict
 from service.wire.inputs import feeds_from_arrays
 from service.wire.npy import read_npz, write_npz
 
-# Each thread's stack counts against the memory cap.
-_MOST_THREADS = 8
-# A made-up trip count or stop condition can keep a Loop going for ever.
-_LOOP_PROBE_SECONDS = 5
 _UNKNOWN_OPERATOR = re.compile(
     r"No Op registered for (\S+)|(\S+?)\(-?\d+\) is not a registered function/op"
     r"|Could not find an implementation for (\S+?)\(|(No opset import for domain '[^']*')"
@@ -37,7 +32,7 @@ class Admission:
         self._limit_time = limit_time
         self._task = task
         self._scratch = scratch
-        self._threads = min(usable_cpus(), _MOST_THREADS)
+        self._threads = probe_threads()
         self._warnings: list[str] = []
 
     def stages(self) -> Iterator[Report]:
@@ -60,7 +55,7 @@ class Admission:
         yield report
 
         is_endless = traits.has_loop(model) and samples is None
-        self._limit_time(min(seconds, _LOOP_PROBE_SECONDS) if is_endless else seconds)
+        self._limit_time(min(seconds, LOOP_PROBE_SECONDS) if is_endless else seconds)
         prober = Prober(session, signature, samples)
         try:
             verdict.example = self._save(write_npz(prober.find_example())).name

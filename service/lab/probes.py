@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from service.runtime.cpus import usable_cpus
 from service.runtime.session import Session, SessionError
 from service.tensors import NUMPY_DTYPES, Feeds, Signature, Spec, Tensor, Value
 
@@ -16,6 +17,14 @@ _INTEGER_RANGES = ((0, 100), (0, 10), (0, 3), (0, 2), (1, 8), (1, 2), (0, 1))
 _FREE_SIZES = ((7, 7), (32, 32), (3, 32), (1, 32), (3, 224), (1, 28), (3, 640), (4, 64), (16_000, 16_000), (1, 1))
 _LARGEST_PROBE = 2**24
 _WORDS = ("alpha", "b", "", "Gamma delta", "7", "épsilon")
+# Each thread's stack counts against the memory cap.
+_MOST_THREADS = 8
+# A made-up trip count or stop condition can keep a Loop going for ever.
+LOOP_PROBE_SECONDS = 5
+
+
+def probe_threads() -> int:
+    return min(usable_cpus(), _MOST_THREADS)
 
 
 class NoProbes(Exception):
@@ -57,6 +66,15 @@ class Prober:
             raise NoProbes("the model does not answer a single row of its samples")
         unlike = self._first_answered(first, self._neighbours(first, 1, wild=True))
         return [first, unlike, self._first_answered(first, self._neighbours(first, 2, wild=False))]
+
+    def variations(self, count: int) -> list[Feeds]:
+        """The made-up example, and others of its shapes that the model also answers."""
+        specs = self._signature.required
+        drawn = (
+            {spec.name: self._values(spec, self._example[spec.name].shape, self._ranges[spec.name]) for spec in specs}
+            for _ in range(count - 1 if specs else 0)
+        )
+        return [self._example, *(feeds for feeds in drawn if self._failure(feeds) is None)]
 
     def _failure(self, feeds: Feeds) -> str | None:
         try:

@@ -100,13 +100,34 @@ def cuda_options(gpu: int, memory_mb: int | None, tf32: bool) -> dict[str, str]:
     return options
 
 
+def open_as_served(model: Path | bytes, weights_folder: Path, threads: int) -> OrtSession:
+    """A CPU session for a model that does not lie beside its weights yet."""
+    return OrtSession(model, _apart(threads, weights_folder), CPU, [_CPU_PROVIDER])
+
+
 def open_as_written(model: bytes, weights_folder: Path, threads: int) -> OrtSession:
     """A CPU session that runs every node as it stands, for looking at the values between them."""
-    options = _options(threads)
+    options = _apart(threads, weights_folder)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = False
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights_folder))
     return OrtSession(model, options, CPU, [_CPU_PROVIDER])
+
+
+def write_optimized(model: Path, target: Path, gpu: int | None) -> None:
+    """The graph as a session on that device runs it, with its weights in a file beside it."""
+    options = _options(threads=1)
+    options.optimized_model_filepath = str(target)
+    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", f"{target.name}.data")
+    if gpu is None:
+        OrtSession(model, options, CPU, [_CPU_PROVIDER])
+    else:
+        OrtSession(model, options, f"cuda:{gpu}", [(cuda.PROVIDER, cuda_options(gpu, None, False)), _CPU_PROVIDER])
+
+
+def _apart(threads: int, weights_folder: Path) -> Any:
+    options = _options(threads)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights_folder))
+    return options
 
 
 def _options(threads: int) -> Any:

@@ -1,0 +1,46 @@
+"""How two versions differ, as replies show it. The docstrings here appear in the OpenAPI schema."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Changes(BaseModel):
+    """Names. What was renamed counts as removed and added."""
+
+    added: list[str] = []
+    removed: list[str] = []
+    changed: list[str] = []
+
+
+class Diff(BaseModel):
+    """What an edit changed, in bodies too."""
+
+    nodes: Changes
+    weights: Changes
+    inputs: Changes
+    outputs: Changes
+    opsets: Changes = Field(description="By domain; the standard one is `ai.onnx`.")
+
+
+class Difference(BaseModel):
+    """One output of two versions, over all the inputs that were tried."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    max_abs_diff: float | None = Field(
+        description="Infinity where only one side is finite. Null for strings, and if types or shapes differ."
+    )
+    mismatches: int = Field(description="Elements that differ: floats beyond rounding, and others at all.")
+    elements: int
+    is_float: bool = Field(True, exclude=True)
+    reason: str | None = Field(None, description="Why the elements cannot be paired.")
+
+
+class Comparison(BaseModel):
+    """Answers beside the parent's, for each output that both versions have, under its new name."""
+
+    ok: bool | None = Field(None, description="Whether all agree within 1e-4. Null if nothing was compared.")
+    inputs: Literal["samples", "generated"] | None = None
+    outputs: dict[str, Difference] = {}
+    reason: str | None = Field(None, description="Why nothing was compared.")

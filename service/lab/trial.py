@@ -1,0 +1,134 @@
+"""Runs a model in the middle of an edit, to set its answers beside another's."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
+
+from service.comparison import Difference
+from service.errors import ServiceError
+from service.graph import declared, traits, walk
+from service.graph.edit.draft import Draft
+from service.graph.edit.layout import lay_out
+from service.graph.files import Model
+from service.lab.probes import LOOP_PROBE_SECONDS, NoProbes, Prober, probe_threads
+from service.runtime.agreement import MERGED_TOLERANCE
+from service.runtime.differences import difference
+from service.runtime.onnxruntime_sessions import open_as_served
+from service.runtime.session import Cancellation, Session, SessionError
+from service.tensors import Feeds, Tensor, Value
+from service.wire.inputs import feeds_from_arrays
+
+Answer = dict[str, Value]
+
+_MADE_UP_CASES = 8
+_ROWS_AT_ONCE = 64
+
+
+class Cases(NamedTuple):
+    """Inputs that a model answered, and its answers."""
+
+    source: Literal["samples", "generated"]
+    feeds: list[Feeds]
+    answers: list[Answer]
+
+
+class Trial:
+    """Opening it and running it raise SessionError."""
+
+    def __init__(self, model: Model, weights_folder: Path) -> None:
+        session = open_as_served(model.SerializeToString(), weights_folder, probe_threads())
+        self.signature = declared.with_declared_shapes(session.signature(), model)
+        flat = walk.inlined(model)
+        self.draws_random_numbers = traits.draws_random_numbers(flat)
+        self._has_loop = traits.has_loop(flat)
+        self._session = _Stoppable(session)
+
+    @classmethod
+    def of(cls, draft: Draft, scratch: Path) -> Self:
+        model = draft.export()
+        files = lay_out(model, draft.weights_folder, scratch)
+        return cls(model, next((file.parent for file in files.values()), scratch))
+
+    def fit(self, arrays: Mapping[str, Tensor]) -> Feeds | None:
+        """The arrays that are inputs of this model, if they make a valid request."""
+        try:
+            known = {name: array for name, array in arrays.items() if name in self.signature.input_by_name}
+            return feeds_from_arrays(known, self.signature)
+        except ServiceError:
+            return None
+
+    def cases(self, samples: Mapping[str, Tensor] | None) -> Cases:
+        """The samples if the model answers them, or else made-up inputs. Raises NoProbes if it answers none."""
+        if samples is not None and (fitting := self.fit(samples)) is not None:
+            for feeds in (self._in_pieces(fitting), [fitting]):
+                try:
+                    return Cases("samples", feeds, self.answers(feeds))
+                except SessionError:
+                    continue
+        prober = Prober(self._session, self.signature, None)
+        with self._session.stopped_after(LOOP_PROBE_SECONDS if self._has_loop else None):
+            prober.find_example()
+            feeds = prober.variations(_MADE_UP_CASES)
+        return Cases("generated", feeds, self.answers(feeds))
+
+    def answers(self, cases: Sequence[Feeds]) -> list[Answer]:
+        names = [spec.name for spec in self.signature.outputs if spec.is_supported]
+        if not names:
+            raise NoProbes("numpy lacks the types of all outputs")
+        return [dict(zip(names, self._session.run(names, feeds), strict=True)) for feeds in cases]
+
+    def _in_pieces(self, feeds: Feeds) -> list[Feeds]:
+        signature = self.signature
+        names = [spec.name for spec in signature.required] if signature.fixed_at_one_row else signature.row_inputs
+        step = 1 if signature.fixed_at_one_row else _ROWS_AT_ONCE
+        rows = {len(feeds[name]) for name in names}
+        if len(rows) != 1 or 0 in rows:
+            return [feeds]
+        return [feeds | {name: feeds[name][at : at + step] for name in names} for at in range(0, rows.pop(), step)]
+
+
+def differences(
+    expected: Sequence[Answer], found: Sequence[Answer], tolerance: float = MERGED_TOLERANCE
+) -> dict[str, Difference]:
+    """For each output that both have."""
+    return {
+        name: difference(
+            ((left[name], right[name]) for left, right in zip(expected, found, strict=True)), tolerance, tolerance
+        )
+        for name in found[0]
+        if name in expected[0]
+    }
+
+
+class _Stoppable:
+    """A made-up trip count can keep a Loop going for ever, which must not end the edit."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.device = session.device
+        self._cancellation: Cancellation | None = None
+
+    @property
+    def operators_by_device(self) -> dict[str, list[str]]:
+        return self._session.operators_by_device
+
+    def run(self, outputs: Sequence[str], feeds: Feeds, cancellation: Cancellation | None = None) -> list[Value]:
+        return self._session.run(outputs, feeds, self._cancellation)
+
+    @contextmanager
+    def stopped_after(self, seconds: float | None) -> Iterator[None]:
+        self._cancellation = cancellation = Cancellation()
+        timer = threading.Timer(seconds or 0, cancellation.request)
+        if seconds is not None:
+            timer.start()
+        try:
+            yield
+        except NoProbes:
+            if cancellation.requested:
+                raise NoProbes("its Loop did not end on made-up inputs") from None
+            raise
+        finally:
+            timer.cancel()
+            self._cancellation = None
