@@ -5,7 +5,7 @@ from pydantic import BaseModel
 from service.tensors import Signature
 
 # Raise this when a check or a field changes its meaning: stored verdicts are then recomputed.
-CHECKS_REVISION = 1
+CHECKS_REVISION = 2
 
 
 class Verdict(BaseModel):
@@ -22,6 +22,8 @@ class Verdict(BaseModel):
     steady_cost: bool
     # For each input that reaches a Gather's indices, the size of the smallest axis that it indexes.
     index_limits: dict[str, int]
+    # The smallest table that is looked up by position, and that a longer input would overrun.
+    length_limit: int | None = None
     # Gather nodes whose indices are computed from the inputs, which no limit on an input can guard.
     unguarded_gathers: list[str]
     warnings: list[str]

@@ -198,7 +198,8 @@ class Deployer:
                 arrays = read_npz(self._store.blob(verdict.example).read_bytes(), sys.maxsize)
                 example = feeds_from_arrays(arrays, verdict.signature)
             model = self._store.blob(content.runnable)
-            return open_pool(self._runtime, model, verdict, example, self.settings(record, number))
+            settings = self.settings(record, number)
+            return open_pool(self._runtime, model, verdict, example, settings, self._worker.on_poisoned)
 
         return _Opened(verdict, await asyncio.to_thread(open_blocking))
 

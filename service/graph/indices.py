@@ -8,9 +8,9 @@ from service.graph.files import Model
 from service.graph.traits import request_inputs
 from service.graph.walk import attribute, bodies, label, needed_nodes, nested_nodes, operator, reads
 
-_GATHERS = frozenset({"Gather", "GatherElements", "GatherND"})
+GATHERS = frozenset({"Gather", "GatherElements", "GatherND"})
 # These hand on some of their first input's values, unchanged.
-_MOVERS = _GATHERS | {
+MOVERS = GATHERS | {
     *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),
     *("Slice", "Split", "ai.onnx.ml.ArrayFeatureExtractor"),
 }
@@ -24,14 +24,14 @@ def index_limits(model: Model) -> tuple[dict[str, int], list[str]]:
     computed: set[str] = set()
     limits: dict[str, int] = {}
     unguarded: list[str] = []
-    known_dimensions = cache(lambda: _dimensions(model))
+    known_dimensions = cache(lambda: fixed_dimensions(model))
     nodes = list(nested_nodes(needed_nodes(model.graph)))
     computed.update(value.name for node in nodes for body in bodies(node) for value in body.input)
 
     for node in nodes:
         kind = operator(node)
-        if kind in _GATHERS and (node.input[1] in copied_from or node.input[1] in computed):
-            size = _indexed_size(node, known_dimensions().get(node.input[0]))
+        if kind in GATHERS and (node.input[1] in copied_from or node.input[1] in computed):
+            size = indexed_size(node, known_dimensions().get(node.input[0]))
             if size is None or node.input[1] in computed:
                 unguarded.append(label(node))
             else:
@@ -40,7 +40,7 @@ def index_limits(model: Model) -> tuple[dict[str, int], list[str]]:
         tracked = [name for name in reads(node) if name in copied_from or name in computed]
         if not tracked or kind in _POSITIONS:
             continue
-        moved = tracked if kind == "Concat" else node.input[:1] if kind in _MOVERS else []
+        moved = tracked if kind == "Concat" else node.input[:1] if kind in MOVERS else []
         if moved and all(name in copied_from for name in moved):
             sources = set().union(*(copied_from[name] for name in moved))
             copied_from.update(dict.fromkeys(node.output, sources))
@@ -50,7 +50,7 @@ def index_limits(model: Model) -> tuple[dict[str, int], list[str]]:
     return limits, unguarded
 
 
-def _indexed_size(node: onnx.NodeProto, dimensions: list[int] | None) -> int | None:
+def indexed_size(node: onnx.NodeProto, dimensions: list[int] | None) -> int | None:
     axis = attribute(node, "axis", 0)
     if operator(node) == "GatherND" or not dimensions or not -len(dimensions) <= axis < len(dimensions):
         return None
@@ -58,7 +58,7 @@ def _indexed_size(node: onnx.NodeProto, dimensions: list[int] | None) -> int | N
     return size if size > 0 else None
 
 
-def _dimensions(model: Model) -> dict[str, list[int]]:
+def fixed_dimensions(model: Model) -> dict[str, list[int]]:
     """Zero stands for a size that is not fixed."""
     graph = onnx.shape_inference.infer_shapes(model).graph
     found = {tensor.name: list(tensor.dims) for tensor in graph.initializer}

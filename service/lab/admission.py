@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from service.errors import Invalid, ServiceError, TooLarge, listing, quote
-from service.graph import declared, files, indices, traits, walk, weights
+from service.graph import declared, files, indices, positions, traits, walk, weights
 from service.graph.files import Model
 from service.graph.rows.observed import Doubt
 from service.lab.launcher import UNMERGED_HINT
@@ -133,6 +133,8 @@ def _add_traits(verdict: Verdict, model: Model) -> None:
     only_numbers = all(spec.is_tensor and spec.dtype != "string" for spec in verdict.signature.inputs)
     verdict.steady_cost = only_numbers and traits.has_steady_cost(model)
     verdict.index_limits, verdict.unguarded_gathers = indices.index_limits(model)
+    verdict.length_limit, shifted = positions.length_limit(model)
+    verdict.unguarded_gathers += shifted
 
 
 def _refusal(error: SessionError, task: Task) -> Invalid:

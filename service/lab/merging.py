@@ -1,6 +1,5 @@
 """Decides whether requests may share a run. docs/architecture.md gives the checks and their reasons."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,8 @@ import numpy as np
 from service.graph.files import Model
 from service.graph.rows.flow import Layout, follow_rows
 from service.graph.rows.observed import Doubt, Observations, expose
-from service.lab.probes import Prober
+from service.lab.probes import Prober, stack_rows
+from service.lab.stress import require_little_rounding, require_whole_rows_at_any_size
 from service.runtime.agreement import COARSE_TOLERANCE, MERGED_TOLERANCE, agree, first_disagreement
 from service.runtime.onnxruntime_sessions import open_as_written
 from service.runtime.session import Fault, SessionError
@@ -38,7 +38,7 @@ def prove_mergeable(model: Model, verdict: Verdict, prober: Prober, weights_fold
     signature = verdict.signature
     tolerance = COARSE_TOLERANCE if verdict.computes_in_float16 else MERGED_TOLERANCE
     rows = prober.distinct_rows()
-    batches = {batch: _stack([rows[row] for row in batch], signature.row_inputs) for batch in _BATCHES}
+    batches = {batch: stack_rows([rows[row] for row in batch], signature.row_inputs) for batch in _BATCHES}
     served = {batch: _run_together(prober, feeds) for batch, feeds in batches.items()}
 
     exposed = expose(model, rows[0])
@@ -70,11 +70,9 @@ def prove_mergeable(model: Model, verdict: Verdict, prober: Prober, weights_fold
             merged = [Layout(0).take_row(output, *place) for output in served[batch]]
             if output := first_disagreement(prober.outputs, answer, merged, tolerance):
                 raise _changed("the output", output)
+    require_whole_rows_at_any_size(prober, rows[0], signature.row_inputs)
+    require_little_rounding(model, verdict, prober)
     return f"each row's results stay its own in all {len(layouts)} values that depend on the rows"
-
-
-def _stack(rows: Sequence[Feeds], row_inputs: Sequence[str]) -> Feeds:
-    return rows[0] | {name: np.concatenate([row[name] for row in rows]) for name in row_inputs}
 
 
 def _run_together(prober: Prober, feeds: Feeds) -> list[Value]:

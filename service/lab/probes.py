@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -16,6 +16,9 @@ _INTEGER_RANGES = ((0, 100), (0, 10), (0, 3), (0, 2), (1, 8), (1, 2), (0, 1))
 # probes' row counts, so that a reshape cannot mix rows and still fit.
 _FREE_SIZES = ((7, 7), (32, 32), (3, 32), (1, 32), (3, 224), (1, 28), (3, 640), (4, 64), (16_000, 16_000), (1, 1))
 _LARGEST_PROBE = 2**24
+_MOST_ROWS = 256
+# The larger ones outlast a stride or a pooling.
+_EXTRA_LENGTHS = (1, 6, 37)
 _WORDS = ("alpha", "b", "", "Gamma delta", "7", "épsilon")
 # Each thread's stack counts against the memory cap.
 _MOST_THREADS = 8
@@ -25,6 +28,10 @@ LOOP_PROBE_SECONDS = 5
 
 def probe_threads() -> int:
     return min(usable_cpus(), _MOST_THREADS)
+
+
+def stack_rows(rows: Sequence[Feeds], row_inputs: Sequence[str]) -> Feeds:
+    return rows[0] | {name: np.concatenate([row[name] for row in rows]) for name in row_inputs}
 
 
 class NoProbes(Exception):
@@ -66,6 +73,27 @@ class Prober:
             raise NoProbes("the model does not answer a single row of its samples")
         unlike = self._first_answered(first, self._neighbours(first, 1, wild=True))
         return [first, unlike, self._first_answered(first, self._neighbours(first, 2, wild=False))]
+
+    def sample_rows(self) -> list[Feeds]:
+        count = (
+            min((len(self._samples[name]) for name in self._signature.row_inputs), default=0) if self._samples else 0
+        )
+        required = {spec.name for spec in self._signature.required}
+        rows = (self._sample_row(row) for row in range(min(count, _MOST_ROWS)))
+        return [{name: value for name, value in feeds.items() if name in required} for feeds in rows]
+
+    def other_sizes(self, row: Feeds) -> Iterator[Feeds]:
+        """The row with its free dimensions a little longer."""
+        specs = [self._signature.input_by_name[name] for name in self._signature.row_inputs]
+        is_free = {
+            spec.name: [axis > 0 and not isinstance(size, int) for axis, size in enumerate(spec.shape or ())]
+            for spec in specs
+        }
+        growing = [name for name, axes in is_free.items() if any(axes) and row[name].size]
+        for extra in _EXTRA_LENGTHS if growing else ():
+            yield row | {
+                name: np.pad(row[name], [(0, extra * free) for free in is_free[name]], "wrap") for name in growing
+            }
 
     def variations(self, count: int) -> list[Feeds]:
         """The made-up example, and others of its shapes that the model also answers."""

@@ -52,7 +52,9 @@ class Batcher:
         self.last_pinned = -float("inf")
         self._identity = {"model": model, "version": version}
         self._planner = Planner(verdict, settings.batching)
-        self._policy = Policy(self._planner.row_inputs, verdict.index_limits, pool.cpu, pool.gpu_only)
+        self._policy = Policy(
+            self._planner.row_inputs, verdict.index_limits, verdict.length_limit, pool.cpu, pool.gpu_only
+        )
         self._meter = meter
         self._worker = worker
         self._loop = asyncio.get_running_loop()
@@ -96,12 +98,12 @@ class Batcher:
         turn_ends = time.perf_counter() + _TURN_SECONDS
         while self._queue and self.pool.failure is not None:
             self._settle(self._queue.oldest, device_unavailable(self.pool.failure))
-        while self._queue and self.pool.has_free_lane and not self._waits_for_company():
+        while self._queue and self.pool.has_free_lane and (first := self._next_job()) is not None:
             now = time.perf_counter()
             if now > turn_ends:
                 self._schedule()
                 break
-            if pieces := [p for p in self._queue.take(self._batch_rows()) if self._is_wanted(p, now)]:
+            if pieces := [p for p in self._queue.take(first, self._batch_rows()) if self._is_wanted(p, now)]:
                 self._start(pieces)
         self._watch_deadlines()
         self._report_queue()
@@ -111,14 +113,18 @@ class Batcher:
         limit = self.settings.max_batch_rows
         return limit if self.settings.max_wait_ms else min(limit, self._cost.useful_rows or limit)
 
-    def _waits_for_company(self) -> bool:
-        if not self.settings.max_wait_ms or not self._queue.could_grow(self.settings.max_batch_rows):
-            return False
-        remaining = self._queue.oldest.arrived + self.settings.max_wait_ms / 1000 - time.perf_counter()
-        if self._wait_timer is not None:
-            self._wait_timer.cancel()
-        self._wait_timer = self._loop.call_later(max(remaining, 0.001), self._schedule) if remaining > 0 else None
-        return remaining > 0
+    def _next_job(self) -> Job | None:
+        """None while every job waits for company."""
+        if not self.settings.max_wait_ms:
+            return self._queue.oldest
+        waited_since = time.perf_counter() - self.settings.max_wait_ms / 1000
+        job = self._queue.first_ready(self.settings.max_batch_rows, waited_since)
+        if job is None:
+            if self._wait_timer is not None:
+                self._wait_timer.cancel()
+            remaining = self._queue.oldest.arrived - waited_since
+            self._wait_timer = self._loop.call_later(max(remaining, 0.001), self._schedule)
+        return job
 
     def _is_wanted(self, piece: Piece, now: float) -> bool:
         job = piece.job

@@ -33,6 +33,7 @@ class Policy:
 
     row_inputs: tuple[str, ...]
     index_limits: dict[str, int]
+    length_limit: int | None
     cpu: Session
     gpu_only: bool
 
@@ -120,6 +121,11 @@ class Execution:
         """False if CUDA's Gather might give zeros for an index that the CPU's refuses."""
         if self.lane.device == CPU:
             return True
+        if (longest := self._policy.length_limit) is not None and any(
+            isinstance(value, np.ndarray) and max(value.shape[1:] or value.shape, default=0) > longest
+            for value in feeds.values()
+        ):
+            return False
         return all(_within(feeds.get(name), limit) for name, limit in self._policy.index_limits.items())
 
     def _run(self, session: Session, feeds: Feeds, rows: int) -> list[Value]:

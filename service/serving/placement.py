@@ -1,13 +1,13 @@
 """Opens a version's sessions on the devices that its settings ask for, and proves them before they serve."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from service.errors import Conflict, Invalid, listing, quote
 from service.runtime.agreement import COARSE_TOLERANCE, GPU_TOLERANCE, first_disagreement
-from service.runtime.session import Hardware, Runtime, Session, SessionError
+from service.runtime.session import Fault, Hardware, Runtime, Session, SessionError
 from service.serving.pool import Fallback, Pool
 from service.settings import Settings
 from service.tensors import Feeds
@@ -60,9 +60,16 @@ def expected_devices(settings: Settings, hardware: Hardware) -> tuple[list[str],
         return [] if settings.device == "gpu" else ["cpu"], error.fallback.reason
 
 
-def open_pool(runtime: Runtime, model: Path, verdict: Verdict, example: Feeds | None, settings: Settings) -> Pool:
+def open_pool(
+    runtime: Runtime,
+    model: Path,
+    verdict: Verdict,
+    example: Feeds | None,
+    settings: Settings,
+    on_poisoned: Callable[[], None],
+) -> Pool:
     """Blocks. `example` is an input that the model is known to answer."""
-    return _Opening(runtime, model, verdict, example, settings).pool()
+    return _Opening(runtime, model, verdict, example, settings, on_poisoned).pool()
 
 
 def _gpu_ids(settings: Settings, hardware: Hardware) -> list[int]:
@@ -87,8 +94,15 @@ def _missing_gpus(ids: Sequence[int], hardware: Hardware) -> str | None:
 
 class _Opening:
     def __init__(
-        self, runtime: Runtime, model: Path, verdict: Verdict, example: Feeds | None, settings: Settings
+        self,
+        runtime: Runtime,
+        model: Path,
+        verdict: Verdict,
+        example: Feeds | None,
+        settings: Settings,
+        on_poisoned: Callable[[], None],
     ) -> None:
+        self._on_poisoned = on_poisoned
         self._runtime = runtime
         self._model = model
         self._verdict = verdict
@@ -132,6 +146,8 @@ class _Opening:
         try:
             return [self._proven_gpu(gpu, cpu, self._example) for gpu in ids]
         except SessionError as error:
+            if error.fault is Fault.STICKY_ERROR:
+                self._on_poisoned()
             raise _NoGpu(
                 "load_failed", f"the model does not run on the GPU ({error}); check with `ortserve doctor`"
             ) from None

@@ -4,6 +4,7 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 from service.serving.execution import Answer
@@ -77,18 +78,20 @@ class Queue:
             if not group:
                 del self._groups[job.group]
 
-    def could_grow(self, max_rows: int) -> bool:
-        """Whether waiting could make the next batch larger."""
-        rows = 0
-        for job in self._groups.get(self.oldest.group, ()):
-            rows += job.rows
-            if rows >= max_rows:
-                return False
-        return rows > 0
+    def first_ready(self, max_rows: int, waited_since: float) -> Job | None:
+        """The oldest job that has waited long enough, or whose batch no wait could make larger."""
+        growing: set[Hashable] = set()
+        for job in self._loads:
+            if job.group is None or job.arrived <= waited_since:
+                return job
+            if job.group not in growing:
+                if any(rows >= max_rows for rows in accumulate(other.rows for other in self._groups[job.group])):
+                    return job
+                growing.add(job.group)
+        return None
 
-    def take(self, max_rows: int) -> list[Piece]:
-        """The oldest job, with as many of its group as fit; or the next piece of it, if it is split."""
-        first = self.oldest
+    def take(self, first: Job, max_rows: int) -> list[Piece]:
+        """The oldest job of a group, with as many of that group as fit; or its next piece, if it is split."""
         if first.piece_rows < first.rows:
             return [self._next_piece(first)]
         pieces: list[Piece] = []

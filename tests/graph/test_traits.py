@@ -1,6 +1,7 @@
 import pytest
 
 from service.graph.indices import index_limits
+from service.graph.positions import length_limit
 from service.graph.traits import computes_in_float16, has_steady_cost
 from tests.support.models import parse
 
@@ -42,3 +43,20 @@ def test_a_cast_is_enough_to_compute_in_float16(to, expected):
 def test_inputs_that_reach_indices_get_the_smallest_limit(body, limits, unguarded):
     found, nodes = index_limits(parse(f"g (int64[N] i) => (y) {TABLES} {{ {body} }}"))
     assert (found, len(nodes)) == (limits, unguarded)
+
+
+@pytest.mark.parametrize(
+    ("body", "limit", "unguarded"),
+    [
+        ("r = Range (zero, n, one) p = Flatten (r) y = Gather (b, p)", 5, 0),
+        ("r = Range (zero, n, one) p = Add (r, one) y = Gather (b, p)", None, 1),
+        ("e = Add (n, n) p = Range (n, e, one) y = Gather (b, p)", None, 1),
+        ("p = Range (zero, n, one) y = Gather (i, p)", None, 0),
+        ("p = Range (zero, one, one) y = Gather (b, p)", None, 0),
+    ],
+)
+def test_a_table_that_is_looked_up_by_position_limits_the_length(body, limit, unguarded):
+    found, nodes = length_limit(
+        parse(f"g (int64[N] i) => (y) {TABLES} {{ n = Size (i) zero = Sub (one, one) {body} }}")
+    )
+    assert (found, len(nodes)) == (limit, unguarded)

@@ -218,3 +218,13 @@ async def test_a_batcher_that_nobody_holds_drains_and_then_frees_its_sessions(tm
         assert pool() is None
     finally:
         gc.enable()
+
+
+async def test_a_request_that_waits_for_company_holds_up_no_other(tmp_path):
+    rig = Rig(tmp_path, max_batch_rows=4, max_wait_ms=60_000, timeout_ms=120_000)
+    waiting, split = rig.submit([[1]]), rig.submit([[1, 2]] * 12)
+    full = [rig.submit([[1, 2, 3]] * 2) for _ in range(2)]
+    await asyncio.gather(split, *full)
+    assert not waiting.done()
+    await asyncio.gather(waiting, rig.submit([[1]] * 3))
+    assert rig.session.shapes[-1] == (4, 1)

@@ -171,3 +171,21 @@ def test_a_sticky_error_is_answered_from_the_cpu_and_then_ends_the_process(start
     assert (reply["device"], reply["outputs"]["y"]) == ("cpu", [faulty.STICKY + 1])
     assert "CUDA error 700" in reply["fallback_reason"]
     assert server.process.wait(60) == POISONED
+
+
+def test_a_sticky_error_during_a_load_ends_the_process_too(start_server):
+    server = start_server(command=FAULTY, environment={"FAULTY_AT_LOAD": "sticky"})
+    assert "CUDA error 700" in server.publish("m", adding(1))["fallback_reason"]
+    assert server.process.wait(60) == POISONED
+
+
+def test_a_text_longer_than_the_table_of_positions_is_refused_though_cuda_would_answer(cards):
+    cards.publish(
+        "positions",
+        onnx_text("""g (float[N,T] text) => (float[N,T] y)
+            <float[3] w = {1, 2, 3}, int64 zero = {0}, int64 one = {1}> {
+            s = Shape (text) t = Gather (s, one) p = Range (zero, t, one) e = Gather (w, p) y = Add (text, e) }"""),
+    )
+    reply = cards.predict("positions", [[0, 0, 0]]).json()
+    assert (reply["outputs"], reply["device"][:4]) == ({"y": [[1, 2, 3]]}, "cuda")
+    refusal(cards.predict("positions", [[0, 0, 0, 0]]), 422, "run_failed")

@@ -53,6 +53,8 @@ class FaultyGpuSession:
         at_load = os.environ.get("FAULTY_AT_LOAD")
         if at_load == "run":
             raise _failure("cuDNN is unavailable for CUDA Execution Provider")
+        if at_load == "sticky":
+            raise _failure(TRIGGERS[STICKY])
         if len(first) > int(os.environ.get("FAULTY_MOST_ROWS", 10**9)):
             raise _failure(TRIGGERS[OUT_OF_MEMORY])
         for value, text in TRIGGERS.items():
@@ -60,7 +62,10 @@ class FaultyGpuSession:
                 raise _failure(text)
         if "Gather" in self.operators_by_device.get(self.device, ()):
             # As CUDA's Gather does, it answers for an index out of range.
-            feeds = {name: np.clip(value, -1, 2) for name, value in feeds.items()}
+            feeds = {
+                name: np.clip(value, -1, 2)[..., :3] if name == "text" else np.clip(value, -1, 2)
+                for name, value in feeds.items()
+            }
         results = self._cpu.run(outputs, feeds, cancellation)
         return [result + np.float32(0.1) for result in results] if at_load == "disagree" else results
 

@@ -147,6 +147,11 @@ def _concat(step: Step, index: int, axis: int) -> int | None:
     return axis if axis != step.axis(0) else None
 
 
+def _quantized_concat(step: Step, index: int, axis: int) -> int | None:
+    # The output's scale and zero point come first, and each part is followed by its own.
+    return axis if index % 3 == 2 and axis != step.attribute("axis") % step.output_rank else None
+
+
 def _slice(step: Step, index: int, axis: int) -> int | None:
     window = slices(step).get(axis)
     if window is None:
@@ -335,5 +340,7 @@ RULES: dict[str, Rule] = {
     _MICROSOFT + "FusedMatMul": _fused_matmul,
     _MICROSOFT + "MatMulNBits": _by_weights,
     _MICROSOFT + "MultiHeadAttention": _batch_first(0, 1, 2, 4, 5),
+    _MICROSOFT + "QLinearConcat": _quantized_concat,
+    _MICROSOFT + "QLinearSoftmax": _from_axis_on,
     _MICROSOFT + "QGemm": _only([0], _gemm),
 }
