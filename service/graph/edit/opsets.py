@@ -1,0 +1,123 @@
+"""Moves a model to another opset, one version at a time.
+
+onnx's own converter is not used: going down it changes Softmax's answers, and it loses names and functions.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from service.edits import refused
+from service.errors import quote
+from service.graph.edit import annotations, bridge
+from service.graph.edit.draft import Draft
+from service.graph.edit.opset_changes import DOWN, UP
+from service.graph.edit.opset_step import Step, Unconvertible, schema_of
+from service.graph.edit.structure import graphs, nodes, own_values
+
+# What onnxruntime runs.
+OLDEST_OPSET = 7
+NEWEST_OPSET = 28
+
+
+def convert_opset(draft: Draft, opset: int) -> None:
+    if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        raise refused(f"onnxruntime does not run opset {opset}; choose one from {OLDEST_OPSET} to {NEWEST_OPSET}")
+    if draft.model.opset_imports.get("") == opset:
+        draft.warnings.append(f"the model has opset {opset} already")
+    draft.adopt(converted(draft.model, opset, draft.weights_folder, draft.warnings))
+
+
+def converted(model: ir.Model, opset: int, weights_folder: Path, warnings: list[str]) -> ir.Model:
+    """The model itself if it has that opset, and otherwise a copy. External weights stay where they are."""
+    holders: list[ir.Model | ir.Function] = [model, *model.functions.values()]
+    present = {holder.opset_imports[""] for holder in holders if "" in holder.opset_imports}
+    if present == {opset} and "" in model.opset_imports:
+        return model
+    if opset > NEWEST_OPSET:
+        raise refused(f"onnxruntime does not run opset {opset}; use opset {NEWEST_OPSET} or an older one")
+    if (newest := max(present, default=0)) > onnx.defs.onnx_opset_version():
+        raise refused(f"opset {newest} is unknown; export with opset {NEWEST_OPSET} or an older one")
+    obstacles: dict[ir.OperatorIdentifier, str] = {}
+    while True:
+        copy = bridge.to_ir(bridge.to_proto(model), weights_folder)
+        _inline(copy, set(obstacles))
+        if not (found := _convert_functions(copy, opset)):
+            break
+        obstacles |= found
+    annotations.infer(copy)
+    try:
+        _convert(copy.graph, opset)
+    except Unconvertible as error:
+        raise refused(f"{error}; choose another opset, or replace that node first") from None
+    copy.ir_version = max(copy.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
+    warnings.extend(f"the function {quote(key[1])} was inlined, since {why}" for key, why in obstacles.items())
+    return copy
+
+
+def _inline(model: ir.Model, unwanted: set[ir.OperatorIdentifier]) -> None:
+    if not unwanted:
+        return
+    for key in sorted(unwanted):
+        imports = model.functions[key].opset_imports
+        # ONNX lets the two differ only where the function's operators are the same in both.
+        imports[""] = model.opset_imports.setdefault("", imports[""])
+    InlinePass(criteria=lambda function: function.identifier() in unwanted)(model)
+    for key in unwanted:
+        model.functions.pop(key, None)
+
+
+def _convert_functions(model: ir.Model, opset: int) -> dict[ir.OperatorIdentifier, str]:
+    """Says which of them cannot be converted without the attributes and shapes that a call gives, and why."""
+    obstacles = {}
+    for key, function in model.functions.items():
+        try:
+            _convert(function.graph, opset)
+        except Unconvertible as error:
+            obstacles[key] = str(error)
+    return obstacles
+
+
+def _convert(graph: ir.Graph, opset: int) -> None:
+    source = graph.opset_imports.get("", opset)
+    fresh = _name_giver(graph)
+    direction, changes = (1, UP) if opset > source else (-1, DOWN)
+    for old in range(source, opset, direction):
+        new = old + direction
+        for node in _standard_nodes(graph):
+            step = Step(node, old, new, opset, fresh)
+            before, after = schema_of(node.op_type, old), schema_of(node.op_type, new)
+            if before is not None and after is None:
+                raise step.obstacle(f"the operator exists only from opset {old} on")
+            if before is None or after is None or before.since_version == after.since_version:
+                continue
+            if change := changes.get((node.op_type, max(old, new))):
+                change(step)
+            step.drop_lost_attributes()
+    for node in _standard_nodes(graph):
+        # Types are judged only at the end, since an opset on the way may lack one that the last has.
+        Step(node, source, opset, opset, fresh).require_fit()
+    graph.opset_imports[""] = opset
+
+
+def _standard_nodes(graph: ir.Graph) -> list[ir.Node]:
+    return [node for node in nodes(graph) if node.domain == ""]
+
+
+def _name_giver(graph: ir.Graph) -> Callable[[str], str]:
+    taken = {value.name for each in graphs(graph) for value in own_values(each)}
+    taken.update(value.name for node in nodes(graph) for value in node.inputs if value is not None)
+    taken.update(node.name for node in nodes(graph))
+
+    def fresh(wanted: str) -> str:
+        name, count = wanted, 1
+        while name in taken:
+            count += 1
+            name = f"{wanted}_{count}"
+        taken.add(name)
+        return name
+
+    return fresh
