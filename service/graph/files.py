@@ -48,9 +48,13 @@ def read_model(path: Path) -> tuple[Model, bool]:
             "the file is over 2 GB, which no single ONNX file can be; "
             "save the model with external weights and upload them as `data` parts",
         )
-    if not re.search(rb"[\x00-\x08\x0e-\x1f]", head):
+    if is_text(head):
         return parse_text(path.read_bytes()), True
-    return _parse_binary(path.read_bytes()), False
+    return parse_binary(path.read_bytes()), False
+
+
+def is_text(content: bytes) -> bool:
+    return not re.search(rb"[\x00-\x08\x0e-\x1f]", content[:_HEAD_BYTES])
 
 
 def parse_text(source: bytes) -> Model:
@@ -74,15 +78,15 @@ def parse_text(source: bytes) -> Model:
     return model
 
 
-def checker_complaint(path: Path) -> str | None:
+def checker_complaint(model: Model) -> str | None:
     try:
-        onnx.checker.check_model(path)
+        onnx.checker.check_model(model)
     except (onnx.checker.ValidationError, ValueError, RuntimeError) as error:
         return str(error)
     return None
 
 
-def _parse_binary(content: bytes) -> Model:
+def parse_binary(content: bytes) -> Model:
     model = Model()
     try:
         model.ParseFromString(content)

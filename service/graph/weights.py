@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import PurePosixPath, PureWindowsPath
 
 import onnx
@@ -55,6 +56,22 @@ def relink(model: Model, files: Mapping[str, tuple[str, int]]) -> None:
                 f"the weights file {quote(location)} is cut off: it has {size} bytes, but "
                 f"{quote(tensor.name)} ends at byte {int(offset) + int(length)}; upload the whole file",
             )
+
+
+def rename_files(model: Model, names: Mapping[str, str]) -> None:
+    for _, entry in _location_entries(model):
+        entry.value = names[entry.value]
+
+
+@contextmanager
+def unchecked_files(model: Model) -> Iterator[None]:
+    """onnx's checker would look for the files in the working folder. It passes over a location that begins with #."""
+    names = locations(model)
+    rename_files(model, {name: f"#{name}" for name in names})
+    try:
+        yield
+    finally:
+        rename_files(model, {f"#{name}": name for name in names})
 
 
 def _least_bytes(tensor: onnx.TensorProto) -> int:

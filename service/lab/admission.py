@@ -14,7 +14,7 @@ from service.lab.merging import prove_mergeable, require_batch_axis
 from service.lab.probes import LOOP_PROBE_SECONDS, NoProbes, Prober, probe_threads
 from service.lab.tasks import Report, Task
 from service.runtime.faults import tidy
-from service.runtime.onnxruntime_sessions import VERSION, OrtRuntime, OrtSession
+from service.runtime.onnxruntime_sessions import VERSION, OrtSession, open_as_served
 from service.runtime.session import Fault, SessionError
 from service.tensors import Feeds, Signature
 from service.verdict import Verdict
@@ -32,6 +32,7 @@ class Admission:
         self._limit_time = limit_time
         self._task = task
         self._scratch = scratch
+        self._weights_folder = next((file.parent for file in task.weights.values()), scratch)
         self._threads = probe_threads()
         self._warnings: list[str] = []
 
@@ -42,7 +43,9 @@ class Admission:
         session = self._load(runnable)
         signature = declared.with_declared_shapes(session.signature(), model)
         samples = self._read_samples(signature)
-        if complaint := files.checker_complaint(runnable):
+        with weights.unchecked_files(model):
+            complaint = files.checker_complaint(model)
+        if complaint:
             self._warnings.append(f"onnx's checker objects to the model: {tidy(complaint)}")
         if foreign := [spec.name for spec in signature.inputs + signature.outputs if not spec.is_supported]:
             self._warnings.append(f"{listing(foreign)} cannot be sent or received: numpy lacks their types")
@@ -62,7 +65,7 @@ class Admission:
             verdict.warnings += prober.warnings
             yield report
             require_batch_axis(verdict)
-            verdict.reason = prove_mergeable(model, verdict, prober, runnable.parent, self._threads)
+            verdict.reason = prove_mergeable(model, verdict, prober, self._weights_folder, self._threads)
             verdict.mergeable = True
         except Doubt as doubt:
             verdict.reason = str(doubt)
@@ -90,7 +93,7 @@ class Admission:
 
     def _load(self, runnable: Path) -> OrtSession:
         try:
-            return OrtRuntime().open_cpu(runnable, self._threads)
+            return open_as_served(runnable, self._weights_folder, self._threads)
         except SessionError as error:
             raise _refusal(error, self._task) from None
 

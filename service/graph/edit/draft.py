@@ -8,13 +8,11 @@ import onnx_ir as ir
 
 from service.graph.edit import annotations, bridge
 from service.graph.edit.names import Names
+from service.graph.edit.operators import DEFAULT_VERSIONS, require_attached
 from service.graph.edit.order import put_in_order
 from service.graph.edit.structure import nodes
 from service.graph.files import Model
 from service.graph.walk import nested_nodes
-
-# For a model that imports only other domains, as some classical ones do.
-_DEFAULT_OPSET = 21
 
 
 class Draft:
@@ -38,7 +36,7 @@ class Draft:
 
     @property
     def opset(self) -> int:
-        return self.model.opset_imports.setdefault("", _DEFAULT_OPSET)
+        return self.model.opset_imports.setdefault("", DEFAULT_VERSIONS[""])
 
     def adopt(self, model: ir.Model) -> None:
         """Goes on with this model, which is valid and whose annotations are true."""
@@ -55,6 +53,7 @@ class Draft:
     def settle(self) -> None:
         """Checks the graph, puts it in order, and brings names, types and shapes up to date."""
         self.reindex()
+        require_attached(self.model)
         put_in_order(self.graph)
         stale = self._snapshot.stale_values(self.graph)
         if stale or not self._is_inferred:
@@ -83,6 +82,6 @@ class Draft:
         used.update(function.domain for function in proto.functions)
         imports = sorted(entry for entry in self.model.opset_imports.items() if entry[0] in used)
         proto.ClearField("opset_import")
-        proto.opset_import.extend(onnx.helper.make_opsetid(*entry) for entry in imports or [("", _DEFAULT_OPSET)])
+        proto.opset_import.extend(onnx.helper.make_opsetid(*entry) for entry in imports or [("", DEFAULT_VERSIONS[""])])
         proto.functions.sort(key=lambda function: (function.domain, function.name, function.overload))
         return proto

@@ -83,24 +83,29 @@ class Names:
     def define(self, value: ir.Value, graph: ir.Graph) -> None:
         """Makes a new value of the graph the source of whatever waits for its name."""
         name = value.name or ""
-        for other in self.values(name):
-            is_inside = graph in self.scopes(self.home(other))
-            if is_dangling(other) and is_inside and (self.home(other) is graph or not other.is_graph_output()):
-                value.type, value.shape = value.type or other.type, value.shape or other.shape
-                value.doc_string = other.doc_string
-                value.metadata_props.update(other.metadata_props)
-                other.replace_all_uses_with(value, replace_graph_outputs=True)
-            elif is_inside or self.home(other) in self.scopes(graph):
-                raise refused(
-                    f"the value {quote(name)} exists already; choose another name, or rename or remove it first"
-                )
+        for waiting in self.require_free(name, graph):
+            if value.type is None:
+                value.type, value.shape = waiting.type, waiting.shape
+            value.doc_string = value.doc_string or waiting.doc_string
+            value.metadata_props.update(waiting.metadata_props)
+            waiting.replace_all_uses_with(value, replace_graph_outputs=True)
         self._values.setdefault(name, []).append(value)
 
+    def require_free(self, name: str, graph: ir.Graph) -> list[ir.Value]:
+        """The dangling values that would take a value of this name and graph for their source."""
+        waiting = []
+        for other in self.values(name):
+            home = self.home(other)
+            is_inside = graph in self.scopes(home)
+            if is_dangling(other) and is_inside and (home is graph or not other.is_graph_output()):
+                waiting.append(other)
+            elif is_inside or home in self.scopes(graph):
+                raise refused(f"the value {quote(name)} exists already; choose another name, or free this one first")
+        return waiting
+
     def add_node(self, node: ir.Node) -> None:
-        """Its outputs are left to `define`."""
+        """Its outputs are left to `define`, and its bodies to `add_body`."""
         self._name_node(node)
-        for body in bodies(node):
-            self.add_body(node, body)
 
     def add_body(self, node: ir.Node, body: ir.Graph) -> None:
         self._owners[body] = node
@@ -147,6 +152,9 @@ class Names:
         while (owner := self._owners.get(found[-1])) is not None and owner.graph is not None:
             found.append(owner.graph)
         return found
+
+    def owner(self, body: ir.Graph) -> ir.Node:
+        return self._owners[body]
 
     def path(self, body: ir.Graph) -> str:
         owner = self._owners[body]

@@ -43,7 +43,7 @@ def drop_if_unused(constant: ir.Value) -> None:
     if constant.uses() or constant.is_graph_output() or constant.graph is None:
         return
     if (node := constant.producer()) is not None:
-        constant.graph.remove(node)
+        constant.graph.remove(node, safe=True)
     else:
         del constant.graph.initializers[constant.name or ""]
 

@@ -1,0 +1,95 @@
+"""Edits of a model's names, inputs and outputs."""
+
+import contextlib
+
+import onnx_ir as ir
+
+from service.edits import Extract, Rename, SetInputShapes, SetOutputs, refused
+from service.errors import Invalid, listing, quote, suggest
+from service.graph.edit.draft import Draft
+from service.graph.edit.structure import drop_unneeded, is_dangling, needed_by
+
+
+def settle_if_valid(draft: Draft) -> None:
+    """For an edit that is better with true types, and may yet be the one that mends the graph."""
+    with contextlib.suppress(Invalid):
+        draft.settle()
+
+
+def rename(draft: Draft, edit: Rename) -> None:
+    names = draft.names
+    moves: list[tuple[ir.Value, str]] = []
+    for old, new in edit.names.items():
+        if not (found := names.values(old)):
+            raise names.no_such_value(old)
+        moves += [(value, new) for value in found]
+    # Out of the way first, so that two values may swap.
+    for value, _ in moves:
+        names.forget_value(value)
+        value.name = names.fresh("renamed")
+    for value, new in sorted(moves, key=lambda move: is_dangling(move[0])):
+        home = names.home(value)
+        if is_dangling(value):
+            value.replace_all_uses_with(names.reference(new, home), replace_graph_outputs=True)
+            continue
+        names.require_free(new, home)
+        value.name = new
+        names.define(value, home)
+    first_names = {now: first for first, now in draft.renamed.items()}
+    for old, new in edit.names.items():
+        if old in first_names or old not in draft.renamed:
+            draft.renamed[first_names.get(old, old)] = new
+
+
+def set_outputs(draft: Draft, edit: SetOutputs) -> None:
+    graph = draft.graph
+    graph.outputs[:] = [draft.names.existing(name) for name in edit.outputs]
+    drop_unneeded(graph)
+    needed = needed_by(graph.outputs)
+    if unused := [value for value in graph.inputs if value not in needed]:
+        graph.inputs[:] = [value for value in graph.inputs if value in needed]
+        drop_unneeded(graph)
+        draft.warnings.append(f"no output needs the inputs {listing(value.name for value in unused)}, so they are gone")
+    draft.reindex()
+
+
+def extract(draft: Draft, edit: Extract) -> None:
+    settle_if_valid(draft)
+    graph, names = draft.graph, draft.names
+    cuts, outputs = ([names.existing(name) for name in listed] for listed in (edit.inputs, edit.outputs))
+    needed = needed_by(outputs, stops=set(cuts))
+    if missing := [v.name for v in graph.inputs if v in needed and v not in cuts and not v.is_initializer()]:
+        raise refused(f"the outputs also need the inputs {listing(missing)}; add them to `inputs`")
+    graph.outputs[:] = outputs
+    graph.inputs[:] = [_as_input(draft, value) for value in cuts]
+    drop_unneeded(graph)
+    draft.reindex()
+
+
+def _as_input(draft: Draft, value: ir.Value) -> ir.Value:
+    if value.is_graph_input():
+        return value
+    if value.type is None:
+        raise refused(f"the type of {quote(value.name)} cannot be inferred; cut the graph at another value")
+    name = value.name or ""
+    # Its node stays if another of its outputs is needed.
+    value.name = draft.names.fresh(name)
+    cut = ir.Value(name=name, type=value.type, shape=value.shape, doc_string=value.doc_string)
+    value.replace_all_uses_with(cut, replace_graph_outputs=True)
+    return cut
+
+
+def set_input_shapes(draft: Draft, edit: SetInputShapes) -> None:
+    # In the order of a description.
+    inputs = {value.name or "": value for value in sorted(draft.graph.inputs, key=ir.Value.is_initializer)}
+    if isinstance(edit.shapes, list) and len(edit.shapes) > len(inputs):
+        raise refused(
+            f"there are {len(edit.shapes)} shapes for the inputs {listing(inputs)}; give at most one shape for each"
+        )
+    shapes = edit.shapes if isinstance(edit.shapes, dict) else dict(zip(inputs, edit.shapes, strict=False))
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise refused(f"the model has no input {quote(name)}; {suggest(name, inputs)}")
+        if isinstance(inputs[name].type, ir.OpaqueType):
+            raise refused(f"the input {quote(name)} is a map, which has no shape; leave it out")
+        inputs[name].shape = None if shape is None else ir.Shape(shape)

@@ -1,0 +1,161 @@
+"""Rewrites one layer at a time to read 8-bit weights."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from service.graph.edit import splicing
+from service.graph.edit.draft import Draft
+from service.graph.edit.layers import Layer
+from service.graph.edit.ranges import Ranges
+from service.graph.edit.structure import drop_nodes
+from service.tensors import Tensor
+
+# Weights that meet 8-bit activations are unsigned: signed ones saturate on x86 without VNNI, so hosts would disagree.
+_MIDDLE = 128
+
+
+class _Rounded(NamedTuple):
+    """A value in 8 bits: it is `(codes - zero) * step`."""
+
+    codes: ir.Value
+    step: ir.Value
+    zero: ir.Value
+
+
+class Quantizer:
+    def __init__(self, draft: Draft, ranges: Ranges) -> None:
+        self._draft = draft
+        self._ranges = ranges
+        # Rounded results as floats again, for whatever reads them that is no layer.
+        self.restored: list[ir.Value] = []
+        self._stored: dict[tuple[ir.Value, int, bool, bool], tuple[ir.Value, Tensor]] = {}
+        self._rounded: dict[ir.Value | None, _Rounded] = {}
+        self._rounded_at_run_time: dict[tuple[ir.Value, ir.Graph | None], ir.Node] = {}
+
+    def knows(self, value: ir.Value | None) -> bool:
+        return value in self._rounded or (value is not None and value.name in self._ranges)
+
+    def weights_only(self, layer: Layer) -> None:
+        """Not DequantizeLinear, which onnxruntime would run for every request: this it folds while it loads."""
+        codes, scales = self._codes(layer)
+        floats = self._add(layer, "Cast", codes, to=int(ir.DataType.FLOAT))
+        layer.node.replace_input_with(1, self._add(layer, "Mul", floats, self._constant(layer, "scale", scales)))
+
+    def table(self, layer: Layer) -> None:
+        """Only the rows that are looked up become floats."""
+        codes, scales = self._codes(layer)
+        indices = layer.node.inputs[1]
+        row_scales = self._add(layer, "Gather", self._constant(layer, "scale", scales), indices)
+        layer.node.replace_input_with(0, codes)
+        rows = layer.node.outputs[0]
+        self._follow(rows, "Mul", row_scales)
+        self._follow(rows, "Cast", to=int(ir.DataType.FLOAT))
+        rows.type = codes.type
+
+    def static_dense(self, layer: Layer) -> None:
+        """Sums of floats vary with the batch, and the next rounding would turn that into a whole step."""
+        self._multiply_integers(layer, self._round(layer, layer.node.inputs[0]))
+
+    def static_conv(self, layer: Layer) -> None:
+        """In the form that onnxruntime turns into one QLinearConv."""
+        node = layer.node
+        source = self._round(layer, node.inputs[0])
+        node.replace_input_with(0, self._add(layer, "DequantizeLinear", *source))
+        codes, scales = self._codes(layer, unsigned=True)
+        zeros = np.full(scales.size, _MIDDLE, np.uint8)
+        grid = self._constant(layer, "scale", scales.ravel()), self._constant(layer, "zero", zeros)
+        node.replace_input_with(1, self._add(layer, "DequantizeLinear", codes, *grid, axis=layer.axis))
+        self._round_bias(layer, scales.ravel() * np.asarray(splicing.fixed_array(source.step)))
+        if (result := layer.rounded_result) is not None and self.knows(result):
+            readers = list(result.uses())
+            rounded = self._round(layer, result)
+            restored = self._add(layer, "DequantizeLinear", *rounded)
+            self._rounded[restored] = rounded
+            self.restored.append(restored)
+            for reader, index in readers:
+                reader.replace_input_with(index, restored)
+
+    def dynamic(self, layer: Layer) -> None:
+        node, source = layer.node, layer.node.inputs[0]
+        assert source is not None
+        assert node.graph is not None
+        if (source, node.graph) not in self._rounded_at_run_time:
+            names = [self._draft.names.fresh(f"{source.name}_{part}") for part in ("quantized", "scale", "zero")]
+            outputs = [ir.Value(name=name) for name in names]
+            node.prepend(made := ir.node("DynamicQuantizeLinear", [source], outputs=outputs, name=names[0]))
+            self._rounded_at_run_time[source, node.graph] = made
+        self._multiply_integers(layer, _Rounded(*self._rounded_at_run_time[source, node.graph].outputs))
+
+    def _multiply_integers(self, layer: Layer, source: _Rounded) -> None:
+        node, bias = layer.node, splicing.operand(layer.node, 2)
+        assert node.graph is not None
+        codes, scales = self._codes(layer, unsigned=True, transposed=layer.axis == 0)
+        middle = self._constant(layer, "zero", np.array(_MIDDLE, np.uint8))
+        sums = self._add(layer, "MatMulInteger", source.codes, codes, source.zero, middle)
+        scales = scales.ravel() * np.float32(node.attributes.get_float("alpha", 1.0))
+        factors = self._add(layer, "Mul", source.step, self._constant(layer, "scale", scales))
+        op_type, terms = "Mul", [self._add(layer, "Cast", sums, to=int(ir.DataType.FLOAT)), factors]
+        if bias is not None:
+            if (beta := node.attributes.get_float("beta", 1.0)) != 1:
+                bias = self._add(layer, "Mul", bias, self._constant(layer, "beta", np.array(beta, np.float32)))
+            op_type, terms = "Add", [self._add(layer, "Mul", *terms), bias]
+        last = self._follow(node.outputs[0], op_type, terms[1])
+        last.replace_input_with(0, terms[0])
+        drop_nodes(node.graph, [node])
+        last.name = node.name
+
+    def _codes(self, layer: Layer, unsigned: bool = False, transposed: bool = False) -> tuple[ir.Value, Tensor]:
+        """The weight in 8 bits, stored once for all the layers that share it, and scales that broadcast over it."""
+        key = layer.weight, layer.axis, unsigned, transposed
+        if key not in self._stored:
+            weight = np.asarray(splicing.fixed_array(layer.weight))
+            others = tuple(axis for axis in range(weight.ndim) if axis != layer.axis)
+            scales = np.abs(weight).max(others, keepdims=True) / np.float32(127)
+            scales[scales < np.finfo(np.float32).tiny] = 1
+            codes = np.rint(weight / scales)
+            codes = (codes + _MIDDLE).astype(np.uint8) if unsigned else codes.astype(np.int8)
+            assert layer.weight.graph is not None
+            name = self._draft.names.fresh(f"{layer.weight.name}_quantized")
+            stored = splicing.add_weight(layer.weight.graph, name, codes.T.copy() if transposed else codes)
+            self._stored[key] = stored, scales
+        return self._stored[key]
+
+    def _round(self, layer: Layer, value: ir.Value | None) -> _Rounded:
+        """The value on 256 levels that span its range and hold zero exactly."""
+        assert value is not None
+        if value not in self._rounded:
+            low, high = self._ranges[value.name or ""]
+            low, high = min(low, 0), max(high, 0)
+            size = float(np.float32((high - low) / 255)) or 1.0
+            step = self._constant(layer, "step", np.array(size, np.float32))
+            zero = self._constant(layer, "offset", np.array(min(round(-low / size), 255), np.uint8))
+            self._rounded[value] = _Rounded(self._add(layer, "QuantizeLinear", value, step, zero), step, zero)
+        return self._rounded[value]
+
+    def _round_bias(self, layer: Layer, scales: Tensor) -> None:
+        """onnxruntime runs a layer in integers only if its bias is in the units of the sums."""
+        bias = splicing.operand(layer.node, 2)
+        if bias is None or (array := splicing.fixed_array(bias)) is None or array.shape != scales.shape:
+            return
+        with np.errstate(all="ignore"):
+            codes = np.rint(array / scales)
+        if (np.abs(codes) < 2**30).all():
+            stored = self._constant(layer, "bias", codes.astype(np.int32)), self._constant(layer, "bias_scale", scales)
+            layer.node.replace_input_with(2, self._add(layer, "DequantizeLinear", *stored, axis=0))
+            splicing.drop_if_unused(bias)
+
+    def _constant(self, layer: Layer, role: str, array: Tensor) -> ir.Value:
+        assert layer.node.graph is not None
+        return splicing.add_weight(layer.node.graph, self._draft.names.fresh(f"{layer.node.name}_{role}"), array)
+
+    def _add(self, layer: Layer, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        name = self._draft.names.fresh(f"{layer.node.name}_{op_type}")
+        return splicing.insert_before(layer.node, splicing.new_node(name, op_type, inputs, **attributes))
+
+    def _follow(self, value: ir.Value, op_type: str, *others: ir.Value, **attributes: Any) -> ir.Node:
+        fresh = self._draft.names.fresh
+        node = splicing.new_node(fresh(f"{value.name}_{op_type}"), op_type, [None, *others], **attributes)
+        splicing.pass_through(value, node, fresh)
+        return node

@@ -1,0 +1,166 @@
+"""A model's answers before an approximation, and how far from them the result lies."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from service.comparison import Difference
+from service.edits import refused
+from service.errors import Invalid, quote
+from service.graph import traits, walk
+from service.graph.edit.draft import Draft
+from service.graph.edit.layout import lay_out
+from service.graph.edit.ranges import Ranges, report_ranges
+from service.graph.rows.observed import Doubt
+from service.lab.merging import prove_mergeable, require_batch_axis
+from service.lab.probes import NoProbes, Prober, probe_threads
+from service.lab.trial import Cases, Trial, differences
+from service.runtime.onnxruntime_sessions import open_as_served
+from service.runtime.session import SessionError
+from service.tensors import Tensor, Value
+from service.verdict import Verdict
+
+_MOST_OUTPUTS_LISTED = 8
+
+
+class Baseline:
+    def __init__(self, draft: Draft, samples: Mapping[str, Tensor] | None, scratch: Path) -> None:
+        self._draft = draft
+        self._scratch = scratch
+        self._cases: Cases | None = None
+        self._row_inputs: Sequence[str] = ()
+        # Why no error can be measured.
+        self._obstacle: str | None = None
+        try:
+            trial = Trial.of(draft, scratch)
+            self._cases = trial.cases(samples)
+            self._row_inputs = trial.signature.row_inputs or [
+                spec.name for spec in trial.signature.required if spec.shape
+            ]
+            if trial.draws_random_numbers:
+                self._obstacle = "the model draws random numbers"
+        except (NoProbes, SessionError) as error:
+            self._obstacle = f"the model could not be run ({error})"
+
+    @property
+    def has_samples(self) -> bool:
+        return self._cases is not None and self._cases.source == "samples"
+
+    @property
+    def sample_rows(self) -> int:
+        if self._cases is None or not self.has_samples:
+            return 0
+        return sum(len(feeds[name]) for feeds in self._cases.feeds for name in self._row_inputs[:1])
+
+    def ranges(self, names: Sequence[str]) -> Ranges:
+        """Over all cases, for each of these values that stays finite."""
+        if self._cases is None or not names:
+            return {}
+        reporting = self._draft.copy()
+        reports = report_ranges(reporting, names)
+        try:
+            answers = Trial.of(reporting, self._scratch).answers(self._cases.feeds)
+        except SessionError as error:
+            raise refused(f"the model's values could not be measured ({error}); leave this edit out") from None
+        ends = {name: _floats([answer[end] for answer in answers for end in reports[name]]) for name in names}
+        return {name: (float(seen.min()), float(seen.max())) for name, seen in ends.items() if np.isfinite(seen).all()}
+
+    def judge(
+        self, result: Draft, step: str, tolerance: float | None, remedy: str, ruinous: float | None = None
+    ) -> str:
+        """A sentence that states the error. Raises past `tolerance`, or past the relative error `ruinous`."""
+        if self._cases is None or self._obstacle is not None:
+            if tolerance is not None:
+                raise refused(f"`tolerance` cannot be checked, since {self._obstacle}; give samples, or leave it out")
+            return f"{step}: the error was not measured, since {self._obstacle}"
+        try:
+            answers = Trial.of(result, self._scratch).answers(self._cases.feeds)
+        except SessionError as error:
+            raise refused(f"onnxruntime cannot run the result of {step} ({error}); {remedy}") from None
+        inputs = "the samples" if self.has_samples else "made-up inputs"
+        found = differences(self._cases.answers, answers)
+        for name, difference in found.items():
+            before, after = (_floats([answer[name] for answer in side]) for side in (self._cases.answers, answers))
+            change = f"on {inputs}, {step} {_change(name, difference)}"
+            if _has_new_non_finite(before, after):
+                raise _exceeded(f"on {inputs}, {step} puts NaN or infinity into the output {quote(name)}; {remedy}")
+            if tolerance is not None and _error(difference) > tolerance:
+                raise _exceeded(f"{change}, which is past the tolerance of {tolerance:g}; raise it, or {remedy}")
+            if ruinous is not None and (share := _relative_error(difference, before, after)) > ruinous:
+                raise _exceeded(f"{change}, a relative error of {share:.0%}; {remedy}")
+        worst = sorted(found, key=lambda name: -_error(found[name]))[:_MOST_OUTPUTS_LISTED]
+        caveat = "" if self.has_samples else "; the version has no samples that it answers, and real inputs may differ"
+        return f"on {inputs}, {step} {' and '.join(_change(name, found[name]) for name in worst)}{caveat}"
+
+
+def would_merge(draft: Draft, samples: Mapping[str, Tensor] | None, scratch: Path) -> bool:
+    """What admission will find, by its own proof."""
+    model = draft.export()
+    folder = next((file.parent for file in lay_out(model, draft.weights_folder, scratch).values()), scratch)
+    trial, flat = Trial(model, folder), walk.inlined(model)
+    verdict = Verdict(
+        signature=trial.signature,
+        mergeable=False,
+        reason="",
+        draws_random_numbers=trial.draws_random_numbers,
+        computes_in_float16=traits.computes_in_float16(flat),
+        steady_cost=False,
+        index_limits={},
+        unguarded_gathers=[],
+        warnings=[],
+    )
+    feeds = trial.fit(samples or {})
+    del trial
+    try:
+        require_batch_axis(verdict)
+        prober = Prober(open_as_served(model.SerializeToString(), folder, probe_threads()), verdict.signature, feeds)
+        prober.find_example()
+        prove_mergeable(flat, verdict, prober, folder, probe_threads())
+    except (Doubt, NoProbes, SessionError):
+        return False
+    return True
+
+
+def _exceeded(message: str) -> Invalid:
+    return Invalid("tolerance_exceeded", message)
+
+
+def _error(difference: Difference) -> float:
+    """What a tolerance limits: the largest difference of floats, and of other elements the share that differs."""
+    if difference.reason is not None:
+        return math.inf
+    if difference.is_float:
+        return difference.max_abs_diff or 0
+    return difference.mismatches / max(difference.elements, 1)
+
+
+def _change(name: str, difference: Difference) -> str:
+    if difference.reason is not None:
+        return f"changes the form of the output {quote(name)} ({difference.reason})"
+    if difference.is_float:
+        return f"moves the output {quote(name)} by up to {_error(difference):.3g}"
+    count = f"{difference.mismatches} of {difference.elements} elements"
+    return f"changes {count} of the output {quote(name)} (a share of {_error(difference):.3g})"
+
+
+def _has_new_non_finite(before: Tensor, after: Tensor) -> bool:
+    if before.shape != after.shape:
+        return bool(np.isfinite(before).all() and not np.isfinite(after).all())
+    return bool((np.isfinite(before) & ~np.isfinite(after)).any())
+
+
+def _relative_error(difference: Difference, before: Tensor, after: Tensor) -> float:
+    if difference.reason is not None or not difference.is_float:
+        return _error(difference)
+    finite = np.isfinite(before)
+    return float(np.linalg.norm(after[finite] - before[finite])) / (float(np.linalg.norm(before[finite])) or 1)
+
+
+def _floats(value: Value) -> Tensor:
+    """All the floats in a tensor, a sequence or a map, in one row."""
+    if isinstance(value, list):
+        return np.concatenate([np.zeros(0), *map(_floats, value)])
+    array = np.asarray(list(value.values()) if isinstance(value, dict) else value)
+    return array.ravel().astype(np.float64) if array.dtype.kind == "f" else np.zeros(0)
