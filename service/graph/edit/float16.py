@@ -20,8 +20,8 @@ def to_float16(draft: Draft, too_large: Collection[str] = ()) -> int:
     if not plan.operands:
         return 0
     casts = _Casts(draft)
-    for value in plan.results:
-        value.type = ir.TensorType(_HALF)
+    for result in plan.results:
+        result.type = ir.TensorType(_HALF)
     for value in dict.fromkeys(node.inputs[index] for node, indices in plan.operands.items() for index in indices):
         assert value is not None
         if not value.is_graph_output() and all(use.idx in plan.operands.get(use.node, ()) for use in value.uses()):

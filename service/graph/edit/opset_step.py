@@ -1,6 +1,6 @@
 """One node on its way from one opset to the next, and what can be told from the two schemas alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -27,7 +27,7 @@ def schema_of(op_type: str, opset: int) -> OpSchema | None:
         return None
 
 
-def formal(parameters: list[OpSchema.FormalParameter], index: int) -> OpSchema.FormalParameter:
+def formal(parameters: Sequence[OpSchema.FormalParameter], index: int) -> OpSchema.FormalParameter:
     """The last parameter may stand for any number."""
     return parameters[min(index, len(parameters) - 1)]
 

@@ -111,7 +111,7 @@ class Flat:
 
     def _copy_body(self, node: onnx.NodeProto, name: str) -> list[str]:
         body: onnx.GraphProto = attribute(node, name)
-        own = [value.name for value in (*body.input, *body.initializer)]
+        own = [value.name for value in body.input] + [tensor.name for tensor in body.initializer]
         own += [output for inner in body.node for output in inner.output if output]
         prefix = _prefix(node, name)
         renamed = {value: prefix + value for value in own}
