@@ -86,8 +86,8 @@ def first_generation(trees, labels=None, dtype=np.float32, as_tensors=False, ml_
     def add(tree, node):
         if (key := (tree, id(node))) in nodes:
             return nodes[key][1]
-        # Ids that are neither positions nor in order.
-        number = 7 * len(nodes) % 100_003
+        # In later trees, ids are not positions and the root's is not 0.
+        number = len(nodes)
         nodes[key] = (tree, number, "LEAF", 0, 0.0, 0, 0, 0)
         if isinstance(node, dict):
             votes.extend((tree, number, int(target), float(weight)) for target, weight in node.items())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from service.graph.edit.trees.ensemble import Ensemble
+from service.graph.edit.trees.ensemble import Ensemble, Unconvertible
 from service.graph.edit.trees.transforms import transformed
 from service.graph.edit.trees.votes import Tally
 from service.graph.edit.trees.writer import Operand, Writer
@@ -34,6 +34,8 @@ class Answers:
         if labels is None:
             return [self._scores(self._if_voted(self.tally.is_voted, totals), transform)]
         if len(labels) == 1:
+            if labels.dtype != object:
+                self.warn("with one class, onnxruntime labels a positive score 1 and others 0, and so does the result")
             return [self._by_sign(totals, 0, _positions_for_numbers(labels)), self._scores(totals, transform)]
         return [self.write("Gather", labels, self._first_best(totals)), self._scores(totals, transform)]
 
@@ -53,6 +55,11 @@ class Answers:
         are_probabilities = is_one_sided and not (votes.weight < 0).any()
         second_is_voted = self._is_voted(1)
         if isinstance(second_is_voted, ir.Value):
+            if not is_one_sided and len(self.ensemble.base_values) == 1:
+                raise Unconvertible(
+                    "with one base value, onnxruntime leaves a score unwritten in rows where the second class "
+                    "gets no vote; give every leaf a weight for both classes"
+                )
             cases = zip(self._with_second(), self._without_second(are_probabilities), strict=True)
             evidence, scores = (self.write("Where", second_is_voted, *case) for case in cases)
         else:

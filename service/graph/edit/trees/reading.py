@@ -26,7 +26,7 @@ def read_ensemble(node: ir.Node, input_type: ir.DataType | None) -> Ensemble:
         raise Unconvertible(f"onnxruntime runs no trees on {input_type}; export the model for float32")
     held = {each.value.dtype for each in node.attributes.values() if each.type == ir.AttributeType.TENSOR}
     is_double = input_type == ir.DataType.DOUBLE or (input_type is None and ir.DataType.DOUBLE in held)
-    dtype = np.dtype(np.float64 if is_double else np.float32)
+    dtype: np.dtype[np.floating] = np.dtype(np.float64) if is_double else np.dtype(np.float32)
     labels = _labels(node) if node.op_type == "TreeEnsembleClassifier" else None
     target_count = get(node, "n_targets", 0) if labels is None else len(labels)
     if target_count < 1:
@@ -162,4 +162,4 @@ class _Directory:
 
     @staticmethod
     def _key(tree_ids: Tensor, node_ids: Tensor) -> Tensor:
-        return (tree_ids << 32) + node_ids
+        return np.asarray((tree_ids << 32) + node_ids)

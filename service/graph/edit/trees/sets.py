@@ -6,20 +6,24 @@ Each such feature is turned into a code, once for each row. A branch looks the c
 import numpy as np
 import onnx_ir as ir
 
-from service.graph.edit.trees.ensemble import Mode, Trees
+from service.graph.edit.trees.ensemble import Mode, Trees, Unconvertible
 from service.graph.edit.trees.writer import NodeTest, Writer
 from service.tensors import Tensor
 
 # The code of a value that no set holds is 0.
 _NAN_CODE = 1
 _FIRST_CODE = 2
+# Past this size or value, onnxruntime keeps a set as 32-bit integers.
+_LARGEST_SMALL_SET = 30
 
 
 class Sets:
     def __init__(self, trees: Trees) -> None:
         self._trees = trees
         self._branches = np.flatnonzero(trees.branches.mode == Mode.MEMBER)
-        self._features, self._slots = np.unique(trees.branches.feature[self._branches], return_inverse=True)
+        truncates = np.array([_drops_fractions(members) for members in trees.branches.sets])
+        keys, self._slots = np.unique(2 * trees.branches.feature[self._branches] + truncates, return_inverse=True)
+        self._features, self._truncates = keys // 2, keys % 2 == 1
         by_slot: list[list[Tensor]] = [[] for _ in self._features]
         for slot, members in zip(self._slots, trees.branches.sets, strict=True):
             by_slot[slot].append(members)
@@ -54,7 +58,20 @@ class Sets:
         for row, categories in zip(by_code, self._categories, strict=True):
             row[_FIRST_CODE : _FIRST_CODE + len(categories)] = categories
         values = write.columns(features, self._features[:, None])
+        if self._truncates.any():
+            whole = write("Where", write("Less", values, dtype.type(0)), write("Ceil", values), write("Floor", values))
+            values = write("Where", self._truncates[:, None], whole, values)
         otherwise = write("Where", write("IsNaN", values), np.float32(_NAN_CODE), np.float32(0))
         every_code = np.arange(self._most_codes, dtype=np.float32)
         candidates = write("Where", write("Equal", values, by_code), every_code, otherwise)
         return write.cast(write.reduce("ReduceMax", candidates, 2, keepdims=False), np.int32)
+
+
+def _drops_fractions(members: Tensor) -> bool:
+    """Whether onnxruntime casts the feature to an integer before it looks in this set."""
+    is_small = len(members) <= _LARGEST_SMALL_SET and ((members >= 0) & (members <= _LARGEST_SMALL_SET)).all()
+    if not is_small and ((members != np.trunc(members)) | (np.abs(members) >= 2**31)).any():
+        raise Unconvertible(
+            "a set holds a value that onnxruntime cannot look up as a 32-bit integer; number the categories from 0"
+        )
+    return not is_small
