@@ -12,6 +12,8 @@ from service.tensors import Tensor
 _NEUTRAL = {"Add": (0, (1, 0)), "Sub": (0, (1,)), "Mul": (1, (1, 0)), "Div": (1, (1,))}
 # onnxruntime has no Gemm for integers.
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16)
+# Each layer that shares a weight needs a copy of its own to take in a BatchNormalization.
+_MOST_BYTES_COPIED = 2**20
 
 
 def mark_no_ops(graph: ir.Graph) -> None:
@@ -95,12 +97,12 @@ def _merge_normalization(draft: Draft, norm: ir.Node) -> None:
     if layer is None or len(norm.outputs) > 1 or norm.attributes.get_int("training_mode"):
         return
     weight, bias = layer.inputs[1], operand(layer, 2)
-    # A shared weight would have to be stored twice.
-    if weight is None or len(weight.uses()) > 1 or norm.attributes.get_int("spatial") == 0:
+    tensor = fixed_tensor(weight)
+    if weight is None or tensor is None or weight.dtype is None or weight.dtype not in _FLOATS:
         return
-    if any(value is not None and fixed_tensor(value) is None for value in (*norm.inputs[1:], weight, bias)):
+    if norm.attributes.get_int("spatial") == 0 or (len(weight.uses()) - 1) * tensor.nbytes > _MOST_BYTES_COPIED:
         return
-    if weight.dtype not in _FLOATS or weight.dtype is None:
+    if any(value is not None and fixed_tensor(value) is None for value in (*norm.inputs[1:], bias)):
         return
     scale, shift, mean, variance = (_precise(value) for value in norm.inputs[1:])
     factor = scale / np.sqrt(variance + norm.attributes.get_float("epsilon", 1e-5))

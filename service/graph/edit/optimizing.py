@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterator
 
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common as rules
 
@@ -17,8 +16,8 @@ from service.edits import refused
 from service.errors import listing
 from service.graph.edit import fusions
 from service.graph.edit.draft import Draft
-from service.graph.edit.splicing import is_standard
-from service.graph.edit.structure import drop_unneeded, graphs, nodes, own_values
+from service.graph.edit.splicing import fixed_tensor, is_standard
+from service.graph.edit.structure import drop_nodes, drop_unneeded, graphs, nodes, own_values
 
 _RULES = (
     rules.no_op_transpose_rule,
@@ -62,10 +61,9 @@ def optimize(draft: Draft) -> None:
 
 
 def _fold(model: ir.Model) -> None:
-    lift_constants = passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)
     fusions.mark_no_ops(model.graph)
     try:
-        lift_constants(model)
+        _lift_constants(model.graph)
         rewriter.RewritePass(_RULES)(model)
         optimizer.fold_constants_ir(
             model,
@@ -73,7 +71,7 @@ def _fold(model: ir.Model) -> None:
             output_size_limit=_MOST_BYTES_ADDED,
             should_fold=_should_fold,
         )
-        lift_constants(model)
+        _lift_constants(model.graph)
     except (RuntimeError, ValueError) as error:
         raise refused(f"the optimizer failed ({error}); leave this edit out") from None
     for graph in graphs(model.graph):
@@ -82,10 +80,25 @@ def _fold(model: ir.Model) -> None:
                 holder.metadata_props.pop(key, None)
 
 
+def _lift_constants(graph: ir.Graph) -> None:
+    """Each becomes an initializer. onnx-ir's own pass leaves those that are outputs."""
+    for each in graphs(graph):
+        constants = [node for node in each if is_standard(node, "Constant")]
+        for (old,) in (node.outputs for node in constants):
+            tensor = fixed_tensor(old)
+            assert tensor is not None
+            weight = ir.Value(name=old.name, type=ir.TensorType(tensor.dtype), const_value=tensor)
+            weight.shape, weight.doc_string = ir.Shape(tensor.shape.numpy()), old.doc_string
+            weight.metadata_props.update(old.metadata_props)
+            each.register_initializer(weight)
+            old.replace_all_uses_with(weight, replace_graph_outputs=True)
+        drop_nodes(each, constants)
+
+
 def _should_fold(node: ir.Node) -> bool:
     """Of a node whose inputs are all constant."""
     result = node.outputs[0]
-    if not is_standard(node, *_FOLDED) or result.is_graph_output():
+    if not is_standard(node, *_FOLDED):
         return False
     if result.dtype in (None, ir.DataType.STRING) or result.shape is None or not result.shape.is_static():
         return False

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from service.tensors import Tensor
@@ -31,6 +32,11 @@ def fixed_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
         return value.const_value
     if not is_standard(node, "Constant") or any(held.is_ref() for held in node.attributes.values()):
         return None
+    if held := node.attributes.get("value_strings", node.attributes.get("value_string")):
+        # onnx-ir would encode them as ASCII.
+        words = np.array(held.value, object)
+        encoded = [word.encode() if isinstance(word, str) else word for word in words.flat]
+        return ir.StringTensor(encoded, shape=ir.Shape(words.shape), name=value.name)
     return ir.convenience.get_const_tensor(value)
 
 
