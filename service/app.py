@@ -15,6 +15,7 @@ import uvloop
 
 from service import __version__, logs
 from service.api.access import Access
+from service.api.editing import edit_routes
 from service.api.front import Front
 from service.api.models import model_routes
 from service.api.operations import operation_routes
@@ -22,6 +23,7 @@ from service.api.predict import PredictRoute
 from service.api.shortcut import ShortcutConnection
 from service.catalog.catalog import Catalog
 from service.catalog.deployer import Deployer
+from service.catalog.editor import Editor
 from service.catalog.follower import Follower
 from service.catalog.publisher import Publisher
 from service.catalog.seeds import Seeder
@@ -88,6 +90,7 @@ class _Server:
         predict = PredictRoute(predictor, access, metrics.unattributed, mebibytes(config.max_body_mb))
         routers = (
             model_routes(catalog, publisher, access, mebibytes(config.max_upload_mb)),
+            edit_routes(Editor(store, lab, catalog, publisher), access, mebibytes(config.max_body_mb)),
             operation_routes(runtime, metrics, access, self._why_not_ready),
         )
         self._http = _http_server(Front(predict, routers, self._opened), ShortcutConnection.to(predict, self._opened))

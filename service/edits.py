@@ -22,6 +22,7 @@ from service.settings import Number, Word
 MAX_EDITS = 10_000
 # A version's record is rewritten with every change to its model, so it holds no weights.
 _LONGEST_REMEMBERED_FIELD = 2**14
+_DEEPEST = 40
 
 
 def _digits_as_text(value: object) -> object:
@@ -236,11 +237,25 @@ Edit: TypeAlias = (
     | Quantize
     | TensorizeTrees
 )
+# Those that rewrite a whole graph, which must be valid when they begin.
+WholeGraph: TypeAlias = InferShapes | DynamicBatch | Optimize | ConvertOpset | ToFloat16 | Quantize | TensorizeTrees
 _BY_OP: dict[str, type[Edit]] = {get_args(kind.model_fields["op"].annotation)[0]: kind for kind in get_args(Edit)}
 _FORMS = {
     "fragment": 'use ONNX text, {"base64": "..."} or {"ref": "other:2"}',
     "shapes": 'write {"x": ["N", 4]} or [["N", 4]]; a dimension is a whole number without quotes, a name, or null',
 }
+
+
+class BrokenGraph(Invalid):
+    """A fault that is found some time after the edit that caused it. `names` are its nodes and values."""
+
+    names: tuple[str | None, ...] = ()
+
+
+def broken(reason: str, *names: str | None) -> BrokenGraph:
+    error = BrokenGraph("invalid_edit", reason)
+    error.names = names
+    return error
 
 
 def refused(reason: str) -> Invalid:
@@ -255,11 +270,11 @@ def blamed_on(index: int, op: str | None = None) -> Iterator[None]:
         raise type(error)(error.code, f"edit {index}{f' ({op})' if op else ''}: {error.message}") from None
 
 
-def parse_edits(documents: list[Any]) -> list[Edit]:
-    if len(documents) > MAX_EDITS:
+def parse_edits(given: list[Any]) -> list[Edit]:
+    if len(given) > MAX_EDITS:
         raise TooLarge("too_many_edits", f"the list has over {MAX_EDITS} edits; send it in parts, or use a fragment")
     edits = []
-    for index, document in enumerate(documents):
+    for index, document in enumerate(given):
         with blamed_on(index):
             op = _op(document)
         with blamed_on(index, op):
@@ -267,10 +282,13 @@ def parse_edits(documents: list[Any]) -> list[Edit]:
     return edits
 
 
+def documents(edits: list[Edit]) -> list[dict[str, Any]]:
+    return [edit.model_dump(exclude_unset=True) for edit in edits]
+
+
 def history(edits: list[Edit]) -> list[dict[str, Any]]:
     """The edits as a version remembers them: strict JSON, with a digest in place of each large field."""
-    given = (edit.model_dump(exclude_unset=True) for edit in edits)
-    return [{key: _remembered(value) for key, value in fields.items()} for fields in given]
+    return [{key: _remembered(value) for key, value in fields.items()} for fields in documents(edits)]
 
 
 def _remembered(value: Any) -> Any:
@@ -294,6 +312,8 @@ def _parse(kind: type[Edit], document: dict[str, Any]) -> Edit:
     for key in document:
         if key not in kind.model_fields:
             raise refused(f"it has no field {quote(key)}; {suggest(key, fields) if fields else 'give `op` alone'}")
+    if _depth(document) > _DEEPEST:
+        raise refused(f"it is nested over {_DEEPEST} levels deep; give a tensor as its `shape` and flat `data`")
     try:
         json.dumps(document, ensure_ascii=False).encode()
         return kind.model_validate(document)
@@ -306,3 +326,10 @@ def _parse(kind: type[Edit], document: dict[str, Any]) -> Edit:
         raise refused(f"`{field}` is missing; its fields are {listing(fields)}")
     remedy = _FORMS.get(field) or f"{quote(first['input'])} must change ({first['msg'].removeprefix('Value error, ')})"
     raise refused(f"`{field}` is not valid; {remedy}")
+
+
+def _depth(document: Any) -> int:
+    depth, level = 0, [document]
+    while level := [item for item in level if isinstance(item, list | dict)]:
+        depth, level = depth + 1, [item for held in level for item in (held.values() if type(held) is dict else held)]
+    return depth

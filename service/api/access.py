@@ -41,6 +41,13 @@ class Access:
                 "set ORTSERVE_ADMIN_KEY on the server, and send it as `Authorization: Bearer KEY`",
             )
 
+    def is_admin(self, headers: RequestHeaders) -> bool:
+        try:
+            self.require_admin(headers)
+        except (Forbidden, Unauthenticated):
+            return False
+        return True
+
     def require_change(self, headers: RequestHeaders) -> None:
         self.require_admin(headers)
         if self._read_only:

@@ -64,8 +64,12 @@ def model_routes(catalog: Catalog, publisher: Publisher, access: Access, max_upl
         return _tagged(description, response)
 
     @router.get("/{ref}", dependencies=reading)
-    async def describe(ref: _Ref, response: Response) -> Description:
-        return _tagged(await catalog.describe(ref), response)
+    async def describe(ref: _Ref, request: Request, response: Response) -> Description:
+        description = await catalog.describe(ref)
+        # An edit may spell out weights.
+        if not access.is_admin(dict(request.scope["headers"])):
+            description.edits = [{"op": edit["op"]} for edit in description.edits]
+        return _tagged(description, response)
 
     @router.get(
         "/{ref}/file",

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from service.catalog.descriptions import ModelSummary
+from service.edits import Edit
 from service.settings import Number, Settings
 from service.wire.npy import NPY, NPZ
 
@@ -41,6 +42,45 @@ class AliasBody(BaseModel):
     @property
     def as_weights(self) -> dict[int, float]:
         return {self.version: 1.0} if self.version is not None else self.weights or {}
+
+
+class EditBody(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    edits: list[Edit]
+    dry_run: bool = Field(False, description="Check and compare, but store nothing.")
+    activate: bool = Field(False, description="Whether the version becomes `live`.")
+    save_as: str | None = Field(None, description="Another model's name, for the result.")
+
+
+class GraphNode(BaseModel):
+    name: str
+    op_type: str
+    domain: str
+    inputs: list[str] = Field(description="An optional input that is left out is empty.")
+    outputs: list[str]
+    attributes: dict[str, Any] = Field(description="A body has `inputs`, `outputs`, `nodes` and `values` of its own.")
+
+
+class GraphValue(BaseModel):
+    name: str
+    dtype: str | None
+    shape: list[int | str | None] | None
+    producer: str | None
+    consumers: list[str]
+    initializer: bool
+    data: list[Any] | None = Field(None, description="The elements of a weight that has up to 16.")
+
+
+class Graph(BaseModel):
+    inputs: list[str]
+    outputs: list[str]
+    nodes: list[GraphNode]
+    values: list[GraphValue]
+    op_counts: dict[str, int] = Field(description="Bodies included.")
+    opsets: dict[str, int]
+    functions: list[str]
+    metadata: dict[str, str]
 
 
 class GpuStatus(BaseModel):
@@ -82,6 +122,23 @@ def _json_body(schema: dict[str, Any], **examples: dict[str, Any]) -> dict[str, 
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema, "examples": named}}}}
 
 
+def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
+    """A schema's own `$defs` cannot be referred to from inside an OpenAPI document."""
+    if isinstance(schema, list):
+        return [_inlined(item, definitions) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if "$ref" in schema:
+        return _inlined(definitions[schema["$ref"].rpartition("/")[2]], definitions)
+    return {key: _inlined(value, definitions) for key, value in schema.items() if key != "$defs"}
+
+
+_EDIT_SCHEMA = EditBody.model_json_schema()
+EDIT = _json_body(
+    _inlined(_EDIT_SCHEMA, _EDIT_SCHEMA["$defs"]),
+    rename={"edits": [{"op": "rename", "names": {"X": "features"}}], "dry_run": True},
+    softmax={"edits": [{"op": "apply_fragment", "fragment": "scores = Softmax (logits)"}], "activate": True},
+)
 ALIAS = _json_body(AliasBody.model_json_schema(), rollback={"version": 3}, canary={"weights": {"3": 0.9, "4": 0.1}})
 PATCH = _json_body(
     Settings.model_json_schema(), limits={"max_batch_rows": 128, "timeout_ms": 2000}, cpu={"device": "cpu"}

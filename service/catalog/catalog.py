@@ -19,7 +19,7 @@ from service.catalog.descriptions import (
 )
 from service.catalog.verdicts import Verdicts
 from service.errors import Conflict, Invalid, ServiceError, quote
-from service.names import LIVE, Ref, check_alias, parse_ref
+from service.names import LIVE, check_alias, parse_ref
 from service.runtime.session import Hardware
 from service.serving.placement import expected_devices, require_gpus_exist
 from service.serving.planning import Planner
@@ -27,6 +27,7 @@ from service.serving.registry import Registry, heaviest, select
 from service.settings import VERSION_SETTINGS, Overrides, parse_overrides
 from service.store.folder import FolderStore
 from service.store.records import ModelRecord
+from service.verdict import Verdict
 
 
 class Files(NamedTuple):
@@ -52,10 +53,10 @@ class Catalog:
         return [ModelSummary(**summary_fields(each.name, each.versions, each.aliases)) for each in deployments]
 
     async def describe(self, ref: str) -> Description:
-        return await self.description(*await self._resolve(parse_ref(ref)))
+        return await self.description(*await self.resolve(ref))
 
     async def files(self, ref: str) -> Files:
-        record, number = await self._resolve(parse_ref(ref))
+        record, number = await self.resolve(ref)
         content = record.versions[number].content
         weights = {location: self._store.blob(digest) for location, digest in content.weights.items()}
         return Files(record.name, number, self._store.blob(content.model), weights)
@@ -135,11 +136,14 @@ class Catalog:
         logs.info("deleted", model=name, version=None if everything else selector)
         return _change_reply(after)
 
-    async def description(self, record: ModelRecord, number: int, warnings: list[str] | None = None) -> Description:
+    async def description(
+        self, record: ModelRecord, number: int, warnings: list[str] | None = None, unstored: Verdict | None = None
+    ) -> Description:
+        """`unstored` is the verdict of a version that exists only in this record."""
         version, settings = record.versions[number], self._deployer.settings(record, number)
-        deployment = self._registry.find(record.name)
+        deployment = None if unstored else self._registry.find(record.name)
         batcher = deployment.loaded.get(number) if deployment else None
-        verdict = batcher.verdict if batcher else await self._verdicts.get(version.content)
+        verdict = batcher.verdict if batcher else unstored or await self._verdicts.get(version.content)
         warnings = [*version.warnings, *verdict.warnings, *(warnings or [])]
         placement: dict[str, int] = {}
         if batcher is not None:
@@ -185,9 +189,10 @@ class Catalog:
                 warnings += breaking_changes(old.signature, new.signature, number)
         return warnings
 
-    async def _resolve(self, ref: Ref) -> tuple[ModelRecord, int]:
-        record = self._existing(await self._deployer.refresh(ref.name))
-        return record, heaviest(select(ref.name, record.versions, record.aliases, ref.selector))
+    async def resolve(self, ref: str) -> tuple[ModelRecord, int]:
+        name, selector = parse_ref(ref)
+        record = self._existing(await self._deployer.refresh(name))
+        return record, heaviest(select(name, record.versions, record.aliases, selector))
 
     async def _change(
         self, name: str, transform: Callable[[ModelRecord], ModelRecord]

@@ -6,6 +6,7 @@ from typing import Any, NotRequired
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
+from service.comparison import Comparison, Diff
 from service.errors import quote
 from service.tensors import Shape, Signature, Spec
 
@@ -46,7 +47,7 @@ class Description(ModelSummary):
     sha256: str = Field(description="Of the uploaded model file.")
     created: str = Field(examples=["2026-01-31T12:00:00.000Z"])
     parent: str | None = Field(examples=["iris:2"])
-    edits: list[dict[str, Any]] = Field(examples=[[]])
+    edits: list[dict[str, Any]] = Field(description="Without the admin key, only each `op`.", examples=[[]])
     inputs: list[Port] = Field(examples=[[{"name": "X", "dtype": "float32", "shape": ["N", 4], "optional": False}]])
     outputs: list[Port] = Field(examples=[[{"name": "label", "dtype": "int64", "shape": ["N"]}]])
     loaded: bool = Field(description="If false, `devices` is where it would be tried, and `placement` is empty.")
@@ -57,6 +58,14 @@ class Description(ModelSummary):
     settings: dict[str, Any] = Field(examples=[{"device": "auto", "max_batch_rows": 64}])
     warnings: list[str] = Field(examples=[[]])
     etag: str = Field(exclude=True)
+
+
+class EditedVersion(Description):
+    """The result of an edit."""
+
+    version: int | None = Field(description="Null after a dry run.", examples=[3])  # type: ignore[assignment]
+    diff: Diff
+    comparison: Comparison
 
 
 class Change(ModelSummary):

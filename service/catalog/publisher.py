@@ -27,6 +27,15 @@ from service.verdict import Verdict
 
 
 @dataclass(frozen=True)
+class Lineage:
+    """Where an edited version came from."""
+
+    parent: str
+    edits: list[dict[str, Any]]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
 class Intent:
     """All that is known of an upload before its files arrive."""
 
@@ -35,6 +44,7 @@ class Intent:
     version_settings: Overrides = field(default_factory=dict)
     activate: bool = True
     is_seed: bool = False
+    lineage: Lineage | None = None
 
 
 @dataclass(frozen=True)
@@ -75,13 +85,22 @@ class Publisher:
 
     async def publish(self, intent: Intent, upload: Upload) -> tuple[Description, bool]:
         """The version, once it answers requests, and whether it is a new one."""
-        before, after = await self._publish_known(intent, upload) or await self._publish_new(intent, upload)
+        known = None if intent.lineage else await self._publish_known(intent, upload)
+        before, after = known or await self._publish_new(intent, upload)
         self._deployer.retry_failed(intent.name)
         number, is_new = max(after.versions), after.last_version > before.last_version
         logs.info("version published" if is_new else "version unchanged", model=intent.name, version=number)
         moved = after.aliases[LIVE] != before.aliases.get(LIVE)
         notes = await self._catalog.alias_warnings(before, after, LIVE) if moved else []
         return await self._catalog.description(after, number, notes), is_new
+
+    async def rehearse(self, intent: Intent, upload: Upload) -> Description:
+        """The version that `publish` would make, among the versions and aliases that there are."""
+        content, verdict, warnings = await self._admit(upload)
+        record = await self._deployer.refresh(intent.name)
+        extended = changes.add_version(record, _version(intent, upload, content, warnings))
+        description = await self._catalog.description(extended, extended.last_version, unstored=verdict)
+        return description.model_copy(update={"versions": sorted(record.versions)})
 
     async def _publish_known(self, intent: Intent, upload: Upload) -> tuple[ModelRecord, ModelRecord] | None:
         """Spares the files of the newest version a second admission, unless they are needed to mend it."""
@@ -97,26 +116,24 @@ class Publisher:
             return await self._commit(intent, upload, newest.content, verdict, newest.warnings)
 
     async def _publish_new(self, intent: Intent, upload: Upload) -> tuple[ModelRecord, ModelRecord]:
+        admitted = await self._admit(upload)
+        with await asyncio.to_thread(self._store.hold):
+            return await self._commit(intent, upload, *admitted)
+
+    async def _admit(self, upload: Upload) -> tuple[Content, Verdict, list[str]]:
         await asyncio.to_thread(lfs.refuse_pointers, upload.weights)
         report = await self._lab.admit(upload.staging.folder, upload.model, upload.weights, upload.samples)
         assert report.verdict is not None
         assert report.runnable is not None
         samples = upload.samples.name if upload.samples else None
         content = Content(model=upload.model.name, weights=report.weights, samples=samples, runnable=report.runnable)
-        with await asyncio.to_thread(self._store.hold):
-            return await self._commit(intent, upload, content, report.verdict, report.warnings)
+        return content, report.verdict, report.warnings
 
     async def _commit(
         self, intent: Intent, upload: Upload, content: Content, verdict: Verdict, warnings: list[str]
     ) -> tuple[ModelRecord, ModelRecord]:
         """The record before and after. The caller holds the store."""
-        version = VersionRecord(
-            content=content,
-            upload=upload.digest,
-            created=changes.timestamp(),
-            settings=changes.merged({}, intent.version_settings),
-            warnings=warnings,
-        )
+        version = _version(intent, upload, content, warnings)
         try:
             await asyncio.to_thread(self._verdicts.keep, upload.staging, content, verdict)
             return await self._deployer.change(intent.name, lambda now: self._add(now, intent, version))
@@ -132,6 +149,7 @@ class Publisher:
         settings = self._deployer.settings
         is_repeat = (
             newest is not None
+            and intent.lineage is None
             and record.versions[newest].content == version.content
             and settings(record, newest) == settings(extended, extended.last_version)
         )
@@ -139,6 +157,19 @@ class Publisher:
         if intent.activate or LIVE not in record.aliases:
             record = changes.set_alias(record, LIVE, {max(record.versions): 1})
         return record.model_copy(update={"seed": version.content}) if intent.is_seed else record
+
+
+def _version(intent: Intent, upload: Upload, content: Content, warnings: list[str]) -> VersionRecord:
+    lineage = intent.lineage
+    return VersionRecord(
+        content=content,
+        upload=upload.digest,
+        created=changes.timestamp(),
+        parent=lineage.parent if lineage else None,
+        edits=lineage.edits if lineage else [],
+        settings=changes.merged({}, intent.version_settings),
+        warnings=[*lineage.warnings, *warnings] if lineage else warnings,
+    )
 
 
 def _require_allowed(intent: Intent, record: ModelRecord) -> None:

@@ -7,6 +7,7 @@ import typer
 
 from service import __version__
 from service.cli.doctor import doctor
+from service.cli.edit import edit
 from service.cli.manage import alias, list_models, remove, show
 from service.cli.predict import predict
 from service.cli.pull import pull
@@ -32,6 +33,7 @@ app.command()(pull)
 app.command()(alias)
 app.command("rm")(remove)
 app.command()(predict)
+app.command()(edit)
 app.command()(doctor)
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,6 +10,9 @@ from service.cli.options import DEFAULT_URL, MODEL_SUFFIXES, Key, Ref, Url, conn
 from service.cli.saving import put_in_place, scratch_near, unpack, write_chunks
 from service.cli.terminal import say
 from service.names import parse_ref
+
+if TYPE_CHECKING:
+    from service.cli.client import Client
 
 
 def pull(
@@ -29,11 +32,16 @@ def pull(
     key: Key = None,
 ) -> None:
     """Download a version and its weights, as uploaded."""
-    from service.cli.progress import transfer
-
     if output == "-" and sys.stdout.isatty():
         raise typer.BadParameter("a model is not for the terminal; redirect the output", param_hint="-o")
-    client = connect(url, key)
+    if (target := download(connect(url, key), ref, output, force)) is not None:
+        say(str(target))
+
+
+def download(client: "Client", ref: str, output: str | None, force: bool) -> Path | None:
+    """The path of the model's own file, unless it went to standard output."""
+    from service.cli.progress import transfer
+
     with client.stream("GET", "models", ref, "file") as reply:
         version, size = (reply.headers.get(name, "") for name in ("x-model-version", "x-files-bytes"))
         if not (version.isdecimal() and size.isdecimal()):
@@ -45,13 +53,13 @@ def pull(
             if output == "-":
                 sys.stdout.buffer.writelines(chunks)
                 sys.stdout.buffer.flush()
-                return
+                return None
             target = _target(output, f"{name}-{version}", is_zip)
             with scratch_near(target) as scratch:
                 file = write_chunks(scratch / "download", chunks)
                 is_unpacked = is_zip and target.suffix.lower() != ".zip"
                 put_in_place(unpack(file, target) if is_unpacked else {target: file}, overwrite=force)
-    say(str(target))
+    return target
 
 
 def _target(output: str | None, stem: str, has_weights: bool) -> Path:

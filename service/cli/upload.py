@@ -17,7 +17,7 @@ class UploadBody:
 
     def __init__(self, model: Path, samples: Path | None) -> None:
         parts = [("model", "model.onnx", model)]
-        parts += [("data", location, file) for location, file in _find_weights(model).items()]
+        parts += [("data", location, file) for location, file in find_weights(model).items()]
         if samples is not None:
             parts.append(("samples", "samples.npz", samples))
         boundary = secrets.token_hex(16)
@@ -45,7 +45,7 @@ def _part_head(boundary: str, field: str, file_name: str) -> bytes:
     return f"--{boundary}\r\nContent-Disposition: {disposition}\r\n\r\n".encode()
 
 
-def _find_weights(model: Path) -> dict[str, Path]:
+def find_weights(model: Path) -> dict[str, Path]:
     if not _may_have_external_weights(model):
         return {}
     from service.graph.files import read_model

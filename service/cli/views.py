@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 _Json: TypeAlias = Mapping[str, Any]
+_MOST_NAMES = 8
 
 
 def alias_target(target: _Json) -> str:
@@ -24,6 +25,7 @@ def version_rows(version: _Json) -> list[tuple[str, str]]:
         ("created", version["created"]),
         ("sha256", version["sha256"]),
         ("parent", version["parent"]),
+        ("edits", _names([edit["op"] for edit in version["edits"]])),
         ("versions", _versions(version)),
         ("aliases", _aliases(version)),
         *(("input", _port(port)) for port in version["inputs"]),
@@ -34,6 +36,36 @@ def version_rows(version: _Json) -> list[tuple[str, str]]:
         ("settings", " ".join(f"{key}={_setting(value)}" for key, value in version["settings"].items())),
     ]
     return [(label, text) for label, text in rows if text]
+
+
+def edit_rows(result: _Json) -> list[tuple[str, str]]:
+    comparison, batching = result["comparison"], result["batching"]
+    inputs = "the samples" if comparison["inputs"] == "samples" else "made-up inputs"
+    return [
+        *(
+            (part, f"{how} {_names(names)}")
+            for part, changes in result["diff"].items()
+            for how, names in changes.items()
+            if names
+        ),
+        *(("input", _port(port)) for port in result["inputs"]),
+        *(("output", _port(port)) for port in result["outputs"]),
+        ("batching", f"{'mergeable' if batching['mergeable'] else 'not mergeable'}: {batching['reason']}"),
+        *(("compared", f"{name}: {_difference(found)}, on {inputs}") for name, found in comparison["outputs"].items()),
+        *([("compared", f"nothing: {comparison['reason']}")] if comparison["reason"] else []),
+    ]
+
+
+def _names(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+
+
+def _difference(found: _Json) -> str:
+    if found["reason"]:
+        return str(found["reason"])
+    largest = "" if found["max_abs_diff"] is None else f"largest difference {float(found['max_abs_diff']):.3g}; "
+    return f"{largest}{found['mismatches']} of {found['elements']} elements differ"
 
 
 def _versions(model: _Json) -> str:

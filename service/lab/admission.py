@@ -1,17 +1,17 @@
 """Admission, inside the child: load the model, find inputs that it answers, and decide on merging."""
 
-import hashlib
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from service.errors import Invalid, ServiceError, TooLarge, listing, quote
+from service.errors import Invalid, ServiceError, listing, quote
 from service.graph import declared, files, indices, positions, traits, walk, weights
 from service.graph.files import Model
 from service.graph.rows.observed import Doubt
 from service.lab.launcher import UNMERGED_HINT
 from service.lab.merging import prove_mergeable, require_batch_axis
 from service.lab.probes import LOOP_PROBE_SECONDS, NoProbes, Prober, probe_threads
+from service.lab.sources import read_linked, read_samples, save, unfit_samples, weights_folder
 from service.lab.tasks import Report, Task
 from service.runtime.faults import tidy
 from service.runtime.onnxruntime_sessions import VERSION, OrtSession, open_as_served
@@ -19,7 +19,7 @@ from service.runtime.session import Fault, SessionError
 from service.tensors import Feeds, Signature
 from service.verdict import Verdict
 from service.wire.inputs import feeds_from_arrays
-from service.wire.npy import read_npz, write_npz
+from service.wire.npy import write_npz
 
 _UNKNOWN_OPERATOR = re.compile(
     r"No Op registered for (\S+)|(\S+?)\(-?\d+\) is not a registered function/op"
@@ -32,7 +32,7 @@ class Admission:
         self._limit_time = limit_time
         self._task = task
         self._scratch = scratch
-        self._weights_folder = next((file.parent for file in task.weights.values()), scratch)
+        self._weights_folder = weights_folder(scratch, task)
         self._threads = probe_threads()
         self._warnings: list[str] = []
 
@@ -61,7 +61,7 @@ class Admission:
         self._limit_time(min(seconds, LOOP_PROBE_SECONDS) if is_endless else seconds)
         prober = Prober(session, signature, samples)
         try:
-            verdict.example = self._save(write_npz(prober.find_example())).name
+            verdict.example = save(write_npz(prober.find_example()), self._scratch).name
             verdict.warnings += prober.warnings
             yield report
             require_batch_axis(verdict)
@@ -78,16 +78,14 @@ class Admission:
     def _prepare(self, report: Report) -> tuple[Model, Path]:
         """The model as onnxruntime is to load it: binary, and reading its weights from files of ours."""
         task = self._task
-        model, was_text = files.read_model(task.model)
-        matched = weights.match_files(weights.locations(model), list(task.weights))
+        model, was_text, matched = read_linked(task)
         if unused := sorted(set(task.weights) - set(matched.values())):
             report.warnings.append(f"the model does not use the data files {listing(unused)}; they were dropped")
         found = {location: task.weights[name] for location, name in matched.items()}
-        weights.relink(model, {location: (file.name, file.stat().st_size) for location, file in found.items()})
         report.weights = {location: file.name for location, file in found.items()}
         # A stored model is checked again where it lies, and has been rewritten already.
         is_rewritten = was_text or any(location != file.name for location, file in found.items())
-        runnable = self._save(model.SerializeToString()) if is_rewritten else task.model
+        runnable = save(model.SerializeToString(), self._scratch) if is_rewritten else task.model
         report.runnable = runnable.name
         return model, runnable
 
@@ -98,20 +96,13 @@ class Admission:
             raise _refusal(error, self._task) from None
 
     def _read_samples(self, signature: Signature) -> Feeds | None:
-        path, limit = self._task.samples, self._task.caps.samples_bytes
-        if path is None:
+        if self._task.samples is None:
             return None
+        arrays = read_samples(self._task.samples, self._task.caps.samples_bytes)
         try:
-            if path.stat().st_size > limit:
-                raise TooLarge("body_too_large", f"they are over {limit} bytes; a few rows are enough")
-            return feeds_from_arrays(read_npz(path.read_bytes(), limit, "the file"), signature)
+            return feeds_from_arrays(arrays, signature)
         except ServiceError as error:
-            raise Invalid("invalid_samples", f"the samples do not fit the model: {error.message}") from None
-
-    def _save(self, content: bytes) -> Path:
-        path = self._scratch / hashlib.sha256(content).hexdigest()
-        path.write_bytes(content)
-        return path
+            raise unfit_samples(error) from None
 
 
 def _unproven(signature: Signature, warnings: list[str]) -> Verdict:

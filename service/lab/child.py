@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from service.errors import NO_ROOM, ServiceError
@@ -25,11 +26,8 @@ def main(scratch: Path) -> int:
         draft.replace(scratch / REPORT_FILE)
 
     try:
-        if task.action == "locate":
-            send(Report(locations=weights.locations(files.read_model(task.model)[0]), finished=True))
-        else:
-            for report in Admission(task, scratch, _limit_time).stages():
-                send(report)
+        for report in _stages(task, scratch):
+            send(report)
     except ServiceError as error:
         send(Report(refusal=(error.code, error.message)))
     except OSError as error:
@@ -37,6 +35,24 @@ def main(scratch: Path) -> int:
             raise
         return errno.ENOSPC
     return 0
+
+
+def _stages(task: Task, scratch: Path) -> Iterator[Report]:
+    # Imported late, since an upload has no use for onnx-ir.
+    match task.action:
+        case "locate":
+            yield Report(locations=weights.locations(files.read_model(task.model)[0]), finished=True)
+        case "admit":
+            yield from Admission(task, scratch, _limit_time).stages()
+        case "edit":
+            from service.lab.editing import Editing
+
+            yield from Editing(task, scratch, _limit_time).stages()
+        case "view" | "view_optimized":
+            from service.lab.viewing import write_graph
+
+            write_graph(task, scratch)
+            yield Report(finished=True)
 
 
 def _apply_caps(task: Task) -> None:

@@ -2,17 +2,18 @@
 
 import asyncio
 import errno
+import json
 import os
 import signal
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
 
 from service import logs
 from service.config import Config, mebibytes
+from service.edits import Edit, documents
 from service.errors import Invalid
-from service.lab.tasks import REPORT_FILE, TASK_FILE, Caps, Report, Task
+from service.lab.tasks import EDITS_FILE, GRAPH_FILE, REPORT_FILE, TASK_FILE, Caps, Edited, Report, Source, Task
 
 _BASE_MEMORY = mebibytes(4096)
 _MEMORY_PER_MODEL_BYTE = 4
@@ -28,22 +29,32 @@ class Lab:
         self._turns = asyncio.Semaphore(_CHILDREN_AT_ONCE)
 
     async def locate_weights(self, scratch: Path, model: Path) -> list[str]:
-        return (await self._perform(scratch, "locate", model, {}, None)).locations
+        task = Task(action="locate", model=model, caps=self._caps(model.stat().st_size))
+        return (await self._perform(scratch, task)).locations
 
     async def admit(self, scratch: Path, model: Path, weights: Mapping[str, Path], samples: Path | None) -> Report:
         """A report with a verdict, whose new files are in `scratch`. Only a failed load raises."""
-        return await self._perform(scratch, "admit", model, weights, samples)
+        source = Source(model=model, weights=dict(weights), samples=samples)
+        return await self._perform(scratch, Task(**dict(source), action="admit", caps=self._caps(source.size)))
 
-    async def _perform(
-        self,
-        scratch: Path,
-        action: Literal["locate", "admit"],
-        model: Path,
-        weights: Mapping[str, Path],
-        samples: Path | None,
-    ) -> Report:
-        caps = self._caps(sum(file.stat().st_size for file in (model, *weights.values())))
-        task = Task(action=action, model=model, weights=dict(weights), samples=samples, caps=caps)
+    async def edit(self, scratch: Path, parent: Source, edits: list[Edit], fragments: dict[str, Source]) -> Edited:
+        """Files that onnxruntime loads, and that have yet to pass admission."""
+        await asyncio.to_thread(lambda: (scratch / EDITS_FILE).write_text(json.dumps(documents(edits)), "ascii"))
+        # An edit holds two models at once, its parent and its result.
+        caps = self._caps(2 * sum(source.size for source in (parent, *fragments.values())))
+        report = await self._perform(scratch, Task(**dict(parent), action="edit", fragments=fragments, caps=caps))
+        assert report.edited is not None
+        return report.edited
+
+    async def view(self, scratch: Path, source: Source, optimized: bool, gpu: int | None) -> bytes:
+        """The graph as JSON."""
+        caps = self._caps(source.size)
+        task = Task(**dict(source), action="view_optimized" if optimized else "view", gpu=gpu, caps=caps)
+        await self._perform(scratch, task)
+        return await asyncio.to_thread((scratch / GRAPH_FILE).read_bytes)
+
+    async def _perform(self, scratch: Path, task: Task) -> Report:
+        caps = task.caps
         (scratch / TASK_FILE).write_text(task.model_dump_json(), encoding="utf-8")
         report_file = scratch / REPORT_FILE
         report_file.unlink(missing_ok=True)
@@ -54,7 +65,8 @@ class Lab:
         report = Report.model_validate_json(report_file.read_bytes()) if report_file.exists() else Report()
         if report.refusal is not None:
             raise Invalid(*report.refusal)
-        if not report.finished:
+        # An edit stands even if its comparison did not finish.
+        if not report.finished and report.edited is None:
             _account_for_death(report, status, caps)
         return report
 
@@ -90,9 +102,12 @@ async def _run_child(scratch: Path, seconds: float) -> int:
             if child.returncode is None:
                 child.kill()
                 await child.wait()
+        errors.seek(max(0, errors.seek(0, 2) - 4000))
+        stderr = errors.read().decode(errors="replace")
         if status:
-            errors.seek(max(0, errors.seek(0, 2) - 4000))
-            logs.warning("admission ended early", status=status, stderr=errors.read().decode(errors="replace"))
+            logs.warning("admission ended early", status=status, stderr=stderr)
+        elif '.py", line ' in stderr:
+            logs.warning("an edit failed unexpectedly", stderr=stderr)
     return status
 
 
@@ -105,11 +120,11 @@ def _account_for_death(report: Report, status: int, caps: Caps) -> None:
     elif timed_out:
         raise Invalid(
             "admission_limit",
-            f"the model did not load within {caps.load_seconds:g} s; simplify it, or raise admission_timeout_s",
+            f"{report.doing} took over {caps.load_seconds:g} s; simplify the model, or raise admission_timeout_s",
         )
     else:
         raise Invalid(
             "admission_limit",
-            f"loading the model crashed, or needed over {caps.memory_bytes // 2**20} MB of memory; "
-            "check that it loads in onnxruntime, or raise admission_memory_mb",
+            f"{report.doing} crashed, or needed over {caps.memory_bytes // 2**20} MB of memory; "
+            "check that the model loads in onnxruntime, or raise admission_memory_mb",
         )

@@ -5,10 +5,14 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from service.comparison import Comparison, Diff
 from service.verdict import Verdict
 
 TASK_FILE = "task.json"
 REPORT_FILE = "report.json"
+# Apart from the task, since pydantic would write a NaN in them as null.
+EDITS_FILE = "edits.json"
+GRAPH_FILE = "graph.json"
 
 
 class Caps(BaseModel):
@@ -18,14 +22,33 @@ class Caps(BaseModel):
     samples_bytes: int
 
 
-class Task(BaseModel):
-    # `locate` only finds which weights files a model needs.
-    action: Literal["locate", "admit"]
+class Source(BaseModel):
     model: Path
-    # By the name they were uploaded under. They share a folder with the model, and are named by digest.
+    # By the name they were uploaded under. All those of a task share a folder, and are named by digest.
     weights: dict[str, Path] = {}
     samples: Path | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in (self.model, *self.weights.values()))
+
+
+class Task(Source):
+    # `locate` only finds which weights files a model needs.
+    action: Literal["locate", "admit", "edit", "view", "view_optimized"]
     caps: Caps
+    # The models that edits use as fragments, by the ref that they give.
+    fragments: dict[str, Source] = {}
+    # The device of the optimized graph, if it is not the CPU.
+    gpu: int | None = None
+
+
+class Edited(Source):
+    """Each file is in the scratch folder, or is one of the parent's."""
+
+    diff: Diff
+    comparison: Comparison
+    warnings: list[str]
 
 
 class Report(BaseModel):
@@ -41,4 +64,7 @@ class Report(BaseModel):
     # About this upload; those about the model are in the verdict.
     warnings: list[str] = []
     verdict: Verdict | None = None
+    edited: Edited | None = None
+    # What a death would have cut short.
+    doing: str = "loading the model"
     finished: bool = False

@@ -121,6 +121,8 @@ def write_optimized(model: Path, target: Path, gpu: int | None) -> None:
     if gpu is None:
         OrtSession(model, options, CPU, [_CPU_PROVIDER])
     else:
+        # Also loads CUDA's libraries into this process.
+        cuda.discover()
         OrtSession(model, options, f"cuda:{gpu}", [(cuda.PROVIDER, cuda_options(gpu, None, False)), _CPU_PROVIDER])
 
 

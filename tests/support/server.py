@@ -82,6 +82,15 @@ class Server:
         assert reply.status_code == 201, reply.text
         return reply.json()
 
+    def edit(self, ref, *edits, **options):
+        return self.http.post(f"/models/{ref}/edit", content=json.dumps({"edits": edits, **options}))
+
+    def edited(self, ref, *edits, **options):
+        """The description of the new version."""
+        reply = self.edit(ref, *edits, **options)
+        assert reply.status_code == 201, reply.text
+        return reply.json()
+
     def predict(self, model, inputs, **fields):
         # Python's own encoder, which writes the NaN and Infinity tokens as real clients do.
         return self.http.post("/predict", content=json.dumps({"model": model, "inputs": inputs, **fields}))

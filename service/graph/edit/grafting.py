@@ -29,7 +29,7 @@ def splice(
     fragment = _in_the_same_opsets(draft, fragment)
     _add_functions(draft, fragment)
     graph = fragment.graph
-    targets = {value: draft.names.existing(bound[value.name]) for value in graph.inputs if value.name in bound}
+    targets = {value: draft.names.existing(bound[value.name or ""]) for value in graph.inputs if value.name in bound}
     inputs = [value for value in graph.inputs if value not in targets]
     outputs = list(graph.outputs)
     if untyped := [value.name for value in inputs if value.type is None]:
@@ -70,7 +70,7 @@ def _read(draft: Draft, message: Model, bound: Mapping[str, str]) -> ir.Model:
     put_in_order(fragment.graph)
     # Converting it may need the ranks of what it reads, and the model knows them better.
     for value in fragment.graph.inputs:
-        if value.name in bound and (target := draft.names.existing(bound[value.name])).type is not None:
+        if value.name in bound and (target := draft.names.existing(bound[value.name or ""])).type is not None:
             value.type, value.shape = target.type, target.shape or value.shape
     return fragment
 

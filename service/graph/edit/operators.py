@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from service.edits import refused
+from service.edits import broken, refused
 from service.errors import nearest, quote
 from service.graph.edit.structure import nodes
 
@@ -50,7 +50,8 @@ def require_attached(model: ir.Model) -> None:
         for index, value in enumerate(node.inputs[: max(used, schema.min_input)]):
             formal = schema.inputs[min(index, len(schema.inputs) - 1)]
             if value is None and formal.option != OpSchema.FormalParameterOption.Optional:
-                raise refused(
+                raise broken(
                     f"input {index} of the node {quote(node.name)} is detached, and {node.op_type} needs it; "
-                    "attach a value with replace_input"
+                    "attach a value with replace_input",
+                    node.name,
                 )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from service.edits import refused
+from service.edits import broken
 from service.errors import listing, quote
 from service.graph.edit.structure import bodies, is_dangling, reads
 
@@ -52,8 +52,8 @@ def _visit(root: ir.Node, ordered: dict[ir.Node, None]) -> None:
             del path[stack[-1]]
             ordered[stack.pop()] = None
         elif node in path:
-            cycle = stack[stack.index(node) :][::-1]
-            raise refused(f"the nodes {listing(each.name for each in cycle)} form a cycle; rewire one of their inputs")
+            cycle = [each.name for each in reversed(stack[stack.index(node) :])]
+            raise broken(f"the nodes {listing(cycle)} form a cycle; rewire one of their inputs", *cycle)
         else:
             path[node] = _producers(node)
             stack.append(node)
@@ -68,11 +68,13 @@ def _require_source(value: ir.Value, reader: ir.Node | None) -> None:
     if not is_dangling(value):
         return
     if reader is None:
-        raise refused(
+        raise broken(
             f"the output {quote(value.name)} is dangling, since nothing produces it; add a node that does, "
-            "remove its node with `bypass`, or choose other outputs with set_outputs"
+            "remove its node with `bypass`, or choose other outputs with set_outputs",
+            value.name,
         )
-    raise refused(
+    raise broken(
         f"the value {quote(value.name)} is dangling, since the node {quote(reader.name)} reads it and nothing "
-        "produces it; add a node or an initializer that does, or rewire that input"
+        "produces it; add a node or an initializer that does, or rewire that input",
+        value.name,
     )

@@ -14,7 +14,7 @@ from service.graph.edit.structure import detach, is_dangling, nodes
 _MOST_GAP = 64
 
 
-def add_node(draft: Draft, edit: AddNode) -> None:
+def add_node(draft: Draft, edit: AddNode) -> ir.Node:
     names = draft.names
     if names.has_node(edit.name):
         raise refused(f"the node {quote(edit.name)} exists already; choose another name, or remove it first")
@@ -35,6 +35,7 @@ def add_node(draft: Draft, edit: AddNode) -> None:
         node.replace_input_with(index, names.reference(name, graph) if name else None)
     for name, data in edit.attributes.items():
         _set_attribute(draft, node, name, data)
+    return node
 
 
 def remove_node(draft: Draft, edit: RemoveNode) -> None:
@@ -103,7 +104,7 @@ def _set_attribute(draft: Draft, node: ir.Node, name: str, data: Any) -> None:
                 f"{node.op_type} has no attribute {quote(name)} in opset {draft.model.opset_imports[node.domain]}; "
                 + ("it is an input there" if _is_input(name, schema) else suggest(name, sorted(schema.attributes)))
             )
-        kind = ir.AttributeType(int(schema.attributes[name].type))
+        kind = ir.AttributeType(int(schema.attributes[name].type))  # type: ignore[call-overload]
     dtype = bridge.dtype_name(former.value.dtype) if former and former.type == ir.AttributeType.TENSOR else None
     if former is not None and former.type == ir.AttributeType.GRAPH:
         draft.names.forget_body(former.value)
@@ -137,7 +138,7 @@ def set_initializer(draft: Draft, edit: SetInitializer) -> None:
     value = names.visible(edit.name, graph)
     if value is not None and (producer := value.producer()) is not None:
         raise refused(f"{quote(edit.name)} is computed by the node {quote(producer.name)}; remove that node first")
-    tensor = literals.tensor(edit.value, edit.dtype or (value and bridge.type_name(value)), edit.name)
+    tensor = literals.tensor(edit.value, edit.dtype or (None if value is None else bridge.type_name(value)), edit.name)
     if value is None or is_dangling(value):
         value = ir.Value(name=edit.name)
         names.define(value, graph)

@@ -1,0 +1,59 @@
+"""The routes that show a graph and edit it."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query, Request, Response
+
+from service.api import schemas
+from service.api.access import Access
+from service.api.bodies import check_headers, read_body
+from service.catalog.descriptions import EditedVersion
+from service.catalog.editor import Editor
+from service.errors import Invalid, listing
+from service.wire.edit_request import parse_edit_request
+from service.wire.json_text import parse_document
+
+_Ref = Annotated[str, Path(description="NAME, NAME:VERSION or NAME:ALIAS", examples=["iris:3"])]
+_Optimized = Annotated[bool, Query(description="The graph as the runtime runs it, on the version's device.")]
+
+
+def edit_routes(editor: Editor, access: Access, max_body_bytes: int) -> APIRouter:
+    router = APIRouter(prefix="/models", tags=["edit"], responses=schemas.ERRORS)
+
+    @router.get("/{ref}/graph", response_model=schemas.Graph)
+    async def graph(ref: _Ref, request: Request, optimized: _Optimized = False) -> Response:
+        """Nodes in topological order, and values, under the names that edits accept."""
+        access.require_admin(dict(request.scope["headers"]))
+        number, document = await editor.graph(ref, optimized)
+        return Response(document, media_type="application/json", headers={"X-Model-Version": str(number)})
+
+    @router.post(
+        "/{ref}/edit",
+        status_code=201,
+        openapi_extra=schemas.EDIT,
+        responses={200: {"model": EditedVersion, "description": "A dry run"}},
+    )
+    async def edit(ref: _Ref, request: Request, response: Response) -> EditedVersion:
+        """Applies the list, whole or not at all, and makes the result a new version."""
+        headers = dict(request.scope["headers"])
+        access.require_admin(headers)
+        # Passing over `?dry_run=true` would store what was meant as a trial.
+        if request.query_params:
+            raise Invalid(
+                "invalid_request", f"the query gives {listing(request.query_params)}; put options in the body"
+            )
+        check_headers(headers, max_body_bytes, "max_body_mb")
+        body = await read_body(request.scope, request.receive, max_body_bytes, "max_body_mb")
+        wanted = await asyncio.to_thread(lambda: parse_edit_request(parse_document(body)))
+        if not wanted.dry_run:
+            access.require_change(headers)
+        version = await editor.edit(ref, wanted)
+        if wanted.dry_run:
+            response.status_code = 200
+        else:
+            response.headers["Location"] = f"/models/{version.name}:{version.version}"
+            response.headers["ETag"] = version.etag
+        return version
+
+    return router

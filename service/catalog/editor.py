@@ -1,0 +1,76 @@
+"""Makes a version from another by a list of edits, and shows a version's graph."""
+
+import asyncio
+
+from service.catalog.catalog import Catalog
+from service.catalog.descriptions import EditedVersion
+from service.catalog.publisher import Intent, Lineage, Publisher, Upload
+from service.edits import ApplyFragment, Edit, PrependFragment, Stored, blamed_on, history
+from service.lab.launcher import Lab
+from service.lab.tasks import Source
+from service.names import check_model_name
+from service.runtime.session import CPU
+from service.store.folder import FolderStore
+from service.store.records import Content
+from service.wire.edit_request import EditRequest
+
+
+class Editor:
+    def __init__(self, store: FolderStore, lab: Lab, catalog: Catalog, publisher: Publisher) -> None:
+        self._store = store
+        self._lab = lab
+        self._catalog = catalog
+        self._publisher = publisher
+
+    async def edit(self, ref: str, request: EditRequest) -> EditedVersion:
+        if request.save_as is not None:
+            check_model_name(request.save_as)
+        # The parent may be deleted meanwhile, and its files must outlive that.
+        with await asyncio.to_thread(self._store.hold):
+            record, number = await self._catalog.resolve(ref)
+            parent, fragments = record.versions[number], await self._fragments(request.edits)
+            async with self._publisher.staging() as staging:
+                edited = await self._lab.edit(staging.folder, self._source(parent.content), request.edits, fragments)
+                intent = Intent(
+                    request.save_as or record.name,
+                    version_settings=parent.settings,
+                    activate=request.activate,
+                    lineage=Lineage(
+                        f"{record.name}:{number}", await asyncio.to_thread(history, request.edits), edited.warnings
+                    ),
+                )
+                upload = Upload(staging, edited.model, edited.weights, edited.samples)
+                if request.dry_run:
+                    description = await self._publisher.rehearse(intent, upload)
+                else:
+                    description, _ = await self._publisher.publish(intent, upload)
+        fields = dict(description) | ({"version": None} if request.dry_run else {})
+        return EditedVersion(**fields, diff=edited.diff, comparison=edited.comparison)
+
+    async def graph(self, ref: str, optimized: bool) -> tuple[int, bytes]:
+        """The version's number, and its graph as JSON."""
+        with await asyncio.to_thread(self._store.hold):
+            record, number = await self._catalog.resolve(ref)
+            content = record.versions[number].content
+            weights = {digest: self._store.blob(digest) for digest in content.weights.values()}
+            source = Source(model=self._store.blob(content.runnable), weights=weights)
+            devices = (await self._catalog.description(record, number)).devices if optimized else []
+            gpu = next((int(device.removeprefix("cuda:")) for device in devices if device != CPU), None)
+            async with self._publisher.staging() as staging:
+                return number, await self._lab.view(staging.folder, source, optimized, gpu)
+
+    async def _fragments(self, edits: list[Edit]) -> dict[str, Source]:
+        found: dict[str, Source] = {}
+        for index, edit in enumerate(edits):
+            if isinstance(edit, ApplyFragment | PrependFragment) and isinstance(edit.fragment, Stored):
+                with blamed_on(index, edit.op):
+                    record, number = await self._catalog.resolve(edit.fragment.ref)
+                found.setdefault(edit.fragment.ref, self._source(record.versions[number].content))
+        return found
+
+    def _source(self, content: Content) -> Source:
+        blob = self._store.blob
+        weights = {location: blob(digest) for location, digest in content.weights.items()}
+        return Source(
+            model=blob(content.model), weights=weights, samples=blob(content.samples) if content.samples else None
+        )

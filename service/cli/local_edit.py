@@ -1,0 +1,99 @@
+"""Edits a file without a server, in the same capped child and through the same admission."""
+
+import asyncio
+import filecmp
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from service.catalog.descriptions import ports
+from service.cli.saving import put_in_place, scratch_near
+from service.cli.terminal import Refusal
+from service.cli.upload import find_weights
+from service.config import load_config
+from service.edits import Edit
+from service.errors import StartupError
+from service.graph import lfs
+from service.lab.launcher import Lab
+from service.lab.tasks import Edited, Source
+from service.store.staging import Staging
+from service.verdict import Verdict
+
+
+class Destination(NamedTuple):
+    model: Path
+    force: bool
+    # Whether the user named it. Such a file is replaced, as a compiler's output is.
+    is_chosen: bool
+
+
+def edit_locally(
+    model: Path, edits: list[Edit], fragments: Mapping[str, Path], samples: Path | None, destination: Destination | None
+) -> dict[str, Any]:
+    """What a server's reply would say of the result, as far as a file has it."""
+    if destination is not None:
+        _protect_originals(destination, [model, *find_weights(model).values(), *filter(None, [samples])])
+    weights = {file: find_weights(file) for file in (model, *fragments.values())}
+    for found in weights.values():
+        lfs.refuse_pointers(found)
+    scratch: AbstractContextManager[Path | str]
+    scratch = (
+        tempfile.TemporaryDirectory(prefix="ortserve-") if destination is None else scratch_near(destination.model)
+    )
+    with scratch as folder:
+        staging = Staging(Path(folder).absolute())
+
+        def staged(file: Path, samples: Path | None = None) -> Source:
+            copies = {location: staging.copy(each) for location, each in weights[file].items()}
+            return Source(model=staging.copy(file), weights=copies, samples=samples and staging.copy(samples))
+
+        sources = {ref: staged(file) for ref, file in fragments.items()}
+        edited, verdict = asyncio.run(_edit(staging.folder, staged(model, samples), edits, sources))
+        if destination is not None:
+            _write(edited, destination)
+    return {
+        "file": destination and str(destination.model),
+        "sha256": edited.model.name,
+        **ports(verdict.signature),
+        "batching": {"mergeable": verdict.mergeable, "reason": verdict.reason},
+        "warnings": [*edited.warnings, *verdict.warnings],
+        "diff": edited.diff.model_dump(),
+        "comparison": json.loads(edited.comparison.model_dump_json()),
+    }
+
+
+async def _edit(
+    scratch: Path, parent: Source, edits: list[Edit], fragments: dict[str, Source]
+) -> tuple[Edited, Verdict]:
+    try:
+        lab = Lab(load_config(None, os.environ, {}))
+    except StartupError as error:
+        raise Refusal(str(error)) from None
+    edited = await lab.edit(scratch, parent, edits, fragments)
+    report = await lab.admit(scratch, edited.model, edited.weights, edited.samples)
+    assert report.verdict is not None
+    return edited, report.verdict
+
+
+def _protect_originals(destination: Destination, originals: list[Path]) -> None:
+    target = destination.model
+    if not destination.force and target.exists() and any(target.samefile(file) for file in originals):
+        raise Refusal(f"{target} is a file that the edit reads; choose another place with -o, or pass --force")
+
+
+def _write(edited: Edited, destination: Destination) -> None:
+    target = destination.model
+    weights = {target.parent / location: file for location, file in edited.weights.items()}
+    if target in weights:
+        raise Refusal(f"the model's weights are named {target.name} too; give it another name with -o")
+    # Beside the original, its weights are shared and left alone.
+    missing = {path: file for path, file in weights.items() if not (path.is_file() and filecmp.cmp(path, file, False))}
+    if destination.is_chosen:
+        put_in_place(missing, overwrite=destination.force)
+        put_in_place({target: edited.model}, overwrite=True)
+    else:
+        put_in_place(missing | {target: edited.model}, overwrite=destination.force)

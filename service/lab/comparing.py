@@ -1,0 +1,58 @@
+"""Sets an edited model's answers beside its parent's."""
+
+import contextlib
+from collections.abc import Mapping
+
+from service.comparison import Comparison
+from service.errors import listing
+from service.lab.probes import NoProbes
+from service.lab.trial import Answer, Cases, Trial, differences
+from service.runtime.session import SessionError
+from service.tensors import Tensor
+
+
+def compare(
+    parent: Trial, child: Trial, renamed: Mapping[str, str], samples: Mapping[str, Tensor] | None
+) -> Comparison:
+    """`samples` are the parent's."""
+    inputs = _pairs(parent.signature.input_by_name, child.signature.input_by_name, renamed)
+    outputs = _pairs(parent.signature.output_by_name, child.signature.output_by_name, renamed)
+    if not outputs:
+        return Comparison(reason="the two versions have no output in common")
+    if new := [spec.name for spec in child.signature.required if spec.name not in inputs.values()]:
+        return Comparison(reason=f"the parent does not have the inputs {listing(new)}")
+    if parent.draws_random_numbers or child.draws_random_numbers:
+        return Comparison(reason="the model draws random numbers")
+    try:
+        cases, expected, found = _both_answers(parent, child, inputs, samples)
+    except (NoProbes, SessionError) as error:
+        return Comparison(reason=f"no input was found that both versions answer ({error})")
+    paired = [{now: answer[was] for was, now in outputs.items() if was in answer} for answer in expected]
+    if not (measured := differences(paired, found)):
+        return Comparison(reason="numpy lacks the types of the outputs that both versions have")
+    is_same = all(not each.mismatches and each.reason is None for each in measured.values())
+    return Comparison(ok=is_same, inputs=cases.source, outputs=measured)
+
+
+def _pairs(before: Mapping[str, object], after: Mapping[str, object], renamed: Mapping[str, str]) -> dict[str, str]:
+    """The child's name for each of the parent's ports: where a rename took it, or else the name that callers use."""
+    moved = {name: renamed[name] for name in before if renamed.get(name) in after}
+    return {name: name for name in before if name in after and name not in moved.values()} | moved
+
+
+def _both_answers(
+    parent: Trial, child: Trial, inputs: Mapping[str, str], samples: Mapping[str, Tensor] | None
+) -> tuple[Cases, list[Answer], list[Answer]]:
+    with contextlib.suppress(NoProbes, SessionError):
+        cases = parent.cases(samples)
+        return cases, cases.answers, _answers(child, cases, inputs)
+    # The child may take less than its parent did, as after its shapes were fixed.
+    cases = child.cases(samples and {now: samples[was] for was, now in inputs.items() if was in samples})
+    return cases, _answers(parent, cases, {now: was for was, now in inputs.items()}), cases.answers
+
+
+def _answers(trial: Trial, cases: Cases, names: Mapping[str, str]) -> list[Answer]:
+    fitted = [trial.fit({names[name]: v for name, v in feeds.items() if name in names}) for feeds in cases.feeds]
+    if any(feeds is None for feeds in fitted):
+        raise NoProbes("their inputs differ in type or shape")
+    return trial.answers([feeds for feeds in fitted if feeds is not None])

@@ -1,0 +1,135 @@
+"""Applies a list of edits to a draft, and says which of them is to blame for a failure."""
+
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from service import edits
+from service.edits import BrokenGraph, Edit, Encoded, Fragment, Stored, blamed_on, refused
+from service.errors import Invalid, ServiceError
+from service.graph.edit import boundary, fragments, wiring
+from service.graph.edit.draft import Draft
+from service.graph.edit.fragment_text import decode_fragment, parse_fragment
+from service.graph.edit.implied import infer_shapes
+from service.graph.edit.opsets import convert_opset
+from service.graph.edit.trees.tensorize import tensorize_trees
+from service.graph.files import Model
+from service.lab.approximating import approximate
+from service.lab.freeing import dynamic_batch
+from service.lab.keeping import same_answers
+from service.lab.sources import read_linked
+from service.lab.tasks import Source
+from service.tensors import Tensor
+
+
+class Steps:
+    def __init__(
+        self, draft: Draft, samples: dict[str, Tensor] | None, stored: Mapping[str, Source], scratch: Path
+    ) -> None:
+        self.draft = draft
+        # Under the names that the inputs have by now.
+        self.samples = samples
+        self._stored = stored
+        self._scratch = scratch
+        self._done: list[Edit] = []
+        # The last edit that wired each node or value.
+        self._wired_by: dict[str, int] = {}
+
+    def apply(self, edit: Edit) -> None:
+        if isinstance(edit, edits.WholeGraph):
+            self.settle(f"before edit {len(self._done)} ({edit.op}), which needs a valid graph")
+        with blamed_on(len(self._done), edit.op), _crashes_as_refusals():
+            self._apply(edit)
+        self._done.append(edit)
+
+    def settle(self, when: str = "at the end of the list") -> None:
+        try:
+            self.draft.settle()
+        except BrokenGraph as error:
+            culprits = [self._wired_by[name] for name in error.names if name in self._wired_by]
+            raise self.blamed(f"{when}, {error.message}", max(culprits, default=-1)) from None
+
+    def blamed(self, reason: str, index: int = -1) -> Invalid:
+        """By default on the last edit, for what only the whole list shows."""
+        if not self._done:
+            return refused(reason)
+        return refused(f"edit {index % len(self._done)} ({self._done[index].op}): {reason}")
+
+    def _apply(self, edit: Edit) -> None:
+        draft = self.draft
+        match edit:
+            case edits.ApplyFragment():
+                fragments.apply_fragment(draft, edit, self._fragment(edit.fragment))
+            case edits.PrependFragment():
+                fragments.prepend_fragment(draft, edit, self._fragment(edit.fragment))
+                # An input that keeps its name and type still means something else now.
+                self.samples = None
+            case edits.AddNode():
+                self._note(*edit.inputs, wiring.add_node(draft, edit).name)
+            case edits.RemoveNode():
+                self._note(*(value.name for value in draft.names.node(edit.node).outputs))
+                wiring.remove_node(draft, edit)
+            case edits.ReplaceInput():
+                self._note(edit.node, edit.value)
+                wiring.replace_input(draft, edit)
+            case edits.SetAttribute():
+                wiring.set_attribute(draft, edit)
+            case edits.SetInitializer():
+                wiring.set_initializer(draft, edit)
+            case edits.Rename():
+                boundary.rename(draft, edit)
+                self.samples = self.samples and {edit.names.get(name, name): v for name, v in self.samples.items()}
+            case edits.SetOutputs():
+                boundary.set_outputs(draft, edit)
+            case edits.Extract():
+                boundary.extract(draft, edit)
+            case edits.SetInputShapes():
+                boundary.set_input_shapes(draft, edit)
+            case edits.InferShapes():
+                infer_shapes(draft)
+            case edits.DynamicBatch():
+                dynamic_batch(draft, self.samples, self._scratch)
+            case edits.ToFloat16() | edits.Quantize():
+                self.draft = approximate(draft, edit, self.samples, self._scratch)
+            case _:
+                with same_answers(draft, edit.op, self.samples, self._scratch):
+                    _rewrite(draft, edit)
+
+    def _note(self, *names: str | None) -> None:
+        self._wired_by.update((name, len(self._done)) for name in names if name)
+
+    def _fragment(self, fragment: Fragment) -> Model:
+        match fragment:
+            case Stored():
+                return read_linked(self._stored[fragment.ref]).model
+            case Encoded():
+                return decode_fragment(fragment.base64, self.draft.model.opset_imports)
+            case _:
+                return parse_fragment(fragment, self.draft.model.opset_imports)
+
+
+def _rewrite(draft: Draft, edit: edits.Optimize | edits.ConvertOpset | edits.TensorizeTrees) -> None:
+    match edit:
+        case edits.Optimize():
+            # onnxscript takes a second to import, which the other edits are spared.
+            from service.graph.edit.optimizing import optimize
+
+            optimize(draft)
+        case edits.ConvertOpset():
+            convert_opset(draft, edit.opset)
+        case edits.TensorizeTrees():
+            tensorize_trees(draft, edit.strategy)
+
+
+@contextmanager
+def _crashes_as_refusals() -> Iterator[None]:
+    """onnx's libraries meet an ill-formed graph with whatever exception comes up."""
+    try:
+        yield
+    except (ServiceError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        detail = f"{type(error).__name__}: {str(error).strip()[:200]}"
+        raise refused(f"it failed on this graph ({detail}); check it and the edits before it") from None
