@@ -67,6 +67,23 @@ def edge_rows(values=THRESHOLDS, dtype=np.float32, count=300, width=FEATURES):
     return np.where(rng.random(rows.shape) < 0.1, rng.choice([np.nan, np.inf, -np.inf], rows.shape), rows).astype(dtype)
 
 
+def voting(rng, targets, style, low=-1.0, high=1.0):
+    """Weights are coarse, so that classes tie and totals cancel."""
+
+    def votes(tree):
+        chosen = {
+            "forest": range(targets),
+            "boosted": [tree % targets],
+            "first": [0],
+            "last": [targets - 1],
+            "one": [rng.integers(targets)],
+            "some": np.flatnonzero(rng.random(targets) < 0.3),
+        }[style]
+        return {target: rng.choice(np.linspace(low, high, 5)) for target in chosen}
+
+    return votes
+
+
 def random_trees(rng, votes, count=5, depth=3, modes=MODES, thresholds=THRESHOLDS, stop=0.2):
     """A branch is (mode, feature, threshold, NaN is true, true child, false child); a leaf is `votes(tree)`, a dict."""
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
@@ -14,6 +15,13 @@ from service.tensors import Tensor
 
 def malformed(cause: str) -> Unconvertible:
     return Unconvertible(f"{cause}; export the model again")
+
+
+def require_right_types(node: ir.Node) -> None:
+    expected = onnx.defs.get_schema(node.op_type, node.domain).attributes
+    for name, given in node.attributes.items():
+        if name in expected and given.type != expected[name].type.value:
+            raise malformed(f"`{name}` is of the wrong type")
 
 
 def get(node: ir.Node, name: str, default: Any = None) -> Any:

@@ -21,7 +21,7 @@ def weight_bytes(trees: Trees) -> int:
 
 
 def row_bytes(trees: Trees) -> int:
-    return len(trees.roots) * _most_paths(trees) * 16
+    return len(trees.roots) * _most_paths(trees) * 24
 
 
 def find_leaves(write: Writer, trees: Trees, decisions: Decisions, goes_right: NodeTest) -> ir.Value:

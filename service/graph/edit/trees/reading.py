@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from service.errors import quote
-from service.graph.edit.trees.attributes import flags, get, indices, malformed, numbers, word
+from service.graph.edit.trees.attributes import flags, get, indices, malformed, numbers, require_right_types, word
 from service.graph.edit.trees.ensemble import Branches, Ensemble, Mode, Trees, Unconvertible, Votes
 from service.tensors import Tensor
 
@@ -24,6 +24,7 @@ def is_ensemble(node: ir.Node) -> bool:
 def read_ensemble(node: ir.Node, input_type: ir.DataType | None) -> Ensemble:
     if input_type not in (None, ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT32, ir.DataType.INT64):
         raise Unconvertible(f"onnxruntime runs no trees on {input_type}; export the model for float32")
+    require_right_types(node)
     held = {each.value.dtype for each in node.attributes.values() if each.type == ir.AttributeType.TENSOR}
     is_double = input_type == ir.DataType.DOUBLE or (input_type is None and ir.DataType.DOUBLE in held)
     dtype: np.dtype[np.floating] = np.dtype(np.float64) if is_double else np.dtype(np.float32)
@@ -83,7 +84,7 @@ def _by_position(node: ir.Node, dtype: np.dtype[np.floating], target_count: int)
 def _sets(values: Tensor, count: int) -> list[Tensor]:
     """A NaN ends each one."""
     parts = np.split(values, np.flatnonzero(np.isnan(values)) + 1)
-    if len(parts) < count:
+    if sum(len(part) > 0 for part in parts) < count:
         raise malformed(f"`membership_values` has fewer than the {count} sets that are needed")
     return [part[~np.isnan(part)] for part in parts[:count]]
 

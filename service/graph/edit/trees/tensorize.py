@@ -11,6 +11,8 @@ from service.graph.edit.draft import Draft
 from service.graph.edit.splicing import operand
 from service.graph.edit.structure import drop_nodes, nodes
 from service.graph.edit.trees.answers import Answers
+from service.graph.edit.trees.attributes import malformed
+from service.graph.edit.trees.chains import has_misread_chain
 from service.graph.edit.trees.decisions import Decisions
 from service.graph.edit.trees.ensemble import Ensemble, Unconvertible
 from service.graph.edit.trees.reading import is_ensemble, read_ensemble
@@ -88,6 +90,8 @@ def _replace(draft: Draft, node: ir.Node, strategy: Strategy) -> None:
     if (source := operand(node, 0)) is None:
         raise Unconvertible("it has no input; attach one with replace_input")
     ensemble = read_ensemble(node, source.dtype)
+    _require_features(ensemble, source)
+    _require_one_meaning(ensemble)
     if node.op_type == "TreeEnsemble" and ensemble.transform in ("LOGISTIC", "SOFTMAX"):
         warn(
             f"onnxruntime reads its post_transform as {ensemble.transform}, unlike ONNX's text, and so does the result"
@@ -103,6 +107,25 @@ def _replace(draft: Draft, node: ir.Node, strategy: Strategy) -> None:
             _take_over(old, new)
     assert node.graph is not None
     drop_nodes(node.graph, [node])
+
+
+def _require_features(ensemble: Ensemble, source: ir.Value) -> None:
+    """On a GPU, a feature that is not there would be read as zero."""
+    width = source.shape[-1] if source.shape else None
+    last = ensemble.trees.branches.feature.max(initial=0)
+    if isinstance(width, int) and 0 <= width <= last:
+        raise malformed(f"a branch reads feature {last}, and its input has only {width}")
+
+
+def _require_one_meaning(ensemble: Ensemble) -> None:
+    are_compared = ensemble.labels is not None or ensemble.aggregate in ("MIN", "MAX")
+    if are_compared and not (np.isfinite(ensemble.votes.weight).all() and np.isfinite(ensemble.base_values).all()):
+        raise Unconvertible("a weight is NaN or infinite, so scores have no order; train the model again")
+    if has_misread_chain(ensemble):
+        raise Unconvertible(
+            "onnxruntime joins a chain of equality tests whose subtrees differ, and so answers otherwise than the "
+            "trees say; write those tests with BRANCH_NEQ"
+        )
 
 
 def _features(write: Writer, source: ir.Value, ensemble: Ensemble) -> tuple[ir.Value, np.dtype[np.floating]]:

@@ -43,7 +43,8 @@ class Ballot:
             self._rounds, self._width = len(ensemble.trees.roots), ensemble.target_count
         else:
             self._rounds, self._width = int(np.bincount(self._target_by_tree).max()), 1
-        self.weight_bytes = ensemble.trees.leaf_count * self._width * ensemble.vote_type.itemsize
+        seat_bytes = 0 if self._target_by_tree is None else 9 * self._rounds * ensemble.target_count
+        self.weight_bytes = ensemble.trees.leaf_count * self._width * ensemble.vote_type.itemsize + seat_bytes
         self.row_bytes = 2 * self._rounds * ensemble.target_count * ensemble.vote_type.itemsize
 
     def write(self, write: Writer, leaves: ir.Value) -> Tally:

@@ -19,6 +19,7 @@ from tests.support.ensembles import (
     random_trees,
     second_generation,
     tensorized,
+    voting,
 )
 
 AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
@@ -32,23 +33,6 @@ def strategy(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(1)
-
-
-def voting(rng, targets, style, low=-1.0, high=1.0):
-    """Weights are coarse, so that classes tie and totals cancel."""
-
-    def votes(tree):
-        chosen = {
-            "forest": range(targets),
-            "boosted": [tree % targets],
-            "first": [0],
-            "last": [targets - 1],
-            "one": [rng.integers(targets)],
-            "some": np.flatnonzero(rng.random(targets) < 0.3),
-        }[style]
-        return {target: rng.choice(np.linspace(low, high, 5)) for target in chosen}
-
-    return votes
 
 
 @pytest.mark.parametrize("strategy", ["auto", "gemm", "traversal"])
