@@ -18,7 +18,7 @@ def malformed(cause: str) -> Unconvertible:
 
 
 def require_right_types(node: ir.Node) -> None:
-    expected = onnx.defs.get_schema(node.op_type, node.domain).attributes
+    expected: dict[str, Any] = dict(onnx.defs.get_schema(node.op_type, node.domain).attributes)
     for name, given in node.attributes.items():
         if name in expected and given.type != expected[name].type.value:
             raise malformed(f"`{name}` is of the wrong type")

@@ -26,6 +26,8 @@ def read_ensemble(node: ir.Node, input_type: ir.DataType | None) -> Ensemble:
         raise Unconvertible(f"onnxruntime runs no trees on {input_type}; export the model for float32")
     require_right_types(node)
     held = {each.value.dtype for each in node.attributes.values() if each.type == ir.AttributeType.TENSOR}
+    if ir.DataType.DOUBLE in held and input_type not in (None, ir.DataType.DOUBLE):
+        raise Unconvertible(f"it holds doubles, which onnxruntime does not apply to {input_type}; cast its input")
     is_double = input_type == ir.DataType.DOUBLE or (input_type is None and ir.DataType.DOUBLE in held)
     dtype: np.dtype[np.floating] = np.dtype(np.float64) if is_double else np.dtype(np.float32)
     labels = _labels(node) if node.op_type == "TreeEnsembleClassifier" else None

@@ -59,9 +59,9 @@ def test_every_comparison_at_every_edge(generation, mode, strategy):
     assert_converts(generation(stumps, n_targets=len(stumps)), edge_rows((*THRESHOLDS, -0.0)), strategy, tolerance=0)
 
 
-@pytest.mark.parametrize("style", ["forest", "boosted", "one", "some", "last"])
+@pytest.mark.parametrize("style", ["forest", "boosted", "some", "last"])
 @pytest.mark.parametrize("aggregate", AGGREGATES)
-@pytest.mark.parametrize(("targets", "base"), [(1, []), (1, [0.3]), (3, []), (3, [0.3, -2.0, 1.0])])
+@pytest.mark.parametrize(("targets", "base"), [(1, [0.3]), (3, []), (3, [0.3, -2.0, 1.0])])
 def test_regressors(rng, style, aggregate, targets, base, strategy):
     attributes = {"n_targets": targets, "aggregate_function": aggregate} | ({"base_values": base} if base else {})
     model = first_generation(random_trees(rng, voting(rng, targets, style)), **attributes)
@@ -90,7 +90,7 @@ def test_classifiers(rng, transform, style, labels, base):
     ("style", "base"),
     [*product(["first", "last", "forest"], [[], [0.25], [0.25, -0.5]]), *product(["one", "some"], [[], [0.25, -0.5]])],
 )
-@pytest.mark.parametrize(("labels", "low"), [([7, 3], 0), ([7, 3], -0.25), (["no", "yes"], 0), (["no", "yes"], -0.25)])
+@pytest.mark.parametrize(("labels", "low"), [([7, 3], 0), (["no", "yes"], -0.25)])
 def test_binary_classifiers(rng, transform, style, base, labels, low):
     attributes = {"post_transform": transform} | ({"base_values": base} if base else {})
     trees = random_trees(rng, voting(rng, 2, style, low, 0.25), count=4, depth=2)

@@ -103,3 +103,11 @@ def test_admission_finds_the_result_mergeable(tmp_path, name, strategy):
     verdict, _ = admit(tmp_path, tensorized(trained(name)[1], strategy)[0])
     assert verdict.mergeable, verdict.reason
     assert (verdict.index_limits, verdict.length_limit) == ({}, None)
+
+
+def test_a_served_forest_answers_the_same_after_the_edit(server):
+    estimator, model = trained("forest")
+    server.publish("tensorized-forest", model)
+    server.edited("tensorized-forest", {"op": "tensorize_trees"}, activate=True)
+    assert "TreeEnsembleClassifier" not in server.http.get("/models/tensorized-forest/graph").json()["op_counts"]
+    assert server.outputs("tensorized-forest", {"X": X.tolist()})["output_label"] == estimator.predict(X).tolist()

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import TensorProto, helper
 
 from service.errors import Invalid
 from tests.support.ensembles import (
@@ -61,6 +61,12 @@ def test_malformed_trees(generation, attributes, cause):
 
 def test_float16():
     assert "export the model for float32" in refusal(second_generation([STUMP], dtype=np.float16))
+
+
+def test_thresholds_that_are_finer_than_the_input():
+    model = first_generation([STUMP], dtype=np.float64, as_tensors=True)
+    model.graph.input[0].type.tensor_type.elem_type = TensorProto.FLOAT
+    assert "it holds doubles" in refusal(model)
 
 
 def test_a_set_without_its_values():

@@ -1,10 +1,15 @@
-"""Which strategy `auto` takes, the bounds on memory, and the operators that come out."""
+"""Which strategy `auto` takes, the bounds on memory, and what holds of every result."""
+
+import os
+import subprocess
+import sys
 
 import numpy as np
 import onnx
 import pytest
 
 from service.errors import Invalid
+from tests.support.admission import admit
 from tests.support.ensembles import (
     TRANSFORMS,
     assert_converts,
@@ -101,3 +106,29 @@ def test_every_operator_has_a_cuda_kernel(strategy):
         for node in graph.node:
             data = node.input[1 if node.op_type == "Where" else 0]
             assert onnx.TensorProto.DataType.Name(types[data]) in CUDA_KERNELS[node.op_type], node.name
+
+
+@pytest.mark.parametrize("strategy", ["gemm", "traversal"])
+def test_every_form_is_mergeable(tmp_path, strategy):
+    verdicts = [admit(tmp_path, tensorized(model, strategy)[0])[0] for model in varied_models()]
+    assert [verdict.reason for verdict in verdicts if not verdict.mergeable] == []
+
+
+def test_another_process_writes_the_same_bytes():
+    rng = np.random.default_rng(5)
+    model = first_generation(random_trees(rng, voting(rng, 3, "some")), ["a", "b", "c"])
+    script = """if True:
+        import sys, onnx
+        from tests.support.ensembles import tensorized
+        model = onnx.ModelProto.FromString(sys.stdin.buffer.read())
+        for strategy in sys.argv[1:]:
+            sys.stdout.buffer.write(tensorized(model, strategy)[0].SerializeToString())"""
+    strategies = ["gemm", "traversal"]
+    other = subprocess.run(
+        [sys.executable, "-c", script, *strategies],
+        input=model.SerializeToString(),
+        env=os.environ | {"PYTHONHASHSEED": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        check=True,
+    )
+    assert other.stdout == b"".join(tensorized(model, each)[0].SerializeToString() for each in strategies)

@@ -1,9 +1,5 @@
 """Trees in bodies and functions, and among other nodes."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import onnx
 import pytest
@@ -122,18 +118,8 @@ def test_a_model_without_trees_is_left_alone(strategy):
     assert warnings == ["the model has no tree ensemble, so nothing was changed"]
 
 
-def test_another_process_writes_the_same_bytes(strategy):
-    model = classifier(["a", "b", "c"], "some")
-    script = (
-        "import sys, onnx; from tests.support.ensembles import tensorized;"
-        "model = onnx.ModelProto.FromString(sys.stdin.buffer.read());"
-        "sys.stdout.buffer.write(tensorized(model, sys.argv[1])[0].SerializeToString())"
-    )
-    other = subprocess.run(
-        [sys.executable, "-c", script, strategy],
-        input=model.SerializeToString(),
-        env=os.environ | {"PYTHONHASHSEED": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
-        capture_output=True,
-        check=True,
-    )
-    assert other.stdout == tensorized(model, strategy)[0].SerializeToString()
+def test_a_vector_is_one_row(strategy):
+    model = first_generation([("LEQ", 0, 0, 0, {0: 1}, {0: 2})])
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    row = np.ones(4, np.float32)
+    assert_same(answers(tensorized(model, strategy)[0], row), answers(model, row))
