@@ -97,6 +97,7 @@ _BOTH_WAYS = {
     **_for("Scan", 9, _refuses("Scan has a batch axis in opset 8 and none in opset 9")),
     **_for("Dropout", 10, _has_one_output),
     **_for("BatchNormalization", 14, _infers),
+    **_for("AveragePool LpPool MaxPool", 22, rewrites.require_windows_inside),
 }
 
 UP = {
@@ -134,6 +135,7 @@ DOWN = {
     **_for("ScatterND", 29, _lacks("reduction", "mean"), _long_indices),
     **_for("ScatterElements", 29, _lacks("reduction", "mean")),
     **_for("HammingWindow", 29, rewrites.hamming_to_28),
+    **_for("MeanVarianceNormalization", 29, _refuses("its older formula gives NaN where the input is constant")),
     **_for("Mod", 28, rewrites.mod_to_27),
     **_for("GroupNormalization", 21, _refuses("the operator is withdrawn before opset 21")),
     **_for("GridSample", 20, rewrites.require_image, _translates("mode", {"linear": "bilinear", "cubic": "bicubic"})),
@@ -170,7 +172,7 @@ DOWN = {
         11,
         rewrites.count_axes_forward,
     ),
-    **_for("Clip", 11, _to_attributes("min", "max", scalar=float)),
+    **_for("Clip", 11, _to_attributes("min", "max", scalar=float), rewrites.require_ordered_bounds),
     **_for("Pad", 11, _to_attributes("pads"), _to_attributes("value", first=2, scalar=float)),
     **_for("Gemm", 11, rewrites.gemm_to_10),
     **_for("Resize", 11, _refuses("it places pixels in another way before opset 11")),

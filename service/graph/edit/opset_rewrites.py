@@ -1,5 +1,7 @@
 """The changes between opsets that take more than moving an attribute."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -143,6 +145,26 @@ def require_one_scale(step: Step) -> None:
 
 def _holds_one_number(shape: ir.Shape | None) -> bool:
     return shape is not None and all(size == 1 for size in shape)
+
+
+def require_ordered_bounds(step: Step) -> None:
+    low, high = (step.node.attributes.get_float(name) for name in ("min", "max"))
+    step.require(low is None or high is None or low <= high, "`min` cannot lie above `max` before opset 11")
+
+
+def require_windows_inside(step: Step) -> None:
+    """onnxruntime never pools a window that starts past the input, but before opset 22 ONNX's shapes count it."""
+    if not step.get("ceil_mode") or (shape := step.shape()) is None or step.get("auto_pad").startswith("SAME"):
+        return
+    axes = len(kernel := step.get("kernel_shape"))
+    strides, dilations = (step.get(name) or [1] * axes for name in ("strides", "dilations"))
+    pads = step.get("pads") or [0] * 2 * axes
+    for axis, size in enumerate(shape[2:]):
+        if isinstance(size, int) and size >= 0:
+            end = pads[axis] + size
+            slack = end + pads[axes + axis] - (kernel[axis] - 1) * dilations[axis] - 1
+            last_start = math.ceil(slack / strides[axis]) * strides[axis]
+            step.require(last_start < end, "its last window starts past the input, and counts only before opset 22")
 
 
 def require_matrix(step: Step) -> None:
