@@ -6,7 +6,7 @@ COMPILE := uv pip compile pyproject.toml --quiet --universal --python-version 3.
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-large lint bench lock
+.PHONY: run test test-large lint bench bench-edit lock
 
 # Serve the example model. Pass further flags as ARGS="--port 9000".
 run: .venv/runtime
@@ -28,6 +28,9 @@ lint: .venv/development
 # Needs wrk.
 bench: .venv/development
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-edit: .venv/development
+	$(BIN)/python -m benchmarks.editing $(ARGS)
 
 # Needs uv.
 lock:

@@ -14,7 +14,7 @@ CHANGES = [
     ("DELETE", "/models/m/aliases/a"),
     ("DELETE", "/models/m?all=true"),
 ]
-ADMIN = [*CHANGES, ("GET", "/models/m/file")]
+ADMIN = [*CHANGES, ("GET", "/models/m/file"), ("GET", "/models/m/graph"), ("POST", "/models/m/edit")]
 READS = [("POST", "/predict"), ("GET", "/models"), ("GET", "/models/m"), ("GET", "/devices")]
 
 
