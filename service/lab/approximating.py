@@ -56,7 +56,7 @@ def _in_float16(draft: Draft, baseline: Baseline, tolerance: float | None) -> Dr
     result = draft.copy()
     result.settle()
     if not (count := to_float16(result, too_large)):
-        draft.warnings.append("to_float16 changed nothing: the main graph has no float32 node that can be float16")
+        draft.warnings.append("to_float16 changed nothing: no float32 node can be float16")
         return draft
     step = f"to_float16 ({count} of {len(nodes(draft.graph))} nodes)"
     result.warnings.append(baseline.judge(result, step, tolerance, "leave this edit out"))
@@ -75,7 +75,7 @@ def _quantized(
     result.settle()
     if not (count := quantize(result, method, baseline.ranges(calibrated_values(draft) if method == "static" else []))):
         draft.warnings.append(
-            "quantize changed nothing: no MatMul, Gemm, Conv or embedding table of the main graph reads a fixed "
+            "quantize changed nothing: no MatMul, Gemm, Conv or embedding table reads a fixed "
             "float32 weight; if the weights are computed from constants, run `optimize` first"
         )
         return draft
