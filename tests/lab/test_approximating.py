@@ -31,7 +31,8 @@ def apply(tmp_path):
             edit = Quantize(op="quantize", method=way, tolerance=tolerance)
         (scratch := tmp_path / "scratch").mkdir(exist_ok=True)
         draft = approximate(settled(model, tmp_path), edit, samples, scratch)
-        assert interface(result := draft.export()) == interface(model)
+        result = draft.export()
+        assert interface(result) == interface(model)
         return result, "\n".join(draft.warnings)
 
     return apply
@@ -229,6 +230,11 @@ def test_a_model_with_nothing_to_convert_is_kept_with_a_warning(way, apply):
     result, warnings = apply(weighted("g (int64[N] x) => (int64[N] y) { y = Neg (x) }"), way)
     assert "changed nothing" in warnings
     assert operators(result) == {"Neg": 1}
+
+
+def test_a_layer_whose_weight_is_computed_is_named(apply):
+    model = rows("h = MatMul (x, w) t = Transpose (v) [last] y = MatMul (h, t)", w=(64, 8), v=(4, 8))
+    assert "the layers 'last' were not quantized" in apply(model, "weights")[1]
 
 
 @pytest.mark.parametrize("way", ["float16", "weights"])

@@ -46,6 +46,19 @@ def find_layers(graph: ir.Graph) -> list[Layer]:
     return [layer for layer in layers if readers[layer.weight] == len(layer.weight.uses())]
 
 
+def layers_with_computed_weights(graph: ir.Graph) -> list[ir.Node]:
+    """Exporters often put a Reshape or a Transpose between a weight and its layer."""
+    found = []
+    for node in nodes(graph):
+        weight = operand(node, 1) if is_standard(node, "MatMul", "Gemm", "Conv") else None
+        source = None if weight is None or weight.dtype != ir.DataType.FLOAT else weight.producer()
+        if source is None or not is_standard(source, "Identity", "Reshape", "Transpose"):
+            continue
+        if all(fixed_tensor(value) is not None for value in source.inputs):
+            found.append(node)
+    return found
+
+
 def _layer(node: ir.Node) -> Layer | None:
     if not is_standard(node, "MatMul", "Gemm", "Conv", "Gather"):
         return None

@@ -174,6 +174,7 @@ DOWN = {
     ),
     **_for("Clip", 11, _to_attributes("min", "max", scalar=float), rewrites.require_ordered_bounds),
     **_for("Pad", 11, _to_attributes("pads"), _to_attributes("value", first=2, scalar=float)),
+    **_for("If", 11, rewrites.require_alike_branches),
     **_for("Gemm", 11, rewrites.gemm_to_10),
     **_for("Resize", 11, _refuses("it places pixels in another way before opset 11")),
     **_for("Slice", 10, rewrites.require_unit_steps, _to_attributes("starts", "ends", "axes")),

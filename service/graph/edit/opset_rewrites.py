@@ -167,6 +167,12 @@ def require_windows_inside(step: Step) -> None:
             step.require(last_start < end, "its last window starts past the input, and counts only before opset 22")
 
 
+def require_alike_branches(step: Step) -> None:
+    """Before opset 11 onnxruntime takes a size that one branch has for that of the other too."""
+    first, second = ([value.shape for value in step.get(name).outputs] for name in ("then_branch", "else_branch"))
+    step.require(first == second, "its branches must be known to give the same shapes before opset 11")
+
+
 def require_matrix(step: Step) -> None:
     # An undeclared rank cannot change an answer: the older operator fails on any but 2.
     step.require((shape := step.shape()) is None or shape.rank() == 2, "it takes only matrices before opset 29")

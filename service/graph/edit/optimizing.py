@@ -31,8 +31,10 @@ _FOLDED = """Abs Add And ArgMax ArgMin Cast Ceil Clip Concat ConstantOfShape Cos
     Mean Min Mod Mul Neg Not Or Pad Pow Range Reciprocal ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd
     ReduceSum ReduceSumSquare Relu Reshape Round Sigmoid Sign Sin Slice Sqrt Squeeze Sub Sum Tanh Tile Transpose Trilu
     Unsqueeze Where Xor""".split()  # noqa: SIM905
-# onnxscript rewrites these with the operators of opset 18, whatever the model's own.
-_REWRITTEN_FOR_18 = ("SplitToSequence", "ConcatFromSequence")
+# onnxscript rewrites these with the operators of opset 18, whatever the model's own, and misreads `keepdims`.
+_SEQUENCE_OPERATORS = ("SplitToSequence", "ConcatFromSequence")
+# scikit-learn puts them before its dense layers. They keep the shape, but onnx infers nothing about them.
+_PREPROCESSORS = ("Imputer", "Normalizer", "Scaler")
 # How much one fold may add to the file.
 _MOST_BYTES_ADDED = 2**12
 _MOST_ROUNDS = 8
@@ -49,7 +51,8 @@ def optimize(draft: Draft) -> None:
     # Each round may uncover more: a folded shape lets inference find the rank that a Gemm needs.
     for _ in range(_MOST_ROUNDS):
         before = len(nodes(draft.graph))
-        with _interface_kept(draft.model), _sizes_unnamed(draft.graph), _old_sequences_hidden(draft):
+        _annotate_preprocessors(draft.graph)
+        with _interface_kept(draft.model), _sizes_unnamed(draft.graph), _sequences_hidden(draft.graph):
             _fold(draft.model)
         draft.reindex()
         fusions.merge_nodes(draft)
@@ -60,8 +63,18 @@ def optimize(draft: Draft) -> None:
             break
 
 
+def _annotate_preprocessors(graph: ir.Graph) -> None:
+    for node in nodes(graph):
+        if node.domain == "ai.onnx.ml" and node.op_type in _PREPROCESSORS:
+            source, result = node.inputs[0], node.outputs[0]
+            if source is not None and source.shape is not None and result.shape is None:
+                result.type = source.type if node.op_type == "Imputer" else ir.TensorType(ir.DataType.FLOAT)
+                result.shape = source.shape.copy()
+
+
 def _fold(model: ir.Model) -> None:
     fusions.mark_no_ops(model.graph)
+    before = nodes(model.graph)
     try:
         _lift_constants(model.graph)
         rewriter.RewritePass(_RULES)(model)
@@ -74,7 +87,14 @@ def _fold(model: ir.Model) -> None:
         _lift_constants(model.graph)
     except (RuntimeError, ValueError) as error:
         raise refused(f"the optimizer failed ({error}); leave this edit out") from None
+    # A branch that was not taken would still count among the readers of a value.
+    for node in set(before).difference(nodes(model.graph)):
+        node.resize_inputs(0)
     for graph in graphs(model.graph):
+        for weight in graph.initializers.values():
+            # One that stands in for an If's result got that result's vaguer shape.
+            assert weight.const_value is not None
+            weight.shape = ir.Shape(weight.const_value.shape.numpy())
         for holder in (*graph, *own_values(graph)):
             for key in _TRACES:
                 holder.metadata_props.pop(key, None)
@@ -149,8 +169,8 @@ def _sizes_unnamed(graph: ir.Graph) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _old_sequences_hidden(draft: Draft) -> Iterator[None]:
-    hidden = [node for node in nodes(draft.graph) if is_standard(node, *_REWRITTEN_FOR_18) and draft.opset < 18]
+def _sequences_hidden(graph: ir.Graph) -> Iterator[None]:
+    hidden = [node for node in nodes(graph) if is_standard(node, *_SEQUENCE_OPERATORS)]
     for node in hidden:
         node.domain = "hidden"
     yield

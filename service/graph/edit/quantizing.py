@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from service.errors import listing
 from service.graph.edit import splicing
 from service.graph.edit.draft import Draft
-from service.graph.edit.layers import find_layers
+from service.graph.edit.layers import find_layers, layers_with_computed_weights
 from service.graph.edit.opsets import converted
 from service.graph.edit.quantizer import Quantizer
 from service.graph.edit.ranges import Ranges
@@ -33,6 +33,10 @@ def quantize(draft: Draft, method: Method, ranges: Ranges | None = None) -> int:
         draft.adopt(converted(draft.model, opset, draft.weights_folder, draft.warnings))
         draft.warnings.append(f"the opset was raised to {opset}, which {method} quantization needs")
         layers = find_layers(draft.graph)
+    if skipped := [node.name for node in layers_with_computed_weights(draft.graph)]:
+        draft.warnings.append(
+            f"the layers {listing(skipped)} were not quantized, since their weights are computed; run `optimize` first"
+        )
     quantizer = Quantizer(draft, ranges or {})
     for layer in layers:
         is_calibrated = method == "static" and layer.node.graph is draft.graph and quantizer.knows(layer.node.inputs[0])

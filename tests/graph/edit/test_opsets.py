@@ -116,6 +116,8 @@ def test_an_opset_too_old_for_onnxruntime_is_raised():
 
 
 BEYOND = "y = MaxPool <kernel_shape = [1, 1], strides = [2, 2], ceil_mode = 1> (x)"
+UNLIKE_BRANCHES = """y = If (c) <then_branch = t () => (float[1] a) { a = Neg (w) },
+    else_branch = e () => (float[N] b) { b = Neg (x) }>"""
 REFUSED = {
     "exists only from opset 17": (model(17, "y = LayerNormalization (x, s)", s=(5,)), 16),
     "no steps": (model(13, "y = Slice (x, s, e, a, t)", s=[0], e=[5], a=[3], t=[2]), 9),
@@ -131,6 +133,7 @@ REFUSED = {
     "all enlarge or all shrink": (model(10, "y = Resize (x, s)", s=floats(1, 1, 0.6, 2)), 11),
     "only matrices": (model(29, "y = Gemm (x, w)", w=(5, 2)), 28),
     "no reduction 'mean'": (model(29, 'y = ScatterND <reduction = "mean"> (x, i, u)', i=[[1, 2]], u=(1, 4, 5)), 28),
+    "give the same shapes": (model(11, UNLIKE_BRANCHES, 1, "float[N]", c=np.False_, w=(1,)), 10),
     "gives NaN": (model(29, "y = MeanVarianceNormalization (x)"), 28),
     "starts past the input": (model(22, BEYOND), 21),
     "counts only before opset 22": (model(12, BEYOND), 22),
@@ -170,7 +173,7 @@ def test_converted_leaves_its_argument_as_it_is():
 def test_bodies_and_functions_are_converted_and_metadata_kept(is_external, tmp_path):
     original = rewriting.with_everything()
     result = rewriting.with_weights_outside(original, tmp_path) if is_external else original
-    for opset in (21, 11, 28):
+    for opset in (21, 9, 28):
         result = in_opset(result, opset, tmp_path)
         assert rewriting.descriptions(result) == rewriting.descriptions(original)
         assert result.functions[0].opset_import[0].version == opset

@@ -26,7 +26,9 @@ def checked(model, *feeds):
     result = optimized(model)
     onnx.checker.check_model(result, full_check=True)
     assert interface(result) == interface(model)
-    assert {node.domain for node in nested_nodes(result.graph.node)} <= {"", "local"}
+    assert {node.domain for node in nested_nodes(result.graph.node)} <= {
+        node.domain for node in nested_nodes(model.graph.node)
+    }
     for each in feeds or (random_feeds(model, 1), random_feeds(model, 5)):
         assert_close(answers(result, each), answers(model, each))
     return result
@@ -94,6 +96,18 @@ FOLDS = {
     ),
     "a fixed condition": (rows("y = " + branches("c", "a = Relu (x)", "b = Neg (x)"), c=np.False_), "Neg"),
     "unused nodes": (rows("u = MatMul (x, w) y = Relu (x)", w=(4, 4)), "Relu"),
+    "a branch that is a constant": (
+        rows(
+            f"k = {branches('c', 'a = Identity (w)', 'b = Neg (x)')} n = Neg (k) y = Add (x, n)", c=np.True_, w=(1, 4)
+        ),
+        "Add",
+    ),
+    "not a sequence": (
+        rows(
+            "s = SplitToSequence <axis = 1, keepdims = 0> (x, k) y = SequenceAt (s, i)", "float[N,?] y", k=[1, 3], i=0
+        ),
+        "SequenceAt SplitToSequence",
+    ),
     "not the batch size": (
         rows("s = Shape <end = 1> (x) f = Cast <to = 1> (s) y = Div (x, f)"),
         "Cast Div Shape",
@@ -267,6 +281,14 @@ PRODUCTS = {
             b=(4,),
         ),
         "Concat Gather Gemm Reshape Shape Unsqueeze",
+    ),
+    "behind a Scaler": (
+        rows("s = ai.onnx.ml.Scaler <offset = [1.0], scale = [2.0]> (x) m = MatMul (s, w) y = Add (m, b)", **DENSE),
+        "Gemm Scaler",
+    ),
+    "a product that only a dead branch reads too": (
+        rows("m = MatMul (x, w) y = " + branches("c", "a = Add (m, k)", "b = Neg (m)"), c=np.True_, w=(4, 4), k=(4,)),
+        "Gemm",
     ),
     "not three axes": (
         weighted("g (float[N,S,4] x) => (float[N,S,4] y) { m = MatMul (x, w) y = Add (m, b) }", **DENSE),
