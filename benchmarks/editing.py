@@ -29,11 +29,11 @@ def _model(nodes: list[onnx.NodeProto], width: int, weights: list[TensorProto]) 
     )
 
 
-def _residual_chain(size: int) -> bytes:
-    """Every fourth node reads two values, as a residual network's do."""
+def _chain(size: int, is_residual: bool) -> bytes:
+    """In a residual one, every fourth node reads two values."""
     values, nodes = ["x"], []
     for index in range(size):
-        operator = ("Tanh", "Neg", "Sigmoid", "Add")[index % 4]
+        operator = ("Tanh", "Neg", "Sigmoid", "Add" if is_residual else "Abs")[index % 4]
         reads = [values[-1], values[-4]] if operator == "Add" else values[-1:]
         values.append(f"v{index}")
         nodes.append(helper.make_node(operator, reads, values[-1:], f"n{index}"))
@@ -70,14 +70,17 @@ def _seconds(http: httpx.Client, name: str, edits: list[dict[str, Any]]) -> floa
 
 
 def _growth(http: httpx.Client, rounds: int) -> None:
-    times: dict[str, list[float]] = {}
-    for size in _SIZES:
-        http.post(f"/models/chain{size}", content=_residual_chain(size)).raise_for_status()
-        for label, edits in _edit_lists(size).items():
-            times.setdefault(label, []).append(median(_seconds(http, f"chain{size}", edits) for _ in range(rounds)))
-    print("| Edit | 10,000 nodes, s | 100,000 nodes, s | Multiple |\n|---|---|---|---|")
-    for label, (small, large) in times.items():
-        print(f"| {label} | {small:.1f} | {large:.1f} | {large / small:.1f} |")
+    print("| Graph | Edit | 10,000 nodes, s | 100,000 nodes, s | Multiple |\n|---|---|---|---|---|")
+    for kind in ("chain", "residual"):
+        times: dict[str, list[float]] = {}
+        for size in _SIZES:
+            name = f"{kind}{size}"
+            http.post(f"/models/{name}", content=_chain(size, kind == "residual")).raise_for_status()
+            for label, edits in _edit_lists(size).items():
+                times.setdefault(label, []).append(median(_seconds(http, name, edits) for _ in range(rounds)))
+            http.delete(f"/models/{name}?all=true").raise_for_status()
+        for label, (small, large) in times.items():
+            print(f"| {kind} | {label} | {small:.1f} | {large:.1f} | {large / small:.1f} |", flush=True)
 
 
 def _sharing(http: httpx.Client, folder: Path) -> None:
@@ -97,7 +100,7 @@ def main() -> None:
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "small.onnx").write_bytes(_residual_chain(4))
+        (folder / "small.onnx").write_bytes(_chain(4, False))
         with running("ortserve", folder / "small.onnx", '{"inputs": [[1, 2, 3, 4]]}', folder) as server:
             server.predict()
             with httpx.Client(base_url=server.url.removesuffix("/predict"), timeout=None, trust_env=False) as http:

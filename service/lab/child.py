@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import os
 import resource
 import signal
@@ -19,6 +20,8 @@ from service.lab.tasks import REPORT_FILE, TASK_FILE, Report, Task
 def main(scratch: Path) -> int:
     task = Task.model_validate_json((scratch / TASK_FILE).read_bytes())
     _apply_caps(task)
+    # A large graph is millions of objects that all stay, and the collector would walk them again and again.
+    gc.set_threshold(100_000)
 
     def send(report: Report) -> None:
         draft = scratch / f"{REPORT_FILE}.new"

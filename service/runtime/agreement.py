@@ -36,8 +36,9 @@ def agree(expected: Value, found: Value, tolerance: float, scale: float = 1) -> 
         return bool(expected == found)
     if expected.shape != found.shape or expected.dtype != found.dtype:
         return False
-    if expected.dtype.kind != "f":
-        return bool(np.array_equal(expected, found))
+    # Most are equal, and allclose takes ten times as long to find that out.
+    if (is_equal := np.array_equal(expected, found)) or expected.dtype.kind != "f":
+        return bool(is_equal)
     with np.errstate(all="ignore"):
         return bool(np.allclose(found, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True))
 

@@ -10,6 +10,7 @@ import onnxruntime as ort
 
 from service.runtime import cuda
 from service.runtime.faults import translate
+from service.runtime.graph_size import has_more_nodes
 from service.runtime.session import CPU, Cancellation, Fault, Hardware, SessionError
 from service.tensors import Feeds, Signature, Spec, Value
 
@@ -18,6 +19,8 @@ VERSION: str = ort.__version__
 _CPU_PROVIDER = "CPUExecutionProvider"
 # Failures reach us as exceptions; onnxruntime's own log would only break the form of ours.
 _FATAL_ONLY = 4
+# onnxruntime's search for repeated subexpressions is quadratic on a deep residual graph: minutes at 100,000 nodes.
+_MOST_NODES_DEDUPLICATED = 20_000
 _DTYPE_NAMES = {
     "float": "float32",
     "double": "float64",
@@ -33,9 +36,15 @@ class OrtSession:
     def __init__(self, model: Path | bytes, options: Any, device: str, providers: list[Any]) -> None:
         self.device = device
         try:
+            skipped = ["CommonSubexpressionElimination"] if has_more_nodes(model, _MOST_NODES_DEDUPLICATED) else []
             # The built-in fallback would drop device_id, and hide a failure behind the CPU.
             self._session = ort.InferenceSession(
-                model, options, providers, enable_fallback=False, read_config_from_model=False
+                model,
+                options,
+                providers,
+                enable_fallback=False,
+                read_config_from_model=False,
+                disabled_optimizers=skipped,
             )
         except Exception as error:
             raise translate(error, on_gpu=device != CPU) from None

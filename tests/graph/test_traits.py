@@ -5,7 +5,7 @@ from service.graph.positions import length_limit
 from service.graph.traits import computes_in_float16, has_steady_cost
 from tests.support.models import parse
 
-TABLES = "<float[3] a = {1, 2, 3}, float[5] b = {1, 2, 3, 4, 5}, int64 one = {1}>"
+TABLES = "<float[3] a = {1, 2, 3}, float[5] b = {1, 2, 3, 4, 5}, int64 one = {1}, int64 five = {5}>"
 
 
 @pytest.mark.parametrize(
@@ -38,6 +38,9 @@ def test_a_cast_is_enough_to_compute_in_float16(to, expected):
         ("y = Gather (i, i)", {}, 1),
         ("j = ArgMax (i) y = Gather (b, j)", {}, 0),
         ("y = Gather (i, one)", {}, 0),
+        ("c = Greater (i, one) j = Where (c, one, one) y = Gather (b, j)", {}, 0),
+        ("c = Greater (i, one) j = Where (c, one, i) y = Gather (b, j)", {}, 1),
+        ("c = Greater (i, one) j = Where (c, one, five) y = Gather (b, j)", {}, 1),
     ],
 )
 def test_inputs_that_reach_indices_get_the_smallest_limit(body, limits, unguarded):

@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnx import numpy_helper
 
+from service.edits import refused
 from service.graph.files import Model
 from service.graph.walk import bodies, nested_nodes, operator, tensors
 
@@ -26,7 +27,14 @@ def to_ir(model: Model, weights_folder: Path) -> ir.Model:
         _normalize(tensor)
     if model.ir_version < 4:
         _unlist_weights(model)
-    converted = ir.serde.deserialize_model(model)
+    try:
+        converted = ir.serde.deserialize_model(model)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        detail = str(cause).partition(". ")[0][:200]
+        raise refused(f"the graph is not valid ONNX ({detail}); correct it where it was made") from None
     if "ai.onnx" in converted.opset_imports:
         converted.opset_imports[""] = converted.opset_imports.pop("ai.onnx")
     for holder in (converted.graph, *(function.graph for function in converted.functions.values())):

@@ -53,15 +53,7 @@ def splice(
 
 
 def _read(draft: Draft, message: Model, bound: Mapping[str, str]) -> ir.Model:
-    try:
-        fragment = bridge.to_ir(message, draft.weights_folder)
-    except ir.serde.SerdeError as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise refused(
-            f"the fragment is not a valid graph ({str(cause).partition('. ')[0][:200]}); correct it"
-        ) from None
+    fragment = bridge.to_ir(message, draft.weights_folder)
     for node in nodes(fragment.graph):
         if node.domain not in fragment.opset_imports:
             raise refused(f"the fragment's header lacks the domain {quote(node.domain)}; add it to its opset_import")

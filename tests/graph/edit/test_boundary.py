@@ -109,3 +109,11 @@ def test_maps_survive_and_can_be_cut_off():
     x = np.float32([[1, 1]])
     assert answers(edited(model, {"op": "rename", "names": {"y": "p"}}), x=x) == {"p": [{4: 0.5, 7: 0.5}]}
     assert answers(edited(model, {"op": "remove_node", "node": "ZipMap_y", "bypass": True}), x=x) == {"y": [[0.5, 0.5]]}
+
+
+def test_a_graph_that_cannot_be_read_is_refused():
+    model = parse(
+        'g (float[N,1] x) => (seq(map(string, float)) y) { y = ai.onnx.ml.ZipMap <classlabels_strings = ["a"]> (x) }'
+    )
+    model.graph.node[0].attribute[0].strings[0] = "café".encode("latin-1")
+    assert "utf-8" in why_refused(model)

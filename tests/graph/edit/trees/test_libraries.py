@@ -103,6 +103,8 @@ def test_admission_finds_the_result_mergeable(tmp_path, name, strategy):
     verdict, _ = admit(tmp_path, tensorized(trained(name)[1], strategy)[0])
     assert verdict.mergeable, verdict.reason
     assert (verdict.index_limits, verdict.length_limit) == ({}, None)
+    # Only a category's place in a table is computed from the request.
+    assert not verdict.unguarded_gathers or "categories" in name
 
 
 def test_a_served_forest_answers_the_same_after_the_edit(server):
