@@ -39,7 +39,7 @@ class Editing:
             steps.apply(edit)
             if is_slow:
                 yield Report(doing=f"what follows edit {index} ({edit.op})")
-        steps.settle()
+        steps.finish()
         diff, model = before.diff(Outline(steps.draft)), steps.draft.export()
         files = lay_out(model, self._folder, self._scratch)
         child = self._load(steps, model, next((file.parent for file in files.values()), self._scratch))

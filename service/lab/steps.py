@@ -7,7 +7,7 @@ from pathlib import Path
 
 from service import edits
 from service.edits import BrokenGraph, Edit, Encoded, Fragment, Stored, blamed_on, refused
-from service.errors import Invalid, ServiceError
+from service.errors import Invalid, ServiceError, listing
 from service.graph.edit import boundary, fragments, wiring
 from service.graph.edit.draft import Draft
 from service.graph.edit.fragment_text import decode_fragment, parse_fragment
@@ -35,15 +35,27 @@ class Steps:
         self._done: list[Edit] = []
         # The last edit that wired each node or value.
         self._wired_by: dict[str, int] = {}
+        # For each node or weight that an edit gave, the names of its values.
+        self._given: list[list[str]] = []
 
     def apply(self, edit: Edit) -> None:
         if isinstance(edit, edits.WholeGraph):
-            self.settle(f"before edit {len(self._done)} ({edit.op}), which needs a valid graph")
+            self._settle(f"before edit {len(self._done)} ({edit.op}), which needs a valid graph")
         with blamed_on(len(self._done), edit.op), _crashes_as_refusals():
             self._apply(edit)
         self._done.append(edit)
 
-    def settle(self, when: str = "at the end of the list") -> None:
+    def finish(self) -> None:
+        self._settle("at the end of the list")
+        made = ([value for name in names if name for value in self.draft.names.values(name)] for names in self._given)
+        # A misspelt weight is a new weight, and changes nothing.
+        if idle := [each[0].name for each in made if each and not any(v.uses() or v.is_graph_output() for v in each)]:
+            self.draft.warnings.append(
+                f"nothing reads the new values {listing(dict.fromkeys(idle))}; check their names, "
+                "or connect them with replace_input or set_outputs"
+            )
+
+    def _settle(self, when: str) -> None:
         try:
             self.draft.settle()
         except BrokenGraph as error:
@@ -67,6 +79,7 @@ class Steps:
                 self.samples = None
             case edits.AddNode():
                 self._note(*edit.inputs, wiring.add_node(draft, edit).name)
+                self._given.append(edit.outputs)
             case edits.RemoveNode():
                 self._note(*(value.name for value in draft.names.node(edit.node).outputs))
                 wiring.remove_node(draft, edit)
@@ -77,6 +90,7 @@ class Steps:
                 wiring.set_attribute(draft, edit)
             case edits.SetInitializer():
                 wiring.set_initializer(draft, edit)
+                self._given.append([edit.name])
             case edits.Rename():
                 boundary.rename(draft, edit)
                 self.samples = self.samples and {edit.names.get(name, name): v for name, v in self.samples.items()}

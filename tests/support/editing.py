@@ -21,10 +21,10 @@ def draft_of(model, weights_folder=Path("nowhere")):
 def draft_after(model, edits):
     with tempfile.TemporaryDirectory() as scratch:
         steps = Steps(draft_of(model), None, {}, Path(scratch))
-        steps.settle()
+        steps.draft.settle()
         for edit in parse_edits(list(edits)):
             steps.apply(edit)
-        steps.settle()
+        steps.finish()
     return steps.draft
 
 

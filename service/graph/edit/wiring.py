@@ -133,6 +133,8 @@ def _capture(draft: Draft, node: ir.Node, body: ir.Graph) -> None:
 
 
 def set_initializer(draft: Draft, edit: SetInitializer) -> None:
+    if edit.value is None:
+        raise refused('`value` is empty; give a number or nested lists, and write "NaN" if that is meant')
     names = draft.names
     graph = names.body(edit.graph) if edit.graph else _scope(draft, [], [edit.name])
     value = names.visible(edit.name, graph)

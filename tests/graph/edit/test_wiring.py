@@ -76,6 +76,7 @@ def test_answers(edits, expected):
         ([attribute("leak", "alpha", [1, 2])], ["a single value"]),
         ([weight("a", [1, 2])], ["computed by the node 'shift'"]),
         ([weight("k", [[1], [2, 3]])], ["edit 0 (set_initializer)"]),
+        ([weight("k", None)], ["`value` is empty"]),
         ([weight("n", [2.5], dtype="int64")], ["2.5"]),
         ([weight("n", [1], dtype="flaot32")], ["did you mean 'float32'"]),
     ],
@@ -90,6 +91,13 @@ def test_a_weight_for_an_input_makes_it_optional():
     assert "now optional" in draft.warnings[0]
     assert answers(draft.export()) == {"y": [-5, -10]}
     assert answers(draft.export(), x=X) == {"y": [-5.5, -9]}
+
+
+def test_what_nothing_reads_gets_a_warning():
+    edits = [weight("k", [1, 2]), weight("K", [1, 2]), add("Abs", ["y"], ["z"])]
+    assert draft_after(CHAIN, edits[:1]).warnings == []
+    (warning,) = draft_after(CHAIN, edits).warnings
+    assert "values 'K', 'z';" in warning
 
 
 def test_a_shape_behind_a_change_is_not_kept():

@@ -115,7 +115,7 @@ class Answers:
 
     def _by_sign(self, evidence: ir.Value, cut: float, labels: Tensor) -> ir.Value:
         is_second = self.write("Greater", self.write.columns(evidence, 0), self.ensemble.vote_type.type(cut))
-        return self.write("Gather", labels, self.write.cast(is_second, np.int64))
+        return self.write("Gather", labels, self.write("Where", is_second, np.int64(1), np.int64(0)))
 
     def _scores(self, totals: ir.Value, transform: str) -> ir.Value:
         dtype = self.ensemble.vote_type
