@@ -12,17 +12,17 @@ log_format: auto           # json, text, or auto: text on a terminal, else json
 unload_after_s: 300        # idle time after which a version that no alias names is unloaded
 
 # Keys, sent as "Authorization: Bearer KEY": one or a list (a comma separates), and a file with one on each line
-admin_key: []              # guards changes and downloads
+admin_key: []              # guards changes, downloads and graphs
 admin_key_file: null       # adds to admin_key
 predict_key: []            # guards predictions and descriptions
 predict_key_file: null     # adds to predict_key
 
 # Limits
-max_body_mb: 64            # a prediction's body, and what an npz expands to
+max_body_mb: 64            # a prediction's or an edit's body, and what an npz expands to
 max_upload_mb: 65536       # one upload, with its weights and samples
-admission_timeout_s: 300   # a model that takes longer to load is refused
+admission_timeout_s: 300   # a model that takes longer to load or to edit is refused
 probe_timeout_s: 60        # a model whose checks take longer is served unmerged
-admission_memory_mb: auto  # the cap on admission's process; auto is 4096 plus 4 times the upload
+admission_memory_mb: auto  # the cap on admission's process; auto is 4096 plus 4 times the upload (8 for an edit)
 
 # Defaults for each model, which an upload's query or a PATCH overrides
 device: auto               # auto (GPUs when they work and agree with the CPU), cpu or gpu
