@@ -15,10 +15,10 @@ from service.catalog.catalog import Catalog
 from service.catalog.deployer import Deployer
 from service.catalog.descriptions import Description
 from service.catalog.verdicts import Verdicts, staged
-from service.errors import Invalid, listing
+from service.errors import Invalid, NotFound, listing, quote
 from service.graph import lfs
 from service.lab.launcher import Lab
-from service.names import LIVE, check_model_name
+from service.names import LIVE, check_model_name, parse_ref
 from service.settings import Overrides
 from service.store.folder import FolderStore
 from service.store.records import Content, ModelRecord, VersionRecord
@@ -173,6 +173,9 @@ def _version(intent: Intent, upload: Upload, content: Content, warnings: list[st
 
 
 def _require_allowed(intent: Intent, record: ModelRecord) -> None:
+    # As a first version it would be live, and undo the delete.
+    if intent.lineage and parse_ref(intent.lineage.parent).name == intent.name and not record.versions:
+        raise NotFound("model_not_found", f"{quote(intent.name)} was deleted during the edit; upload it again")
     if intent.model_settings and not intent.activate and record.versions:
         raise Invalid(
             "invalid_setting",

@@ -19,7 +19,7 @@ def compare(
     outputs = _pairs(parent.signature.output_by_name, child.signature.output_by_name, renamed)
     if not outputs:
         return Comparison(reason="the two versions have no output in common")
-    if new := [spec.name for spec in child.signature.required if spec.name not in inputs.values()]:
+    if new := [spec.name for spec in child.signature.required if spec.name not in inputs]:
         return Comparison(reason=f"the parent does not have the inputs {listing(new)}")
     if parent.draws_random_numbers or child.draws_random_numbers:
         return Comparison(reason="the model draws random numbers")
@@ -27,7 +27,7 @@ def compare(
         cases, expected, found = _both_answers(parent, child, inputs, samples)
     except (NoProbes, SessionError) as error:
         return Comparison(reason=f"no input was found that both versions answer ({error})")
-    paired = [{now: answer[was] for was, now in outputs.items() if was in answer} for answer in expected]
+    paired = [{now: answer[was] for now, was in outputs.items() if was in answer} for answer in expected]
     if not (measured := differences(paired, found)):
         return Comparison(reason="numpy lacks the types of the outputs that both versions have")
     is_same = all(not each.mismatches and each.reason is None for each in measured.values())
@@ -35,9 +35,10 @@ def compare(
 
 
 def _pairs(before: Mapping[str, object], after: Mapping[str, object], renamed: Mapping[str, str]) -> dict[str, str]:
-    """The child's name for each of the parent's ports: where a rename took it, or else the name that callers use."""
-    moved = {name: renamed[name] for name in before if renamed.get(name) in after}
-    return {name: name for name in before if name in after and name not in moved.values()} | moved
+    """The parent's name for each of the child's ports: the same, as callers would find, or else the one it had."""
+    return {renamed[was]: was for was in before if renamed.get(was) in after} | {
+        now: now for now in after if now in before
+    }
 
 
 def _both_answers(
@@ -47,12 +48,14 @@ def _both_answers(
         cases = parent.cases(samples)
         return cases, cases.answers, _answers(child, cases, inputs)
     # The child may take less than its parent did, as after its shapes were fixed.
-    cases = child.cases(samples and {now: samples[was] for was, now in inputs.items() if was in samples})
-    return cases, _answers(parent, cases, {now: was for was, now in inputs.items()}), cases.answers
+    cases = child.cases(samples and {now: samples[was] for now, was in inputs.items() if was in samples})
+    return cases, _answers(parent, cases, {was: now for now, was in inputs.items()}), cases.answers
 
 
-def _answers(trial: Trial, cases: Cases, names: Mapping[str, str]) -> list[Answer]:
-    fitted = [trial.fit({names[name]: v for name, v in feeds.items() if name in names}) for feeds in cases.feeds]
+def _answers(trial: Trial, cases: Cases, sources: Mapping[str, str]) -> list[Answer]:
+    fitted = [
+        trial.fit({name: feeds[source] for name, source in sources.items() if source in feeds}) for feeds in cases.feeds
+    ]
     if any(feeds is None for feeds in fitted):
         raise NoProbes("their inputs differ in type or shape")
     return trial.answers([feeds for feeds in fitted if feeds is not None])

@@ -40,7 +40,7 @@ class Editing:
             if is_slow:
                 yield Report(doing=f"what follows edit {index} ({edit.op})")
         steps.finish()
-        diff, model = before.diff(Outline(steps.draft)), steps.draft.export()
+        model = steps.draft.export()
         files = lay_out(model, self._folder, self._scratch)
         child = self._load(steps, model, next((file.parent for file in files.values()), self._scratch))
         samples = self._inherited_samples(steps, child)
@@ -49,7 +49,7 @@ class Editing:
             model=save(model.SerializeToString(), self._scratch),
             weights=locations,
             samples=samples,
-            diff=diff,
+            diff=before.diff(steps.draft),
             comparison=Comparison(reason="running the two versions crashed, or ran past probe_timeout_s"),
             warnings=list(dict.fromkeys(steps.draft.warnings)),
         )
@@ -79,9 +79,7 @@ class Editing:
         except SessionError as error:
             if error.fault is Fault.OUT_OF_MEMORY:
                 raise MemoryError from None
-            raise steps.blamed(
-                f"at the end of the list, onnxruntime cannot load the model ({error}); correct that"
-            ) from None
+            raise steps.unloadable(str(error)) from None
 
     def _inherited_samples(self, steps: Steps, child: Trial) -> Path | None:
         if self._samples is None:

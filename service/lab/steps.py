@@ -1,14 +1,15 @@
 """Applies a list of edits to a draft, and says which of them is to blame for a failure."""
 
+import re
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from service import edits
 from service.edits import BrokenGraph, Edit, Encoded, Fragment, Stored, blamed_on, refused
 from service.errors import Invalid, ServiceError, listing
-from service.graph.edit import boundary, fragments, wiring
+from service.graph.edit import boundary, bridge, fragments, wiring
 from service.graph.edit.draft import Draft
 from service.graph.edit.fragment_text import decode_fragment, parse_fragment
 from service.graph.edit.implied import infer_shapes
@@ -20,6 +21,8 @@ from service.lab.freeing import dynamic_batch
 from service.lab.keeping import same_answers
 from service.lab.sources import read_linked
 from service.lab.tasks import Source
+from service.runtime.onnxruntime_sessions import open_as_written
+from service.runtime.session import SessionError
 from service.tensors import Tensor
 
 
@@ -34,15 +37,19 @@ class Steps:
         self._scratch = scratch
         self._done: list[Edit] = []
         # The last edit that wired each node or value.
-        self._wired_by: dict[str, int] = {}
+        self._wired_by: dict[str | None, int] = {}
         # For each node or weight that an edit gave, the names of its values.
         self._given: list[list[str]] = []
 
     def apply(self, edit: Edit) -> None:
         if isinstance(edit, edits.WholeGraph):
             self._settle(f"before edit {len(self._done)} ({edit.op}), which needs a valid graph")
+        is_fragment = isinstance(edit, edits.ApplyFragment | edits.PrependFragment)
+        former = {node.name for node in self.draft.graph} if is_fragment else None
         with blamed_on(len(self._done), edit.op), _crashes_as_refusals():
             self._apply(edit)
+        if former is not None:
+            self._note(*(node.name for node in self.draft.graph if node.name not in former))
         self._done.append(edit)
 
     def finish(self) -> None:
@@ -59,14 +66,28 @@ class Steps:
         try:
             self.draft.settle()
         except BrokenGraph as error:
-            culprits = [self._wired_by[name] for name in error.names if name in self._wired_by]
-            raise self.blamed(f"{when}, {error.message}", max(culprits, default=-1)) from None
+            raise self._blamed(f"{when}, {error.message}", error.names) from None
 
-    def blamed(self, reason: str, index: int = -1) -> Invalid:
-        """By default on the last edit, for what only the whole list shows."""
+    def unloadable(self, complaint: str) -> Invalid:
+        # Loaded again with the names that were made up for its nodes, so that onnxruntime can say which it means.
+        try:
+            open_as_written(bridge.to_proto(self.draft.model).SerializeToString(), self.draft.weights_folder, threads=1)
+        except SessionError as error:
+            complaint = str(error)
+        names = self.draft.names
+        quoted = re.findall(r"""(?=\((.+?)\)|'(.+?)'|"(.+?)"|Node:(\S+))""", complaint)
+        accused = [names.node(name) for groups in quoted for name in groups if names.has_node(name)]
+        suspects = [each.name for node in accused for each in (node, *node.inputs) if each is not None]
+        return self._blamed(f"onnxruntime cannot load the result ({complaint}); correct that", suspects)
+
+    def _blamed(self, reason: str, names: Iterable[str | None]) -> Invalid:
+        """On the last edit that touched one of these nodes and values, or else on the last that could be at fault."""
         if not self._done:
             return refused(reason)
-        return refused(f"edit {index % len(self._done)} ({self._done[index].op}): {reason}")
+        culprits = [self._wired_by[name] for name in names if name in self._wired_by]
+        others = [index for index, edit in enumerate(self._done) if not isinstance(edit, edits.Rename)]
+        index = max(culprits or others, default=len(self._done) - 1)
+        return refused(f"edit {index} ({self._done[index].op}): {reason}")
 
     def _apply(self, edit: Edit) -> None:
         draft = self.draft
@@ -78,7 +99,8 @@ class Steps:
                 # An input that keeps its name and type still means something else now.
                 self.samples = None
             case edits.AddNode():
-                self._note(*edit.inputs, wiring.add_node(draft, edit).name)
+                self._note(*(name for name in edit.inputs if not draft.names.values(name)))
+                self._note(wiring.add_node(draft, edit).name)
                 self._given.append(edit.outputs)
             case edits.RemoveNode():
                 self._note(*(value.name for value in draft.names.node(edit.node).outputs))
@@ -87,8 +109,10 @@ class Steps:
                 self._note(edit.node, edit.value)
                 wiring.replace_input(draft, edit)
             case edits.SetAttribute():
+                self._note(edit.node)
                 wiring.set_attribute(draft, edit)
             case edits.SetInitializer():
+                self._note(edit.name)
                 wiring.set_initializer(draft, edit)
                 self._given.append([edit.name])
             case edits.Rename():

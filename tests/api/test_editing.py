@@ -1,6 +1,7 @@
 import io
 import json
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -245,6 +246,43 @@ def test_a_narrower_child_is_compared_on_inputs_that_it_takes(server):
     server.publish("narrowed", adding(1))
     comparison = server.edited("narrowed", {"op": "set_input_shapes", "shapes": [[37]]})["comparison"]
     assert (comparison["ok"], comparison["outputs"]["y"]["elements"] % 37) == (True, 0)
+
+
+def test_the_diff_and_the_comparison_use_the_names_that_callers_will(server):
+    server.publish("shifted", adding(1))
+    wrap = {"op": "apply_fragment", "fragment": "y = Neg (old)", "keep_outputs": True}
+    version = server.edited("shifted", {"op": "rename", "names": {"y": "old"}}, wrap)
+    assert version["diff"]["nodes"] == {"added": ["Neg_y"], "removed": [], "changed": ["Add_old"]}
+    assert [node["name"] for node in server.http.get("/models/shifted:2/graph").json()["nodes"]] == ["Add_old", "Neg_y"]
+    differs = {name: found["mismatches"] > 0 for name, found in version["comparison"]["outputs"].items()}
+    assert (differs, version["comparison"]["ok"]) == ({"old": False, "y": True}, False)
+
+
+@pytest.mark.parametrize(
+    ("edit", "node"),
+    [
+        ({"op": "add_node", "op_type": "Add", "inputs": ["y"], "outputs": ["z"]}, "Add_z"),
+        ({"op": "set_initializer", "name": "k", "value": 1, "dtype": "int64"}, "Add_y"),
+        ({"op": "apply_fragment", "fragment": "z = Not (y)"}, "Not_z"),
+    ],
+)
+def test_what_onnxruntime_refuses_is_blamed_on_the_edit_that_did_it(server, edit, node):
+    server.upload("asked", adding(1))
+    reply = server.edit("asked", edit, {"op": "set_initializer", "name": "spare", "value": 1})
+    message = refusal(reply, 422, "invalid_edit")
+    assert message.startswith(f"edit 0 ({edit['op']})")
+    assert node in message
+
+
+def test_an_edit_does_not_bring_back_a_model_that_was_deleted_meanwhile(start_server):
+    server = start_server()
+    server.publish("m", adding(1))
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(server.edit, "m", {"op": "optimize"})
+        wait_until(lambda: list(server.store.glob("staging/*/edits.json")), "the edit to begin")
+        assert server.http.delete("/models/m?all=true").status_code == 200
+        assert "deleted" in refusal(reply.result(), 404, "model_not_found")
+    assert server.http.get("/models").json() == {"models": []}
 
 
 def test_the_graph(server):

@@ -5,53 +5,26 @@ than onnx can infer, and onnxruntime's fusions use that. So only what lies behin
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
 from service.graph import walk
-from service.graph.edit import bridge
-from service.graph.edit.structure import bodies, graphs, own_values, reads
+from service.graph.edit import beyond_onnx, bridge
+from service.graph.edit.staleness import Snapshot
+from service.graph.edit.structure import bodies, graphs, nodes, own_values
 
 # Inference reads shapes, axes and scales, which are this small. Of larger weights it gets only the shape.
 _LARGEST_OPERAND = 256
 _INVENTED_NAME = "unk__"
+# Each round crosses one more of the ML operators at which onnx stops.
+_MOST_ROUNDS = 8
 
 
-class Snapshot:
-    """What each value was computed from when its annotation was last known to hold."""
-
-    def __init__(self, graph: ir.Graph) -> None:
-        self._nodes: dict[ir.Node, object] = {}
-        self._sources: dict[ir.Value, object] = {}
-        for each in graphs(graph):
-            self._nodes.update((node, _node_state(node)) for node in each)
-            self._sources.update((value, _source_state(value)) for value in _sources(each))
-
-    def stale_values(self, graph: ir.Graph) -> set[ir.Value]:
-        """Of a graph that is in order. Its inputs and weights are never stale."""
-        stale: set[ir.Value] = set()
-        changed = {value for value in _sources(graph) if self._has_changed(value)}
-        for node in graph:
-            inner = [each for body in bodies(node) for each in graphs(body)]
-            is_changed = (
-                self._nodes.get(node) != _node_state(node)
-                or any(value in changed or value in stale for value in reads(node))
-                or any(self._nodes.get(each) != _node_state(each) for body in inner for each in body)
-                or any(self._has_changed(value) for body in inner for value in _sources(body))
-            )
-            if is_changed:
-                stale.update(node.outputs)
-                stale.update(value for body in inner for value in own_values(body) if not value.is_initializer())
-        return stale
-
-    def _has_changed(self, source: ir.Value) -> bool:
-        return self._sources.get(source) != _source_state(source)
-
-
-def refresh(model: ir.Model, stale: set[ir.Value], declared: set[ir.Value]) -> None:
-    """Where inference finds less than was `declared` on an input or output of a fragment, the declaration stands."""
+def refresh(model: ir.Model, before: Snapshot, stale: set[ir.Value], declared: set[ir.Value], folder: Path) -> None:
+    """Where inference finds less than was `declared` on an output of a fragment, the declaration stands."""
     edges = {value: (value.type, value.shape) for value in stale if value.is_graph_output() or value.is_graph_input()}
     for value in stale:
         # A body's scalars, such as a Loop's counter, stay scalars.
@@ -59,20 +32,52 @@ def refresh(model: ir.Model, stale: set[ir.Value], declared: set[ir.Value]) -> N
             value.shape = None
         value.type = None
     infer(model)
+    if any(_is_vague(value) for value in stale):
+        sound = stale - before.stale_values(model.graph, is_inferred=True)
+        if _add((value, ir.TypeAndShape(*before.former(value))) for value in sound):
+            infer(model)
+    complete(model, [value for value in model.graph.outputs if value in stale], folder)
     for value, (kind, shape) in edges.items():
         value.type = value.type or kind
         if shape is not None and value.graph is model.graph:
-            # ONNX wants a rank on each output. Sizes may be stale, but their names do no harm.
-            names = ir.Shape([None if isinstance(size, int) else size for size in shape])
-            _fill(value, shape if value in declared else names)
+            # ONNX wants a rank on each output. Even a size's name may be stale, and onnxruntime shares memory by it.
+            _fill(value, shape if value in declared else ir.Shape([None] * shape.rank()))
+
+
+def complete(model: ir.Model, values: list[ir.Value], weights_folder: Path) -> None:
+    """Asks onnxruntime about those of these values of which it may know more than onnx."""
+    has_its_operators = "com.microsoft" in model.opset_imports and any(
+        node.domain == "com.microsoft" for node in nodes(model.graph)
+    )
+    if asked := [value for value in values if value.type is None or (has_its_operators and _is_vague(value))]:
+        _add(beyond_onnx.from_runtime(model, asked, weights_folder))
 
 
 def infer(model: ir.Model) -> None:
-    """Adds what onnx can infer to what is written. Whether the graph is valid is left to onnxruntime."""
-    with _without_weights(model):
-        skeleton = bridge.to_proto(model)
-    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        _read_back(model.graph, onnx.shape_inference.infer_shapes(skeleton, data_prop=True).graph, _names(model))
+    """Adds what can be inferred to what is written. Whether the graph is valid is left to onnxruntime."""
+    for _ in range(_MOST_ROUNDS):
+        with _without_weights(model):
+            skeleton = bridge.to_proto(model)
+        with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+            _read_back(model.graph, onnx.shape_inference.infer_shapes(skeleton, data_prop=True).graph, _names(model))
+        if "ai.onnx.ml" not in model.opset_imports or not _add(beyond_onnx.of_ml_operators(model.graph)):
+            return
+
+
+def _is_vague(value: ir.Value) -> bool:
+    return value.type is None or value.shape is None or value.shape.has_unknown_dim()
+
+
+def _add(facts: Iterable[tuple[ir.Value, ir.TypeAndShape]]) -> bool:
+    """Whether any was news."""
+    is_news = False
+    for value, fact in facts:
+        known = value.type, bridge.dimensions(value)
+        value.type = value.type or fact.type
+        if fact.shape is not None:
+            _fill(value, fact.shape)
+        is_news |= known != (value.type, bridge.dimensions(value))
+    return is_news
 
 
 def _read_back(graph: ir.Graph, inferred: onnx.GraphProto, known_names: set[str | None]) -> None:
@@ -123,16 +128,3 @@ def _without_weights(model: ir.Model) -> Iterator[None]:
     finally:
         for value, tensor in weights.items():
             value.const_value = tensor
-
-
-def _sources(graph: ir.Graph) -> list[ir.Value]:
-    return [*graph.inputs, *graph.initializers.values()]
-
-
-def _source_state(value: ir.Value) -> object:
-    return bridge.type_name(value), bridge.dimensions(value), value.const_value
-
-
-def _node_state(node: ir.Node) -> object:
-    outputs = [tuple(body.outputs) for body in bodies(node)]
-    return node.op_identifier(), node.inputs, node.outputs, dict(node.attributes), outputs

@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 from service.edits import Extract, Rename, SetInputShapes, SetOutputs, refused
 from service.errors import Invalid, listing, quote, suggest
+from service.graph.edit import annotations
 from service.graph.edit.draft import Draft
-from service.graph.edit.structure import drop_unneeded, is_dangling, needed_by
+from service.graph.edit.structure import drop_uncalled, drop_unneeded, is_dangling, needed_by
 
 
 def settle_if_valid(draft: Draft) -> None:
@@ -42,14 +43,17 @@ def rename(draft: Draft, edit: Rename) -> None:
 
 
 def set_outputs(draft: Draft, edit: SetOutputs) -> None:
+    settle_if_valid(draft)
     graph = draft.graph
     graph.outputs[:] = [draft.names.existing(name) for name in edit.outputs]
+    annotations.complete(draft.model, list(graph.outputs), draft.weights_folder)
     drop_unneeded(graph)
     needed = needed_by(graph.outputs)
     if unused := [value for value in graph.inputs if value not in needed]:
         graph.inputs[:] = [value for value in graph.inputs if value in needed]
         drop_unneeded(graph)
         draft.warnings.append(f"no output needs the inputs {listing(value.name for value in unused)}, so they are gone")
+    drop_uncalled(draft.model)
     draft.reindex()
 
 
@@ -60,9 +64,11 @@ def extract(draft: Draft, edit: Extract) -> None:
     needed = needed_by(outputs, stops=set(cuts))
     if missing := [v.name for v in graph.inputs if v in needed and v not in cuts and not v.is_initializer()]:
         raise refused(f"the outputs also need the inputs {listing(missing)}; add them to `inputs`")
+    annotations.complete(draft.model, [*cuts, *outputs], draft.weights_folder)
     graph.outputs[:] = outputs
     graph.inputs[:] = [_as_input(draft, value) for value in cuts]
     drop_unneeded(graph)
+    drop_uncalled(draft.model)
     draft.reindex()
 
 

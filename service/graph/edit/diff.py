@@ -25,9 +25,14 @@ class Outline:
         used = {node.domain for node in found}
         self._opsets = {key or "ai.onnx": version for key, version in draft.model.opset_imports.items() if key in used}
 
-    def diff(self, after: "Outline") -> Diff:
+    def diff(self, draft: Draft) -> Diff:
+        """With the nodes that remain under the names that the saved model gives them."""
+        after = Outline(draft)
+        changes, saved = _changes(self._nodes, after._nodes), draft.name_afresh()
+        for names in (changes.added, changes.changed):
+            names[:] = [saved.get(name, name) for name in names]
         return Diff(
-            nodes=_changes(self._nodes, after._nodes),
+            nodes=changes,
             weights=_changes(self._weights, after._weights),
             inputs=_changes(self._inputs, after._inputs),
             outputs=_changes(self._outputs, after._outputs),

@@ -10,6 +10,7 @@ from service.graph.edit import annotations, bridge
 from service.graph.edit.names import Names
 from service.graph.edit.operators import DEFAULT_VERSIONS, require_attached
 from service.graph.edit.order import put_in_order
+from service.graph.edit.staleness import Snapshot
 from service.graph.edit.structure import nodes
 from service.graph.files import Model
 from service.graph.walk import nested_nodes
@@ -43,7 +44,7 @@ class Draft:
         self.model = model
         put_in_order(model.graph)
         self.reindex()
-        self._snapshot = annotations.Snapshot(model.graph)
+        self._snapshot = Snapshot(model.graph)
         self._is_inferred = False
 
     def reindex(self) -> None:
@@ -57,10 +58,19 @@ class Draft:
         put_in_order(self.graph)
         stale = self._snapshot.stale_values(self.graph)
         if stale or not self._is_inferred:
-            annotations.refresh(self.model, stale, self.declared)
-            self._snapshot = annotations.Snapshot(self.graph)
+            annotations.refresh(self.model, self._snapshot, stale, self.declared, self.weights_folder)
+            self._snapshot = Snapshot(self.graph)
             self._is_inferred = True
         self.declared.clear()
+
+    def name_afresh(self) -> dict[str, str]:
+        """Gives unnamed nodes the names that they will have once the draft is saved, and maps the old ones to those."""
+        unnamed = {node: node.name or "" for node in nodes(self.graph) if node.name in self._unnamed}
+        for node in unnamed:
+            node.name = None
+        self._unnamed.clear()
+        self.reindex()
+        return {former: node.name or "" for node, former in unnamed.items()}
 
     def copy(self) -> Self:
         """Of a settled draft, for trying an edit that may be thrown away."""

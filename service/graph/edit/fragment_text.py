@@ -33,6 +33,10 @@ def parse_fragment(text: str, opsets: Mapping[str, int]) -> Model:
         used = {name for node in fragment.graph.node for name in reads(node)}
         ends = (name for node in fragment.graph.node for name in node.output if name and name not in used)
         fragment.graph.output.extend(onnx.ValueInfoProto(name=name) for name in ends)
+        if fragment.graph.node and not fragment.graph.output:
+            raise refused(
+                "the fragment reads every value that it defines; give its result a new name, and rename that afterwards"
+            )
     return fragment
 
 

@@ -93,8 +93,13 @@ def _bindings(draft: Draft, edit: ApplyFragment, fragment: Model, free: list[str
                 f"the fragment has no input {quote(name)}; `connect` maps its inputs to the model's values, "
                 f"so {suggest(name, required)}"
             )
-    by_name = {name: name for name in required if draft.names.visible(name, graph) is not None}
-    bound = by_name | edit.connect
+    namesakes = [value for name in required if (value := draft.names.visible(name, graph)) is not None]
+    inner = [value.name for value in namesakes if not (value.is_graph_input() or value.is_graph_output())]
+    # Text is written for this model. A file was exported without it, and shares an inner name only by chance.
+    bound = {
+        name: name for value in namesakes if (name := value.name or "") not in inner or isinstance(edit.fragment, str)
+    }
+    bound |= edit.connect
     # Two exports often call their input the same, which does not mean that the second is to replace the first.
     reads_model = any(not draft.names.existing(name).is_graph_input() for name in bound.values())
     if not (edit.connect or free or reads_model or (edit.keep_outputs and bound)) and required:
@@ -104,6 +109,12 @@ def _bindings(draft: Draft, edit: ApplyFragment, fragment: Model, free: list[str
                 f"{listing(value.name for value in graph.outputs)}; pair them in `connect`"
             )
         bound = {required[0]: graph.outputs[0].name or ""}
+    for name in (name for name in inner if name and name not in edit.connect and name not in free and name in bound):
+        reading = "that value" if bound[name] == name else f"the output {quote(bound[name])}"
+        draft.warnings.append(
+            f"the fragment's input {quote(name)} is named like a value inside the model, and reads {reading}; "
+            "`connect` chooses another"
+        )
     for name, target in bound.items():
         _require_same_type(declared[name], draft.names.existing(target))
     return bound

@@ -60,11 +60,40 @@ def _read(draft: Draft, message: Model, bound: Mapping[str, str]) -> ir.Model:
         if node.op_identifier() not in fragment.functions and node.op_identifier() not in draft.model.functions:
             require_known(node, fragment.opset_imports)
     put_in_order(fragment.graph)
+    _restate_sizes(draft, fragment.graph, bound)
     # Converting it may need the ranks of what it reads, and the model knows them better.
     for value in fragment.graph.inputs:
         if value.name in bound and (target := draft.names.existing(bound[value.name or ""])).type is not None:
             value.type, value.shape = target.type, target.shape or value.shape
     return fragment
+
+
+def _restate_sizes(draft: Draft, graph: ir.Graph, bound: Mapping[str, str]) -> None:
+    """In the model's terms. onnxruntime takes a declared size as a fact, and two of one name as equal."""
+    symbols: dict[str, int | str | None] = {}
+    is_confirmed = True
+    for value in graph.inputs:
+        if value.name in bound and (theirs := bridge.dimensions(value)) is not None:
+            ours = bridge.dimensions(draft.names.existing(bound[value.name or ""])) or []
+            for size, actual in zip(theirs, ours if len(ours) == len(theirs) else [None] * len(theirs), strict=True):
+                is_confirmed &= not isinstance(size, int) or size == actual
+                if isinstance(size, str) and symbols.get(size) is None:
+                    symbols[size] = actual
+    # A fragment that has no names for the model's sizes is taken to use the model's own.
+    taken = {size for value in own_values(draft.graph) for size in bridge.dimensions(value) or ()} if symbols else ()
+
+    def restated(size: int | str | None, is_output: bool) -> int | str | None:
+        if not isinstance(size, str):
+            return size if is_confirmed or not is_output else None
+        if size in symbols:
+            return symbols[size]
+        while size in taken:
+            size = f"{size}_2"
+        return size
+
+    for value in dict.fromkeys((*graph.inputs, *graph.outputs)):
+        if (sizes := bridge.dimensions(value)) is not None:
+            value.shape = ir.Shape([restated(size, not value.is_graph_input()) for size in sizes])
 
 
 def _in_the_same_opsets(draft: Draft, fragment: ir.Model) -> ir.Model:

@@ -77,3 +77,15 @@ def drop_unneeded(graph: ir.Graph) -> None:
         for name, weight in list(each.initializers.items()):
             if weight not in needed and not weight.is_graph_input():
                 del each.initializers[name]
+
+
+def drop_uncalled(model: ir.Model) -> None:
+    """Drops the local functions that no node reaches."""
+    called: set[ir.OperatorIdentifier] = set()
+    pending = [model.graph] if model.functions else []
+    while pending:
+        found = {node.op_identifier() for node in nodes(pending.pop())} & model.functions.keys() - called
+        called |= found
+        pending += [model.functions[key].graph for key in found]
+    for key in model.functions.keys() - called:
+        del model.functions[key]

@@ -102,7 +102,7 @@ def _set_attribute(draft: Draft, node: ir.Node, name: str, data: Any) -> None:
         if name not in schema.attributes:
             raise refused(
                 f"{node.op_type} has no attribute {quote(name)} in opset {draft.model.opset_imports[node.domain]}; "
-                + ("it is an input there" if _is_input(name, schema) else suggest(name, sorted(schema.attributes)))
+                + _attribute_remedy(name, schema)
             )
         kind = ir.AttributeType(int(schema.attributes[name].type))  # type: ignore[call-overload]
     dtype = bridge.dtype_name(former.value.dtype) if former and former.type == ir.AttributeType.TENSOR else None
@@ -117,8 +117,10 @@ def _set_attribute(draft: Draft, node: ir.Node, name: str, data: Any) -> None:
             _capture(draft, node, attribute.value)
 
 
-def _is_input(name: str, schema: Any) -> bool:
-    return any(formal.name == name for formal in schema.inputs)
+def _attribute_remedy(name: str, schema: Any) -> str:
+    if any(formal.name == name for formal in schema.inputs):
+        return "it is an input there, so use set_initializer and replace_input"
+    return suggest(name, sorted(schema.attributes)) if schema.attributes else "it takes none, so leave it out"
 
 
 def _capture(draft: Draft, node: ir.Node, body: ir.Graph) -> None:

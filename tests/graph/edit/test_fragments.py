@@ -77,6 +77,7 @@ def test_a_newer_fragment_keeps_its_meaning(nodes):
         (after("z = Abs (why)"), "no value 'why'"),
         (after("z = Abs (y"), "not valid ONNX text"),
         (after("  \n"), "empty"),
+        (after("y = Abs (y)"), "a new name"),
         (after("z = Absolute (y)"), "no operator 'Absolute'"),
         (after(DOUBLING, keep_outputs=True), "has the name of one of the model's"),
         (after(DOUBLING, connect={"y": "x"}), "no input 'y'"),
@@ -92,3 +93,19 @@ def test_refusals(edit, words):
     message = why_refused(MODEL, edit)
     assert message.startswith(f"edit 0 ({edit['op']}): ")
     assert words in message
+
+
+def test_an_export_that_shares_an_inner_name_still_reads_the_output():
+    text = "f (float[N] h) => (float[N] z) { z = Identity (h) }"
+    exported = {"base64": base64.b64encode(parse(text).SerializeToString()).decode()}
+    for fragment, expected, words in ((exported, [-11, -8], "the output 'y'"), (text, [11, 8], "that value")):
+        draft = draft_after(MODEL, [after(fragment)])
+        assert answers(draft.export(), x=X) == {"z": expected}
+        assert words in draft.warnings[0]
+
+
+def test_a_fragment_that_is_cut_off_again_takes_its_function_along():
+    fragment = """<ir_version: 10, opset_import: ["" : 21, "local" : 1]> f () => (float[N] z) { z = local.Twice (y) }
+        <domain: "local", opset_import: ["" : 21]> Twice (v) => (w) { w = Add (v, v) }"""
+    assert answers(edited(MODEL, after(fragment)), x=X) == {"z": [-22, -16]}
+    assert edited(MODEL, after(fragment), {"op": "set_outputs", "outputs": ["y"]}) == edited(MODEL)
