@@ -6,6 +6,7 @@ than onnx can infer, and onnxruntime's fusions use that. So only what lies behin
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 import onnx
@@ -19,7 +20,7 @@ from service.graph.edit.structure import bodies, graphs, nodes, own_values
 # Inference reads shapes, axes and scales, which are this small. Of larger weights it gets only the shape.
 _LARGEST_OPERAND = 256
 _INVENTED_NAME = "unk__"
-# Each round crosses one more of the ML operators at which onnx stops.
+# Each round crosses one more of the operators at which onnx stops.
 _MOST_ROUNDS = 8
 
 
@@ -60,7 +61,7 @@ def infer(model: ir.Model) -> None:
             skeleton = bridge.to_proto(model)
         with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             _read_back(model.graph, onnx.shape_inference.infer_shapes(skeleton, data_prop=True).graph, _names(model))
-        if "ai.onnx.ml" not in model.opset_imports or not _add(beyond_onnx.of_ml_operators(model.graph)):
+        if not _add(chain(beyond_onnx.of_ml_operators(model.graph), beyond_onnx.of_reshapes(model.graph))):
             return
 
 

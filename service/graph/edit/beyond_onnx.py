@@ -1,4 +1,4 @@
-"""Types and shapes that onnx cannot infer: those of its older ML operators, and of onnxruntime's own."""
+"""Types and shapes that onnx cannot infer: those of its older operators, and of onnxruntime's own."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,7 @@ from service.runtime.session import SessionError
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
 _DTYPES = {bridge.dtype_name(dtype): dtype for dtype in ir.DataType}
 _TARGETS = {"TreeEnsembleRegressor": "n_targets", "LinearRegressor": "targets", "SVMRegressor": ""}
+_HIGHEST_RANK = 32
 _CLASSIFIERS = ("TreeEnsembleClassifier", "LinearClassifier", "SVMClassifier")
 
 
@@ -45,6 +46,34 @@ def of_ml_operators(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.TypeAndShape
             width = classes if classes > 2 and node.op_type != "SVMClassifier" else None
             yield node.outputs[0], ir.TypeAndShape(ir.TensorType(dtype), ir.Shape([rows]))
             yield node.outputs[1], ir.TypeAndShape(_FLOAT, ir.Shape([rows, width]))
+
+
+def of_reshapes(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.TypeAndShape]]:
+    """Before opset 14, onnx gives up at a computed shape, as at each head of a transformer."""
+    for node in nodes(graph):
+        if node.op_identifier()[:2] != ("", "Reshape") or len(node.inputs) != 2 or node.outputs[0].shape is not None:
+            continue
+        if (sizes := _sizes(node.inputs[1])) is not None:
+            yield node.outputs[0], ir.TypeAndShape(None, ir.Shape(sizes))
+
+
+def _sizes(operand: ir.Value | None) -> list[int | None] | None:
+    """One item for each element of a shape operand: the size, if it is a constant."""
+    length = None if operand is None else bridge.dimensions(operand)
+    if operand is None or not length or not isinstance(length[0], int) or length[0] > _HIGHEST_RANK:
+        return None
+    node = operand.producer()
+    parts = node.inputs if node is not None and node.op_type == "Concat" else [operand]
+    are_single = all(part is not None and bridge.dimensions(part) == [1] for part in parts)
+    return [_constant_size(part) for part in parts] if are_single else [None] * length[0]
+
+
+def _constant_size(part: ir.Value | None) -> int | None:
+    if part is not None and (node := part.producer()) is not None and node.op_type == "Unsqueeze":
+        part = node.inputs[0]
+    tensor = None if part is None or part.is_graph_input() else ir.convenience.get_const_tensor(part)
+    # 0 and -1 stand for other sizes.
+    return size if tensor is not None and tensor.size == 1 and (size := int(tensor.numpy().item())) > 0 else None
 
 
 def _attribute(node: ir.Node, name: str, kind: ir.AttributeType) -> Any:

@@ -1,20 +1,23 @@
 """Edits of a model's names, inputs and outputs."""
 
-import contextlib
-
 import onnx_ir as ir
 
 from service.edits import Extract, Rename, SetInputShapes, SetOutputs, refused
 from service.errors import Invalid, listing, quote, suggest
-from service.graph.edit import annotations
+from service.graph.edit import annotations, bridge
 from service.graph.edit.draft import Draft
-from service.graph.edit.structure import drop_uncalled, drop_unneeded, is_dangling, needed_by
+from service.graph.edit.structure import drop_uncalled, drop_unneeded, graphs, is_dangling, needed_by, own_values
+
+_Sizes = list[int | str | None]
 
 
-def settle_if_valid(draft: Draft) -> None:
+def settle_if_valid(draft: Draft) -> bool:
     """For an edit that is better with true types, and may yet be the one that mends the graph."""
-    with contextlib.suppress(Invalid):
+    try:
         draft.settle()
+    except Invalid:
+        return False
+    return True
 
 
 def rename(draft: Draft, edit: Rename) -> None:
@@ -86,6 +89,7 @@ def _as_input(draft: Draft, value: ir.Value) -> ir.Value:
 
 
 def set_input_shapes(draft: Draft, edit: SetInputShapes) -> None:
+    is_valid = settle_if_valid(draft)
     # In the order of a description.
     inputs = {value.name or "": value for value in sorted(draft.graph.inputs, key=ir.Value.is_initializer)}
     if isinstance(edit.shapes, list) and len(edit.shapes) > len(inputs):
@@ -93,9 +97,35 @@ def set_input_shapes(draft: Draft, edit: SetInputShapes) -> None:
             f"there are {len(edit.shapes)} shapes for the inputs {listing(inputs)}; give at most one shape for each"
         )
     shapes = edit.shapes if isinstance(edit.shapes, dict) else dict(zip(inputs, edit.shapes, strict=False))
-    for name, shape in shapes.items():
+    for name in shapes:
         if name not in inputs:
             raise refused(f"the model has no input {quote(name)}; {suggest(name, inputs)}")
         if isinstance(inputs[name].type, ir.OpaqueType):
             raise refused(f"the input {quote(name)} is a map, which has no shape; leave it out")
+    before = {value: bridge.dimensions(value) for value in inputs.values()}
+    for name, shape in shapes.items():
         inputs[name].shape = None if shape is None else ir.Shape(shape)
+    if is_valid and all(_only_narrows(sizes, bridge.dimensions(value)) for value, sizes in before.items()):
+        _carry_sizes_over(draft, before)
+
+
+def _only_narrows(before: _Sizes | None, after: _Sizes | None) -> bool:
+    if before is None or after is None or len(before) != len(after):
+        return before is after
+    return all(was == size for was, size in zip(before, after, strict=True) if isinstance(was, int))
+
+
+def _carry_sizes_over(draft: Draft, before: dict[ir.Value, _Sizes | None]) -> None:
+    """Fixed sizes still hold, and the exporter knew more of them than inference does.
+
+    A name is not replaced by its new number: exporters often give one name to sizes that differ.
+    """
+    successors: dict[int | str | None, set[int | str | None]] = {}
+    for value, sizes in before.items():
+        for was, size in zip(sizes or (), bridge.dimensions(value) or (), strict=True):
+            successors.setdefault(was, set()).add(size)
+    names = {was: size for was, (size, *others) in successors.items() if was and isinstance(size, str) and not others}
+    for value in (value for graph in graphs(draft.graph) for value in own_values(graph) if value not in before):
+        if (sizes := bridge.dimensions(value)) is not None:
+            value.shape = ir.Shape([size if isinstance(size, int) else names.get(size or "") for size in sizes])
+    draft.adopt(draft.model)

@@ -1,6 +1,9 @@
 """What is written on values stays true, and what is still true stays written."""
 
+import random
+
 import numpy as np
+import onnx
 import pytest
 from skl2onnx import to_onnx
 from sklearn.ensemble import RandomForestClassifier
@@ -9,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from service.graph.edit.view import view
+from tests.support import minilm
 from tests.support.editing import answers, draft_after, edited
 from tests.support.models import parse
 
@@ -98,3 +102,75 @@ def test_a_scikit_learn_pipeline_can_be_cut_anywhere(last):
     np.testing.assert_allclose(answers(doubled, X=X)["twice"], 2 * expected, atol=1e-5)
     tail = edited(model, {"op": "extract", "inputs": ["variable"], "outputs": ["probabilities"]})
     np.testing.assert_allclose(answers(tail, variable=pipeline[0].transform(X))["probabilities"], expected, atol=1e-5)
+
+
+def test_narrower_inputs_keep_the_exporters_fixed_sizes_and_not_its_guesses():
+    model = parse("""g (float[B,W] x) => (float[B,W] y, float[B,7] z) <int64[1] one = {1}, int64[1] eight = {8}> {
+        y = Concat <axis = 1> (x, x) far = Abs (eight) z = Slice (y, one, far, one) }""")
+    edit = {"op": "set_input_shapes", "shapes": [["N", 5]]}
+    assert (shape_of("y", model, edit), shape_of("z", model, edit)) == (["N", 10], ["N", 7])
+
+
+def test_a_value_inside_an_old_transformer_has_its_rank_and_width():
+    model, hidden = onnx.load(minilm.download("onnx/model.onnx")), "/encoder/layer.3/output/LayerNorm/Add_1_output_0"
+    assert shape_of(hidden, model, {"op": "set_outputs", "outputs": [hidden]})[2:] == [384]
+
+
+STEPS = [
+    "{out} = Relu ({x})",
+    "{out} = Transpose ({x})",
+    "{out} = Concat <axis = 0> ({x}, {x})",
+    "{out} = Tile ({x}, times)",
+    "{out} = Mul ({x}, gain)",
+    '{out} = Resize ({x}, "", scales)',
+    "{out} = com.microsoft.Gelu ({x})",
+    "{out}_size = Shape ({x}) {out} = ConstantOfShape ({out}_size)",
+    """{out} = Loop (twice, "", {x}) <body = b (int64 i, bool c, v) => (bool d, u) {{
+        d = Identity (c) u = Tile (v, times) }}>""",
+]
+
+
+def true_shapes(model, x):
+    """From a run of the graph without its annotations."""
+    bare, names = onnx.ModelProto.FromString(model.SerializeToString()), [f"v{n}" for n in range(1, 7)]
+    del bare.graph.value_info[:], bare.graph.output[:]
+    for body in (node.attribute[0].g for node in bare.graph.node if node.op_type == "Loop"):
+        for value in (body.input[2], body.output[1]):
+            value.ClearField("type")
+    names = [name for node in bare.graph.node for name in node.output if name in names]
+    bare.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    return {name: list(np.shape(value)) for name, value in answers(bare, v0=x).items()}
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_after_random_edits_every_written_size_is_true(seed):
+    chance, x = random.Random(seed), np.ones((2, 3), np.float32)
+    nodes = " ".join(chance.choice(STEPS).format(x=f"v{n}", out=f"v{n + 1}") for n in range(6))
+    weights = "int64[2] times = {1, 1}, float gain = {2}, float[2] scales = {1, 2}, int64 twice = {2}"
+    model = parse(f"g (float[2,3] v0) => () <{weights}> {{ {nodes} }}")
+    facts = [onnx.helper.make_tensor_value_info(name, 1, shape) for name, shape in true_shapes(model, x).items()]
+    model.graph.value_info.extend(facts[:-1])
+    model.graph.output.append(facts[-1])
+    node = chance.choice(
+        [node for node in view(draft_after(model, []))["nodes"] if node["op_type"] != "ConstantOfShape"]
+    )
+    index = 2 if node["op_type"] == "Loop" else 0
+    inserted = {"op": "add_node", "op_type": chance.choice(["Abs", "Transpose"]), "inputs": node["inputs"][index:][:1]}
+    choices = [
+        [weight("times", [1, 2])],
+        [weight("gain", 3)],
+        [weight("scales", [2, 1])],
+        [
+            inserted | {"outputs": ["new"]},
+            {"op": "replace_input", "node": node["name"], "index": index, "value": "new"},
+        ],
+    ]
+    edits = chance.choice(choices)
+    if node["op_type"] == "Concat" and len(edits) == 2:
+        edits.append(edits[1] | {"index": 1})
+    draft = draft_after(model, edits)
+    actual = true_shapes(draft.export(), x)
+    for value in view(draft)["values"]:
+        if value["name"] in actual and value["shape"] is not None:
+            pairs = zip(value["shape"], actual[value["name"]], strict=True)
+            assert all(written in (None, size) for written, size in pairs), (value, actual)
