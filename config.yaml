@@ -22,6 +22,8 @@ max_body_mb: 64            # a prediction's or an edit's body, and what an npz e
 max_upload_mb: 65536       # one upload, with its weights and samples
 admission_timeout_s: 300   # a model that takes longer to load or to edit is refused
 probe_timeout_s: 60        # a model whose checks take longer is served unmerged
+run_timeout_s: 300         # a run or a comparison that takes longer is stopped
+max_trace_mb: 1024         # the arrays in the npz of a run, before compression
 admission_memory_mb: auto  # the cap on admission's process; auto is 4096 plus 4 times the upload (8 for an edit)
 
 # Defaults for each model, which an upload's query or a PATCH overrides

@@ -59,6 +59,8 @@ class Config(Settings):
     max_upload_mb: _Megabytes = Field(65_536, description="a number above 0")
     admission_timeout_s: _Seconds = Field(300, description=_SECONDS)
     probe_timeout_s: _Seconds = Field(60, description=_SECONDS)
+    run_timeout_s: _Seconds = Field(300, description=_SECONDS)
+    max_trace_mb: _Megabytes = Field(1024, description="a number above 0")
     admission_memory_mb: Annotated[Literal["auto"] | _Megabytes, Word] = Field(
         "auto", description="auto, or a number above 0"
     )

@@ -14,6 +14,8 @@ Feeds: TypeAlias = dict[str, Value]
 Dimension: TypeAlias = int | str | None
 Shape: TypeAlias = tuple[Dimension, ...]
 
+# What `isbuiltin` says of the types that ml_dtypes adds to numpy.
+_REGISTERED_DTYPE = 2
 NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     "string": np.dtype(object),
     **{
@@ -24,6 +26,14 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
         )
     },
 }
+
+
+def widened(array: Tensor) -> Tensor:
+    """bfloat16, float8, int4 and their kin in the type of numpy's own that holds them exactly."""
+    if array.dtype.isbuiltin != _REGISTERED_DTYPE:
+        return array
+    name = array.dtype.name
+    return array.astype(np.float32 if "float" in name else np.uint8 if name.startswith("u") else np.int8)
 
 
 def sequence_element(dtype: str) -> str | None:

@@ -52,15 +52,15 @@ class Editing:
             diff=before.diff(steps.draft),
             comparison=Comparison(reason="running the two versions crashed, or ran past probe_timeout_s"),
             warnings=list(dict.fromkeys(steps.draft.warnings)),
+            renamed=steps.draft.renamed,
         )
         yield Report(edited=edited)
 
-        renamed = steps.draft.renamed
         del steps, model
         self._limit_time(self._task.caps.probe_seconds)
         try:
             parent = Trial(read_linked(self._task).model, self._folder)
-            edited.comparison = compare(parent, child, renamed, self._samples)
+            edited.comparison = compare(parent, child, edited.renamed, self._samples)
         except SessionError as error:
             edited.comparison = Comparison(reason=f"onnxruntime cannot load the parent ({error})")
         yield Report(edited=edited, finished=True)

@@ -39,13 +39,15 @@ class NoProbes(Exception):
 
 
 class Prober:
-    def __init__(self, session: Session, signature: Signature, samples: Feeds | None) -> None:
+    def __init__(
+        self, session: Session, signature: Signature, samples: Feeds | None, seed: Sequence[int] = (0,)
+    ) -> None:
         self.session = session
         self.warnings: list[str] = []
         self._signature = signature
         self._samples = samples
         self.outputs = [spec.name for spec in signature.outputs if spec.is_supported]
-        self._random = np.random.default_rng(0)
+        self._random = np.random.default_rng(seed)
         self._example: Feeds = {}
         self._ranges: dict[str, tuple[int, int]] = {}
 

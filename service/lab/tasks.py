@@ -49,6 +49,8 @@ class Edited(Source):
     diff: Diff
     comparison: Comparison
     warnings: list[str]
+    # The present name of each input and output that was renamed, by its name in the parent.
+    renamed: dict[str, str]
 
 
 class Report(BaseModel):

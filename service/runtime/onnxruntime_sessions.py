@@ -88,11 +88,11 @@ class OrtRuntime:
 
     def open_cpu(self, model: Path, threads: int) -> OrtSession:
         # By path, which confines external weights to the model's folder.
-        return OrtSession(model, _options(threads), CPU, [_CPU_PROVIDER])
+        return OrtSession(model, session_options(threads), CPU, [_CPU_PROVIDER])
 
     def open_gpu(self, model: Path, gpu: int, memory_mb: int | None, tf32: bool) -> OrtSession:
         providers = [(cuda.PROVIDER, cuda_options(gpu, memory_mb, tf32)), _CPU_PROVIDER]
-        return OrtSession(model, _options(threads=1), f"cuda:{gpu}", providers)
+        return OrtSession(model, session_options(threads=1), f"cuda:{gpu}", providers)
 
 
 def cuda_options(gpu: int, memory_mb: int | None, tf32: bool) -> dict[str, str]:
@@ -111,12 +111,12 @@ def cuda_options(gpu: int, memory_mb: int | None, tf32: bool) -> dict[str, str]:
 
 def open_as_served(model: Path | bytes, weights_folder: Path, threads: int) -> OrtSession:
     """A CPU session for a model that does not lie beside its weights yet."""
-    return OrtSession(model, _apart(threads, weights_folder), CPU, [_CPU_PROVIDER])
+    return OrtSession(model, options_apart(threads, weights_folder), CPU, [_CPU_PROVIDER])
 
 
 def open_as_written(model: bytes, weights_folder: Path, threads: int) -> OrtSession:
     """A CPU session that runs every node as it stands, for looking at the values between them."""
-    options = _apart(threads, weights_folder)
+    options = options_apart(threads, weights_folder)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = False
     return OrtSession(model, options, CPU, [_CPU_PROVIDER])
@@ -124,7 +124,7 @@ def open_as_written(model: bytes, weights_folder: Path, threads: int) -> OrtSess
 
 def write_optimized(model: Path, target: Path, gpu: int | None) -> None:
     """The graph as a session on that device runs it, with its weights in a file beside it."""
-    options = _options(threads=1)
+    options = session_options(threads=1)
     options.optimized_model_filepath = str(target)
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", f"{target.name}.data")
     if gpu is None:
@@ -135,13 +135,13 @@ def write_optimized(model: Path, target: Path, gpu: int | None) -> None:
         OrtSession(model, options, f"cuda:{gpu}", [(cuda.PROVIDER, cuda_options(gpu, None, False)), _CPU_PROVIDER])
 
 
-def _apart(threads: int, weights_folder: Path) -> Any:
-    options = _options(threads)
+def options_apart(threads: int, weights_folder: Path) -> Any:
+    options = session_options(threads)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights_folder))
     return options
 
 
-def _options(threads: int) -> Any:
+def session_options(threads: int) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads
