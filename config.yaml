@@ -26,6 +26,11 @@ run_timeout_s: 300         # a run or a comparison that takes longer is stopped
 max_trace_mb: 1024         # the arrays in the npz of a run, before compression
 admission_memory_mb: auto  # the cap on admission's process; auto is 4096 plus 4 times the upload (8 for an edit)
 
+# Sequences, over all models
+max_sequences: 10000       # open sequences past which a start gets a 503
+sequence_idle_s: 300       # time without a turn after which a sequence expires
+max_state_mb: 1024         # the state of all open sequences
+
 # Defaults for each model, which an upload's query or a PATCH overrides
 device: auto               # auto (GPUs when they work and agree with the CPU), cpu or gpu
 gpus: all                  # device ids, one session each; [0, 0] is two on one card
@@ -41,3 +46,4 @@ keep_versions: all         # how many of the newest versions to keep; aliased on
 # Defaults for each version
 batching: auto             # auto (merge only where it was shown safe), off or force
 precision: exact           # exact, or tf32: faster matrix products on a GPU, about 1e-3 off
+state: {}                  # inputs fed from outputs, as {h0: hn}; a version takes the pairs that fit it

@@ -64,6 +64,11 @@ class Config(Settings):
     admission_memory_mb: Annotated[Literal["auto"] | _Megabytes, Word] = Field(
         "auto", description="auto, or a number above 0"
     )
+    max_sequences: Annotated[int, Field(ge=1, le=1_000_000_000), Number] = Field(
+        10_000, description="a whole number from 1"
+    )
+    sequence_idle_s: _Seconds = Field(300, description=_SECONDS)
+    max_state_mb: _Megabytes = Field(1024, description="a number above 0")
     unload_after_s: _Seconds = Field(300, description=_SECONDS)
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Word] = Field(
         "info", description="debug, info, warning or error"

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args
 
+import orjson
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from service.errors import Invalid, nearest, quote, suggest
@@ -34,11 +35,25 @@ def _device_ids(value: object) -> object:
     return [value] if isinstance(value, int) else value
 
 
+def _pairs(value: object) -> object:
+    """Text is JSON, or `h0=hn,c0=cn`."""
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith("{"):
+        return orjson.loads(value)
+    parts = [part.partition("=") for part in value.split(",")] if value.strip() else []
+    pairs = {name.strip(): source.strip() for name, _, source in parts}
+    if len(pairs) < len(parts):
+        raise ValueError("an input is named twice")
+    return pairs
+
+
 Word = BeforeValidator(_fold_case)
 Number = BeforeValidator(_refuse_boolean)
 _Count = Annotated[int, Field(ge=1, le=1_000_000_000), Number]
 _Cores = Annotated[int, Field(ge=1, le=256), Number]
 _DeviceIds = Annotated[list[Annotated[int, Field(ge=0), Number]], Field(min_length=1, max_length=64)]
+_ValueName = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
 class Settings(BaseModel):
@@ -68,10 +83,13 @@ class Settings(BaseModel):
     )
     keep_versions: Annotated[Literal["all"] | _Count, Word] = Field("all", description="all, or a whole number from 1")
     precision: Annotated[Literal["exact", "tf32"], Word] = Field("exact", description="exact or tf32")
+    state: Annotated[dict[_ValueName, _ValueName], Field(max_length=1024), BeforeValidator(_pairs)] = Field(
+        {}, description='up to 1024 inputs, each with the output that feeds it, as {"h0": "hn"} or h0=hn,c0=cn'
+    )
 
 
 # The others belong to the model.
-VERSION_SETTINGS = frozenset({"batching", "precision"})
+VERSION_SETTINGS = frozenset({"batching", "precision", "state"})
 
 
 def validate(schema: type[_Schema], values: Mapping[str, Any]) -> _Schema:

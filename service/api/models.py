@@ -83,7 +83,7 @@ def model_routes(catalog: Catalog, publisher: Publisher, access: Access, max_upl
 
     @router.patch("/{name}", dependencies=changing, openapi_extra=schemas.PATCH)
     async def change_settings(name: _Name, request: Request, response: Response) -> Description:
-        """Null gives a setting back to the server's default. `batching` and `precision` make a new version."""
+        """Null gives a setting back to its default. `batching`, `precision` and `state` make a new version."""
         return _tagged(await catalog.configure(name, await _json_object(request)), response)
 
     @router.put("/{name}/aliases/{alias}", dependencies=changing, openapi_extra=schemas.ALIAS)
@@ -114,7 +114,7 @@ def _tagged(reply: _Tagged, response: Response) -> _Tagged:
 def _upload_query(request: Request) -> tuple[dict[str, Any], bool]:
     settings: dict[str, Any] = {}
     for key, text in request.query_params.multi_items():
-        if key in settings and key != "gpus":
+        if key in settings and key not in ("gpus", "state"):
             raise Invalid("invalid_request", f"the query gives {quote(key)} twice; keep one of the two")
         settings[key] = f"{settings[key]},{text}" if key in settings else text
     activate = settings.pop("activate", "true")

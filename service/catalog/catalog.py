@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from service.catalog.descriptions import (
     Description,
     ModelSummary,
     breaking_changes,
+    lost_state,
     ports,
     summary_fields,
 )
@@ -25,6 +27,7 @@ from service.serving.placement import expected_devices, require_gpus_exist
 from service.serving.planning import Planner
 from service.serving.registry import Registry, heaviest, select
 from service.settings import VERSION_SETTINGS, Overrides, parse_overrides
+from service.state import check_state
 from service.store.folder import FolderStore
 from service.store.records import ModelRecord
 from service.verdict import Verdict
@@ -73,6 +76,12 @@ class Catalog:
 
     async def configure(self, name: str, values: Mapping[str, Any]) -> Description:
         of_model, of_version = self.parse_settings(values)
+        signature = None
+        if "state" in of_version:
+            record, number = await self.resolve(name)
+            signature = (await self._verdicts.get(record.versions[number].content)).signature
+            check_state(of_version["state"] or {}, signature)
+        settings = partial(self._deployer.settings, signature=signature)
 
         def transform(record: ModelRecord) -> ModelRecord:
             record = changes.override(record, of_model)
@@ -86,7 +95,7 @@ class Catalog:
                 }
             )
             extended = changes.add_version(record, version)
-            if self._deployer.settings(extended, extended.last_version) == self._deployer.settings(record, live):
+            if settings(extended, extended.last_version) == settings(record, live):
                 return record
             return changes.set_alias(extended, LIVE, {extended.last_version: 1})
 
@@ -140,10 +149,11 @@ class Catalog:
         self, record: ModelRecord, number: int, warnings: list[str] | None = None, unstored: Verdict | None = None
     ) -> Description:
         """`unstored` is the verdict of a version that exists only in this record."""
-        version, settings = record.versions[number], self._deployer.settings(record, number)
+        version = record.versions[number]
         deployment = None if unstored else self._registry.find(record.name)
         batcher = deployment.loaded.get(number) if deployment else None
         verdict = batcher.verdict if batcher else unstored or await self._verdicts.get(version.content)
+        settings = self._deployer.settings(record, number, verdict.signature)
         warnings = [*version.warnings, *verdict.warnings, *(warnings or [])]
         placement: dict[str, int] = {}
         if batcher is not None:
@@ -183,16 +193,27 @@ class Catalog:
         warnings = []
         # The change is made; an old version that cannot be read any more must not make it look failed.
         with contextlib.suppress(ServiceError, OSError):
-            old = await self._verdicts.get(before.versions[heaviest(before.aliases[alias])].content)
+            was = heaviest(before.aliases[alias])
+            old = await self._verdicts.get(before.versions[was].content)
+            had_state = self._deployer.settings(before, was, old.signature).state
             for number in after.aliases[alias]:
                 new = await self._verdicts.get(after.versions[number].content)
                 warnings += breaking_changes(old.signature, new.signature, number)
+                warnings += lost_state(had_state, self._deployer.settings(after, number, new.signature).state, number)
         return warnings
 
     async def resolve(self, ref: str) -> tuple[ModelRecord, int]:
         name, selector = parse_ref(ref)
         record = self._existing(await self._deployer.refresh(name))
         return record, heaviest(select(name, record.versions, record.aliases, selector))
+
+    async def state(self, record: ModelRecord, number: int) -> dict[str, str]:
+        """The version's `state` as it applies, be it its own or the server's default."""
+        state = self._deployer.settings(record, number).state
+        if not state or "state" in record.versions[number].settings:
+            return state
+        verdict = await self._verdicts.get(record.versions[number].content)
+        return self._deployer.settings(record, number, verdict.signature).state
 
     async def _change(
         self, name: str, transform: Callable[[ModelRecord], ModelRecord]

@@ -20,8 +20,10 @@ from service.serving.placement import POOL_SETTINGS, open_pool
 from service.serving.pool import Pool
 from service.serving.registry import Deployment, Registry
 from service.settings import Settings
+from service.state import check_state, fitting
 from service.store.folder import FolderStore
 from service.store.records import ModelRecord
+from service.tensors import Signature
 from service.verdict import Verdict
 from service.wire.inputs import feeds_from_arrays
 from service.wire.npy import read_npz
@@ -62,8 +64,11 @@ class Deployer:
         # Set when files may have lost their last version; also at start, for what a killed process left.
         self.has_garbage = True
 
-    def settings(self, record: ModelRecord, number: int | None = None) -> Settings:
+    def settings(self, record: ModelRecord, number: int | None = None, signature: Signature | None = None) -> Settings:
+        """Given the version's signature, the default `state` keeps only the pairs that fit it."""
         own = {} if number is None else record.versions[number].settings
+        if signature is not None:
+            own = {"state": fitting(self._defaults.state, signature)} | own
         return self._defaults.model_copy(update=record.settings | own)
 
     async def change(
@@ -191,6 +196,8 @@ class Deployer:
             raise Unavailable("model_unavailable", "the version has been deleted; use another")
         content = record.versions[number].content
         verdict = await self._verdicts.get(content)
+        settings = self.settings(record, number, verdict.signature)
+        check_state(settings.state, verdict.signature)
 
         def open_blocking() -> Pool:
             example = None
@@ -198,7 +205,6 @@ class Deployer:
                 arrays = read_npz(self._store.blob(verdict.example).read_bytes(), sys.maxsize)
                 example = feeds_from_arrays(arrays, verdict.signature)
             model = self._store.blob(content.runnable)
-            settings = self.settings(record, number)
             return open_pool(self._runtime, model, verdict, example, settings, self._worker.on_poisoned)
 
         return _Opened(verdict, await asyncio.to_thread(open_blocking))
@@ -210,7 +216,7 @@ class Deployer:
             if number in opened:
                 deployment.loaded[number] = self._batcher(record, number, opened[number])
             elif (batcher := self._reusable(record, number)) is not None:
-                batcher.settings = self.settings(record, number)
+                batcher.settings = self.settings(record, number, batcher.verdict.signature)
                 deployment.loaded[number] = batcher
             elif previous is not None and number in previous.failures:
                 deployment.failures[number] = previous.failures[number]
@@ -225,7 +231,8 @@ class Deployer:
     def _batcher(self, record: ModelRecord, number: int, opened: _Opened) -> Batcher:
         logs.info("version loaded", model=record.name, version=number, devices=opened.pool.devices)
         meter = self._observer.meter(record.name, number)
-        return Batcher(record.name, number, *opened, self.settings(record, number), meter, self._worker)
+        settings = self.settings(record, number, opened.verdict.signature)
+        return Batcher(record.name, number, *opened, settings, meter, self._worker)
 
 
 def _newly_named(aliases: Mapping[str, Mapping[int, float]], record: ModelRecord) -> set[int]:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
 from service.comparison import Comparison, Diff
-from service.errors import quote
+from service.errors import listing, quote
 from service.tensors import Shape, Signature, Spec
 
 
@@ -104,6 +104,12 @@ def breaking_changes(before: Signature, after: Signature, number: int) -> list[s
     was_required = {spec.name for spec in before.required}
     found += [f"requires the input {quote(spec.name)}" for spec in after.required if spec.name not in was_required]
     return [f"version {number} {change}" for change in found]
+
+
+def lost_state(before: Mapping[str, str], after: Mapping[str, str], number: int) -> list[str]:
+    if not (lost := [name for name in before if name not in after]):
+        return []
+    return [f"version {number} does not keep {listing(lost)} between turns; for new sequences to, PATCH its `state`"]
 
 
 def _reshapes(old: Shape | None, new: Shape | None, narrowing_counts: bool) -> bool:

@@ -31,9 +31,11 @@ class Editor:
             parent, fragments = record.versions[number], await self._fragments(request.edits)
             async with self._publisher.staging() as staging:
                 edited = await self._lab.edit(staging.folder, self._source(parent.content), request.edits, fragments)
+                state, renamed = await self._catalog.state(record, number), edited.renamed
+                state = {renamed.get(name, name): renamed.get(source, source) for name, source in state.items()}
                 intent = Intent(
                     request.save_as or record.name,
-                    version_settings=parent.settings,
+                    version_settings=parent.settings | ({"state": state} if state else {}),
                     activate=request.activate,
                     lineage=Lineage(
                         f"{record.name}:{number}", await asyncio.to_thread(history, request.edits), edited.warnings

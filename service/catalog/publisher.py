@@ -20,6 +20,7 @@ from service.graph import lfs
 from service.lab.launcher import Lab
 from service.names import LIVE, check_model_name, parse_ref
 from service.settings import Overrides
+from service.state import check_state, fitting
 from service.store.folder import FolderStore
 from service.store.records import Content, ModelRecord, VersionRecord
 from service.store.staging import Staging
@@ -98,7 +99,7 @@ class Publisher:
         """The version that `publish` would make, among the versions and aliases that there are."""
         content, verdict, warnings = await self._admit(upload)
         record = await self._deployer.refresh(intent.name)
-        extended = changes.add_version(record, _version(intent, upload, content, warnings))
+        extended = changes.add_version(record, _version(intent, upload, content, verdict, warnings))
         description = await self._catalog.description(extended, extended.last_version, unstored=verdict)
         return description.model_copy(update={"versions": sorted(record.versions)})
 
@@ -133,7 +134,7 @@ class Publisher:
         self, intent: Intent, upload: Upload, content: Content, verdict: Verdict, warnings: list[str]
     ) -> tuple[ModelRecord, ModelRecord]:
         """The record before and after. The caller holds the store."""
-        version = _version(intent, upload, content, warnings)
+        version = _version(intent, upload, content, verdict, warnings)
         try:
             await asyncio.to_thread(self._verdicts.keep, upload.staging, content, verdict)
             return await self._deployer.change(intent.name, lambda now: self._add(now, intent, version))
@@ -159,15 +160,26 @@ class Publisher:
         return record.model_copy(update={"seed": version.content}) if intent.is_seed else record
 
 
-def _version(intent: Intent, upload: Upload, content: Content, warnings: list[str]) -> VersionRecord:
-    lineage = intent.lineage
+def _version(intent: Intent, upload: Upload, content: Content, verdict: Verdict, warnings: list[str]) -> VersionRecord:
+    lineage, settings = intent.lineage, changes.merged({}, intent.version_settings)
+    state = settings.get("state", {})
+    if lineage is None:
+        check_state(state, verdict.signature)
+    elif (kept := fitting(state, verdict.signature)) != state:
+        settings["state"] = kept
+        lost = listing(f"{name}={source}" for name, source in state.items() if name not in kept)
+        warnings = [
+            f"the edit removes or changes the state {lost}, which sequences on this version do not keep; "
+            "keep those inputs and outputs as they are, or PATCH `state`",
+            *warnings,
+        ]
     return VersionRecord(
         content=content,
         upload=upload.digest,
         created=changes.timestamp(),
         parent=lineage.parent if lineage else None,
         edits=lineage.edits if lineage else [],
-        settings=changes.merged({}, intent.version_settings),
+        settings=settings,
         warnings=[*lineage.warnings, *warnings] if lineage else warnings,
     )
 

@@ -91,6 +91,8 @@ def _port(port: _Json) -> str:
 
 def _setting(value: object) -> str:
     """As `--set` takes it."""
+    if isinstance(value, dict):
+        return ",".join(f"{name}={source}" for name, source in value.items()) or "{}"
     if isinstance(value, list):
         return ",".join(map(str, value))
     return "null" if value is None else str(value).removesuffix(".0")
