@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -16,6 +17,14 @@ Shape: TypeAlias = tuple[Dimension, ...]
 
 # What `isbuiltin` says of the types that ml_dtypes adds to numpy.
 _REGISTERED_DTYPE = 2
+# The types that numpy lacks and onnxruntime has.
+NARROW_DTYPES: dict[str, np.dtype[Any]] = {
+    name: np.dtype(getattr(ml_dtypes, name))
+    for name in (
+        *("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+        *("float4_e2m1fn", "int4", "uint4", "int2", "uint2"),
+    )
+}
 NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     "string": np.dtype(object),
     **{
@@ -25,7 +34,19 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
             *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
         )
     },
+    **NARROW_DTYPES,
 }
+
+
+def kind_of(dtype: np.dtype[Any]) -> str:
+    """numpy's `kind`, which for most narrow types is V whatever they hold."""
+    if dtype.isbuiltin != _REGISTERED_DTYPE:
+        return dtype.kind
+    return "f" if "float" in dtype.name else dtype.name[0]
+
+
+def is_narrow(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.isbuiltin == _REGISTERED_DTYPE
 
 
 def widened(array: Tensor) -> Tensor:
@@ -71,9 +92,10 @@ class Spec:
 
     @cached_property
     def is_supported(self) -> bool:
-        """False for bfloat16, float8 and the other element types that numpy lacks."""
+        """False for complex numbers, sparse tensors, and narrow types inside a sequence or a map."""
         element = self.dtype.rstrip(")").replace(",", "(").rpartition("(")[2]
-        return element in NUMPY_DTYPES and "sparse_tensor(" not in self.dtype
+        is_reachable = self.is_tensor or element not in NARROW_DTYPES
+        return element in NUMPY_DTYPES and is_reachable and "sparse_tensor(" not in self.dtype
 
     @property
     def has_free_rows(self) -> bool:

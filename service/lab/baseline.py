@@ -19,7 +19,7 @@ from service.lab.probes import NoProbes, Prober, probe_threads
 from service.lab.trial import Cases, Trial, differences
 from service.runtime.onnxruntime_sessions import open_as_served
 from service.runtime.session import SessionError
-from service.tensors import Tensor, Value
+from service.tensors import Tensor, Value, kind_of
 from service.verdict import Verdict
 
 _MOST_OUTPUTS_LISTED = 8
@@ -163,4 +163,4 @@ def _floats(value: Value) -> Tensor:
     if isinstance(value, list):
         return np.concatenate([np.zeros(0), *map(_floats, value)])
     array = np.asarray(list(value.values()) if isinstance(value, dict) else value)
-    return array.ravel().astype(np.float64) if array.dtype.kind == "f" else np.zeros(0)
+    return array.ravel().astype(np.float64) if kind_of(array.dtype) == "f" else np.zeros(0)

@@ -29,7 +29,7 @@ def compare(
         return Comparison(reason=f"no input was found that both versions answer ({error})")
     paired = [{now: answer[was] for now, was in outputs.items() if was in answer} for answer in expected]
     if not (measured := differences(paired, found)):
-        return Comparison(reason="numpy lacks the types of the outputs that both versions have")
+        return Comparison(reason="no output that both versions have can be received")
     is_same = all(not each.mismatches and each.reason is None for each in measured.values())
     return Comparison(ok=is_same, inputs=cases.source, outputs=measured)
 

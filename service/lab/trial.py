@@ -77,7 +77,7 @@ class Trial:
     def answers(self, cases: Sequence[Feeds]) -> list[Answer]:
         names = [spec.name for spec in self.signature.outputs if spec.is_supported]
         if not names:
-            raise NoProbes("numpy lacks the types of all outputs")
+            raise NoProbes("no output has a type that can be received")
         return [dict(zip(names, self._session.run(names, feeds), strict=True)) for feeds in cases]
 
     def _in_pieces(self, feeds: Feeds) -> list[Feeds]:

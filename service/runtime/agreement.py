@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from service.tensors import Tensor, Value
+from service.tensors import Tensor, Value, kind_of, widened
 
 MERGED_TOLERANCE = 1e-4
 GPU_TOLERANCE = 1e-3
@@ -36,6 +36,7 @@ def agree(expected: Value, found: Value, tolerance: float, scale: float = 1) -> 
         return bool(expected == found)
     if expected.shape != found.shape or expected.dtype != found.dtype:
         return False
+    expected, found = widened(expected), widened(found)
     # Most are equal, and allclose takes ten times as long to find that out.
     if (is_equal := np.array_equal(expected, found)) or expected.dtype.kind != "f":
         return bool(is_equal)
@@ -50,15 +51,15 @@ def _scores(mapping: dict[object, object]) -> Tensor:
 def _only_ties_differ(labels: Value, others: Value, outputs: Sequence[Value], tolerance: float) -> bool:
     if not (isinstance(labels, np.ndarray) and isinstance(others, np.ndarray)):
         return False
-    if labels.dtype.kind == "f" or labels.shape != others.shape:
+    if kind_of(labels.dtype) == "f" or labels.shape != others.shape:
         return False
     for scores in outputs:
         if isinstance(scores, list) and scores and isinstance(scores[0], dict):
             scores = np.array([_scores(row) for row in scores])
-        if not isinstance(scores, np.ndarray) or scores.dtype.kind != "f" or not scores.ndim:
+        if not isinstance(scores, np.ndarray) or kind_of(scores.dtype) != "f" or not scores.ndim:
             continue
         if scores.shape[-1] > 1 and scores.size == labels.size * scores.shape[-1]:
-            best = np.sort(scores.reshape(labels.size, -1)[(labels != others).ravel()], axis=1)
+            best = np.sort(widened(scores).reshape(labels.size, -1)[(labels != others).ravel()], axis=1)
             if np.allclose(best[:, -2], best[:, -1], rtol=tolerance, atol=tolerance):
                 return True
     return False

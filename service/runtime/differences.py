@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from service.comparison import Difference
-from service.tensors import Tensor, Value
+from service.tensors import Tensor, Value, widened
 
 
 class _Unlike(Exception):
@@ -58,7 +58,7 @@ def _arrays(expected: Value, found: Value) -> Iterator[tuple[Tensor, Tensor]]:
             raise _Unlike(f"the shapes are {list(expected.shape)} and {list(found.shape)}")
         if (expected.dtype.kind in "OUS") != (found.dtype.kind in "OUS"):
             raise _Unlike("one side holds strings and the other numbers")
-        yield expected, found
+        yield widened(expected), widened(found)
 
 
 def _kind(value: Value) -> str:

@@ -11,8 +11,9 @@ import onnxruntime as ort
 from service.runtime import cuda
 from service.runtime.faults import translate
 from service.runtime.graph_size import has_more_nodes
+from service.runtime.narrow_values import NarrowSession
 from service.runtime.session import CPU, Cancellation, Fault, Hardware, SessionError
-from service.tensors import Feeds, Signature, Spec, Value
+from service.tensors import NARROW_DTYPES, Feeds, Signature, Spec, Value
 
 VERSION: str = ort.__version__
 
@@ -51,6 +52,9 @@ class OrtSession:
         # A provider that fails to start leaves a CPU session, without an exception.
         if device != CPU and cuda.PROVIDER not in self._session.get_providers():
             raise SessionError(Fault.DRIVER_ERROR, "onnxruntime could not start its CUDA provider")
+        signature = self.signature()
+        has_narrow = any(spec.dtype in NARROW_DTYPES for spec in signature.inputs + signature.outputs)
+        self._runner = NarrowSession(self._session, signature) if has_narrow else self._session
 
     def run(self, outputs: Sequence[str], feeds: Feeds, cancellation: Cancellation | None = None) -> list[Value]:
         options = None
@@ -59,7 +63,7 @@ class OrtSession:
             options.log_severity_level = _FATAL_ONLY
             cancellation.when_requested(lambda: setattr(options, "terminate", True))
         try:
-            results: list[Value] = self._session.run(outputs, feeds, options)
+            results: list[Value] = self._runner.run(outputs, feeds, options)
         except Exception as error:
             raise translate(error, on_gpu=self.device != CPU) from None
         return results

@@ -33,7 +33,7 @@ def unsupported(spec: Spec, role: str) -> Invalid:
     return Invalid(
         "unsupported_dtype",
         f"{role} {quote(spec.name)} is {spec.dtype}, which cannot be sent or received; "
-        "add a Cast to the model, so that it has a type that numpy has",
+        "change the model so that it is a dense tensor of real numbers",
     )
 
 

@@ -7,11 +7,13 @@ import struct
 from itertools import chain
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from service.errors import Invalid, quote
-from service.tensors import NUMPY_DTYPES, Tensor, Value, map_types, sequence_element
+from service.tensors import NARROW_DTYPES, NUMPY_DTYPES, Tensor, Value, kind_of, map_types, sequence_element
 from service.wire.limits import MAX_RANK, check_declared_shape
+from service.wire.narrow import carrier, narrowed
 
 # struct refuses a number that its type cannot hold.
 _STRUCT_CODES = {
@@ -27,7 +29,9 @@ _STRUCT_CODES = {
     "uint16": "H",
     "uint32": "I",
     "uint64": "Q",
+    **{name: "d" if carrier(name) == "float64" else "q" for name in NARROW_DTYPES},
 }
+_KINDS = {name: kind_of(dtype) for name, dtype in NUMPY_DTYPES.items()}
 _NON_FINITE = {None: math.nan, "NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _PLAIN_TYPES: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "u": {int}, "b": {bool}, "O": {str}}
 # From here on, a float may be the rounded form of another integer.
@@ -126,15 +130,24 @@ def _flatten(data: Any, name: str) -> tuple[list[int], list[Any]]:
 
 
 def _flat_tensor(items: list[Any], dtype: str, name: str) -> Tensor:
-    target = NUMPY_DTYPES[dtype]
-    if not set(map(type, items)) <= _PLAIN_TYPES[target.kind]:
+    if not set(map(type, items)) <= _PLAIN_TYPES[_KINDS[dtype]]:
         items = [_convert(item, dtype, name) for item in items]
     if dtype == "string":
         return np.array(items, dtype=object)
     try:
-        return np.frombuffer(struct.pack(f"={len(items)}{_STRUCT_CODES[dtype]}", *items), target)
+        packed = struct.pack(f"={len(items)}{_STRUCT_CODES[dtype]}", *items)
     except (struct.error, OverflowError):
         raise out_of_range(next(item for item in items if not _fits(item, dtype)), dtype, name) from None
+    if dtype in NARROW_DTYPES:
+        return narrow_array(np.frombuffer(packed, carrier(dtype)), dtype, name)
+    return np.frombuffer(packed, NUMPY_DTYPES[dtype])
+
+
+def narrow_array(array: Tensor, dtype: str, name: str) -> Tensor:
+    converted, is_lost = narrowed(array, dtype)
+    if is_lost.any():
+        raise out_of_range(array[is_lost].flat[0].item(), dtype, name)
+    return converted
 
 
 def _fits(item: Any, dtype: str) -> bool:
@@ -147,7 +160,7 @@ def _fits(item: Any, dtype: str) -> bool:
 
 def _convert(item: Any, dtype: str, name: str) -> Any:
     """The few conversions that lose nothing."""
-    kind, found = NUMPY_DTYPES[dtype].kind, type(item)
+    kind, found = _KINDS[dtype], type(item)
     if found in _PLAIN_TYPES[kind]:
         return item
     if found is list:
@@ -168,7 +181,7 @@ def _convert(item: Any, dtype: str, name: str) -> Any:
 
 
 def wrong_element(item: Any, dtype: str, name: str) -> Invalid:
-    wanted = {"f": "numbers", "b": "true or false", "O": "strings"}.get(NUMPY_DTYPES[dtype].kind, "integers")
+    wanted = {"f": "numbers", "b": "true or false", "O": "strings"}.get(_KINDS[dtype], "integers")
     shown = (
         json.dumps(item) if item is None or type(item) is bool else "an object" if type(item) is dict else quote(item)
     )
@@ -176,8 +189,7 @@ def wrong_element(item: Any, dtype: str, name: str) -> Invalid:
 
 
 def out_of_range(item: Any, dtype: str, name: str) -> Invalid:
-    target = NUMPY_DTYPES[dtype]
-    bounds = np.finfo(target) if target.kind == "f" else np.iinfo(target)
+    bounds = (ml_dtypes.finfo if _KINDS[dtype] == "f" else ml_dtypes.iinfo)(NUMPY_DTYPES[dtype])
     return Invalid(
         "invalid_value",
         f"input {quote(name)} holds {quote(item)}, which is out of range for {dtype}; "

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from service.errors import Invalid, NotAcceptable, TooLarge, Unreadable, quote
-from service.tensors import NUMPY_DTYPES, Tensor
-from service.wire.json_values import out_of_range, wrong_element
+from service.tensors import NARROW_DTYPES, NUMPY_DTYPES, Tensor, kind_of, widened
+from service.wire.json_values import narrow_array, out_of_range, wrong_element
 from service.wire.limits import check_declared_shape
 
 NPY = "application/x-npy"
@@ -39,6 +39,11 @@ def read_npy(data: bytes, subject: str = "the body") -> Tensor:
             raise ValueError
     except _HEADER_ERRORS:
         raise Unreadable("invalid_npy", f"{subject} is not an npy file; write it with numpy.save") from None
+    if dtype.kind == "V" and dtype.names is None:
+        raise Invalid(
+            "invalid_value",
+            f"{subject} holds raw bytes, as numpy saves bfloat16 and its kin; save `array.astype('float32')`",
+        )
     if dtype.kind not in "biufSU" or not dtype.itemsize:
         found = "pickled objects, which are never loaded" if dtype.hasobject else f"the dtype {quote(dtype)}"
         raise Invalid("invalid_value", f"{subject} holds {found}; save numbers, booleans or text (`array.astype(str)`)")
@@ -83,13 +88,15 @@ def write_npz(arrays: Mapping[str, Tensor]) -> bytes:
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(name + ".npy"), "w", force_zip64=True) as file:
-                npy_format.write_array(file, _without_objects(array, name), allow_pickle=False)
+                npy_format.write_array(file, _without_objects(widened(array), name), allow_pickle=False)
     return buffer.getvalue()
 
 
 def convert_array(array: Tensor, dtype: str, name: str) -> Tensor:
     """The array in the model's dtype, under the same rules as JSON: nothing is truncated or wrapped."""
     target = NUMPY_DTYPES[dtype]
+    if array.dtype != target:
+        array = widened(array)
     kind = array.dtype.kind
     if not array.size:
         return np.empty(array.shape, target)
@@ -105,6 +112,10 @@ def convert_array(array: Tensor, dtype: str, name: str) -> Tensor:
         return strings
     if kind == "b" or target.kind == "O":
         raise wrong_element(array.flat[0].item(), dtype, name)
+    if kind == "f" and kind_of(target) in "iu":
+        _refuse_any(array, ~np.isfinite(array) | (array != np.trunc(array)), dtype, name)
+    if dtype in NARROW_DTYPES:
+        return narrow_array(array, dtype, name)
     with np.errstate(all="ignore"):
         converted = array.astype(target, order="C")
         if target.kind == "b":
@@ -113,8 +124,6 @@ def convert_array(array: Tensor, dtype: str, name: str) -> Tensor:
             if (overflowed := np.isinf(converted) & ~np.isinf(array)).any():
                 raise out_of_range(array[overflowed].flat[0].item(), dtype, name)
         else:
-            if kind == "f":
-                _refuse_any(array, ~np.isfinite(array) | (array != np.trunc(array)), dtype, name)
             for extreme in (int(array.min()), int(array.max())):
                 if not np.iinfo(target).min <= extreme <= np.iinfo(target).max:
                     raise out_of_range(extreme, dtype, name)

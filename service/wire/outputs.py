@@ -7,7 +7,7 @@ import numpy as np
 import orjson
 
 from service.errors import NotAcceptable, quote
-from service.tensors import Signature, Value
+from service.tensors import Signature, Value, widened
 from service.wire.npy import write_npz
 
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
@@ -43,6 +43,7 @@ def _native(value: Value) -> Any:
     if type(value) is np.ndarray:
         if value.dtype.kind == "O":
             return value.tolist()
+        value = widened(value)
         if value.ndim:
             return np.ascontiguousarray(value)
         # orjson knows neither 0-d arrays nor the scalar type of onnxruntime's 64-bit integers.
@@ -54,6 +55,7 @@ def _native(value: Value) -> Any:
 
 def _spell_non_finite(value: Value) -> Any:
     if isinstance(value, np.ndarray):
+        value = widened(value)
         if value.dtype.kind != "f" or np.isfinite(value).all():
             return _native(value)
         return _spell_non_finite(value.tolist())
