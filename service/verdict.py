@@ -5,7 +5,14 @@ from pydantic import BaseModel
 from service.tensors import Signature
 
 # Raise this when a check or a field changes its meaning: stored verdicts are then recomputed.
-CHECKS_REVISION = 2
+CHECKS_REVISION = 3
+
+
+class RowAxes(BaseModel):
+    """Where the rows lie. An input that is not named has none; an output that is not named has them first."""
+
+    inputs: dict[str, int]
+    outputs: dict[str, int] = {}
 
 
 class Verdict(BaseModel):
@@ -14,6 +21,8 @@ class Verdict(BaseModel):
     signature: Signature
     mergeable: bool
     reason: str
+    # Of a mergeable model: the axes along which it was proven so.
+    row_axes: RowAxes | None = None
     # The digest of an npz of inputs that the model is known to answer: for warm-up and proving a GPU.
     example: str | None = None
     draws_random_numbers: bool

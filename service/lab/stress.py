@@ -41,7 +41,7 @@ def _refused_shape(prober: Prober, feeds: Feeds) -> list[str] | None:
     return None
 
 
-def require_little_rounding(model: Model, verdict: Verdict, prober: Prober) -> None:
+def require_little_rounding(model: Model, verdict: Verdict, prober: Prober, outputs: list[Layout]) -> None:
     """Some kernels sum in another order for one row than for several, and terms that cancel magnify that."""
     rows, what = prober.sample_rows(), "the samples"
     tolerance = COARSE_TOLERANCE if verdict.computes_in_float16 else MERGED_TOLERANCE / _MARGIN
@@ -54,9 +54,9 @@ def require_little_rounding(model: Model, verdict: Verdict, prober: Prober) -> N
         batch = rows[start : start + _ROWS_AT_ONCE]
         # A sample that the model refuses says nothing of rounding.
         with contextlib.suppress(SessionError):
-            together = prober.run(stack_rows(batch, verdict.signature.row_inputs))
+            together = prober.run(stack_rows(batch, prober.signature.row_inputs))
             for place, row in enumerate(batch):
-                merged = [Layout(0).take_row(output, place, len(batch)) for output in together]
+                merged = [at.take_row(output, place, len(batch)) for at, output in zip(outputs, together, strict=True)]
                 if output := first_disagreement(prober.outputs, prober.run(row), merged, tolerance):
                     raise Doubt(f"merged, the output {output[-80:]!r} rounds too differently on {what}")
         if time.monotonic() > deadline:

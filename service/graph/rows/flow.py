@@ -1,7 +1,7 @@
 """Walks a probed graph and shows, node by node, that each row's results come from that row alone."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -40,16 +40,24 @@ class Layout:
 
 
 def follow_rows(
-    model: Model, row_inputs: Iterable[str], shared_inputs: Iterable[str], observations: Observations
+    model: Model, row_axes: Mapping[str, int], shared_inputs: Iterable[str], observations: Observations
 ) -> dict[str, Layout]:
     """The layout of every value that must be a row's own. Raises Doubt at the first node where they may meet."""
-    flow = _Flow(dict.fromkeys(row_inputs, Layout(0)), {}, {}, set(shared_inputs))
+    flow = _Flow({name: Layout(axis) for name, axis in row_axes.items()}, {}, {}, set(shared_inputs))
     opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=1)
     for node in needed_nodes(model.graph):
         flow.visit(Step(node, opset, observations, flow.layouts, flow.set_by_request))
+    # State takes a second input. Beside it, outputs keep their rows wherever a recurrence has put them.
+    any_axis = len(row_axes) > 1
     for output in model.graph.output:
-        if flow.layouts.get(output.name) != Layout(0) or observations.shape(output.name)[0] != 1:
-            raise Doubt(f"the first axis of the output {output.name[-80:]!r} is not the rows")
+        layout = flow.layouts.get(output.name)
+        if layout is None or (layout.axis and not any_axis) or observations.shape(output.name)[layout.axis] != 1:
+            name = repr(output.name[-80:])
+            raise Doubt(
+                f"no axis of the output {name} is the rows"
+                if any_axis
+                else f"the first axis of the output {name} is not the rows"
+            )
         if output.name in flow.strides:
             raise Doubt(f"a row's position in the batch reaches the output {output.name[-80:]!r}")
     return {name: layout for name, layout in flow.layouts.items() if name not in flow.strides}
