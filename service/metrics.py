@@ -40,6 +40,9 @@ class _Histogram:
 class VersionMeter:
     def __init__(self) -> None:
         self.queue_rows = 0
+        self.sequences = 0
+        self.state_bytes = 0
+        self.expired_sequences = 0
         self.statuses = Counter[int]()
         self.fallbacks = Counter[str]()
         self.request_seconds = _Histogram()
@@ -60,6 +63,9 @@ class VersionMeter:
 
     def fell_back(self, reason: str) -> None:
         self.fallbacks[reason] += 1
+
+    def sequence_expired(self) -> None:
+        self.expired_sequences += 1
 
 
 class Metrics(Collector):
@@ -87,6 +93,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._version_families()
+        yield from self._sequence_families()
         yield from self._gpu_families()
         build = GaugeMetricFamily("ortserve_build_info", "Versions in use.", labels=["ortserve", "onnxruntime"])
         build.add_metric([__version__, self._runtime.version], 1)
@@ -126,6 +133,18 @@ class Metrics(Collector):
                 meter.batch_rows.add_to(batch_rows, labels)
                 queue_rows.add_metric(labels, meter.queue_rows)
         return [requests, request_seconds, queue_seconds, run_seconds, batch_rows, queue_rows, fallbacks]
+
+    def _sequence_families(self) -> list[Metric]:
+        labels = _VERSION_LABELS
+        sequences = GaugeMetricFamily("ortserve_sequences_open", "Sequences that hold state.", labels=labels)
+        state = GaugeMetricFamily("ortserve_sequence_state_bytes", "The state of the open sequences.", labels=labels)
+        expired = CounterMetricFamily("ortserve_sequences_expired", "Sequences dropped for being idle.", labels=labels)
+        for model, meters in self._meters.items():
+            for version, meter in meters.items():
+                sequences.add_metric([model, str(version)], meter.sequences)
+                state.add_metric([model, str(version)], meter.state_bytes)
+                expired.add_metric([model, str(version)], meter.expired_sequences)
+        return [sequences, state, expired]
 
     def _gpu_families(self) -> list[Metric]:
         busy, used, total = (

@@ -4,21 +4,22 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from service.api.access import Access, RequestHeaders
 from service.api.bodies import check_headers
 from service.api.errors import JSON_TYPE, Reply, failure_reply
-from service.errors import NotAcceptable, WrongMethod
+from service.api.formats import media_type_of, prefers_npz
+from service.errors import Invalid, WrongMethod
 from service.serving.batcher import CallerGone
 from service.serving.execution import Answer
 from service.serving.observer import Meter
 from service.serving.predictor import Call, Predictor
-from service.tensors import Value
-from service.wire.npy import NPY, NPZ
+from service.serving.sequences import Sequences
+from service.tensors import Feeds, Signature, Value
+from service.wire.npy import NPZ
 from service.wire.outputs import encode_json, encode_npz, require_npz_outputs
-from service.wire.request import parse_request
+from service.wire.request import PredictRequest, parse_request
 
 # Past these, converting takes long enough to be worth a thread, so that small requests can pass.
 _LARGE_BODY_BYTES = 2**17
@@ -38,8 +39,11 @@ class HttpRequest:
 
 
 class PredictRoute:
-    def __init__(self, predictor: Predictor, access: Access, unattributed: Meter, max_body_bytes: int) -> None:
+    def __init__(
+        self, predictor: Predictor, sequences: Sequences, access: Access, unattributed: Meter, max_body_bytes: int
+    ) -> None:
         self._predictor = predictor
+        self._sequences = sequences
         self._access = access
         self._unattributed = unattributed
         self._limit = max_body_bytes
@@ -72,37 +76,80 @@ class PredictRoute:
         self._access.require_predict(headers)
         check_headers(headers, self._limit, "max_body_mb")
         body = http.body if isinstance(http.body, bytes) else await http.body(self._limit)
-        media_type = _media_type(headers.get(b"content-type", b""))
+        media_type = media_type_of(headers.get(b"content-type", b""))
         # A small npz may expand to a large one.
         is_large = len(body) > _LARGE_BODY_BYTES or media_type == NPZ
         raw = (body, media_type, http.query, self._limit)
         request = await asyncio.to_thread(parse_request, *raw) if is_large else parse_request(*raw)
+        del body, raw
+        if request.sequence is not None:
+            return await self._take_turn(call, http, request, is_large)
 
         batcher = await self._predictor.lease(call, request.model, request.timeout_ms)
-        signature = batcher.verdict.signature
+        signature = batcher.signature
         names = request.output_names(signature)
-        if wants_npz := _prefers_npz(headers.get(b"accept", b"")):
+        if wants_npz := prefers_npz(headers.get(b"accept", b"")):
             require_npz_outputs(names, signature)
-        feeds = await asyncio.to_thread(request.feeds, signature) if is_large else request.feeds(signature)
-        timeout_ms = request.timeout_ms
-        # Parsed JSON is many times the size of its tensors, and must not wait in the queue with them.
-        del body, raw, request
+        try:
+            feeds = (
+                await asyncio.to_thread(_take_feeds, request, signature)
+                if is_large
+                else _take_feeds(request, signature)
+            )
+        except Invalid as error:
+            if error.code == "missing_input" and batcher.settings.state:
+                raise Invalid(
+                    error.code, f"{error.message}, or send `sequence` for the server to keep the state"
+                ) from None
+            raise
 
-        answer = await batcher.submit(feeds, names, call.started, timeout_ms, http.is_gone)
+        answer = await batcher.submit(feeds, names, call.started, request.timeout_ms, http.is_gone)
         encode = _npz_reply if wants_npz else _json_reply
         if sum(map(_count_values, answer.outputs)) > _LARGE_REPLY_VALUES:
             return await asyncio.to_thread(encode, call, names, answer)
         return encode(call, names, answer)
 
+    async def _take_turn(self, call: Call, http: HttpRequest, request: PredictRequest, is_large: bool) -> Reply:
+        """All of it is inside the turn, so that the state moves on only with a reply of 200."""
+        step = request.sequence
+        assert step is not None
+        async with self._sequences.turn(call, request.model, step, request.timeout_ms, http.is_gone) as turn:
+            signature = turn.signature
+            names = request.output_names(signature)
+            if wants_npz := prefers_npz(http.headers.get(b"accept", b"")):
+                require_npz_outputs(names, signature)
+            encode = _npz_reply if wants_npz else _json_reply
+            # A stream may break off with no last chunk.
+            if step.end and not step.start and signature.required and not request.has_inputs:
+                return encode(call, (), Answer([], tuple(turn.batcher.pool.devices)), turn.number)
+            feeds = (
+                await asyncio.to_thread(_take_feeds, request, signature)
+                if is_large
+                else _take_feeds(request, signature)
+            )
+            answer = await turn.run(feeds, names, call.started, request.timeout_ms, http.is_gone)
+            if sum(map(_count_values, answer.outputs)) > _LARGE_REPLY_VALUES:
+                return await asyncio.to_thread(encode, call, names, answer, turn.number)
+            return encode(call, names, answer, turn.number)
 
-def _json_reply(call: Call, names: tuple[str, ...], answer: Answer) -> Reply:
+
+def _take_feeds(request: PredictRequest, signature: Signature) -> Feeds:
+    feeds = request.feeds(signature)
+    # Parsed JSON is many times the size of its tensors, and must not wait in the queue with them.
+    request.inputs = None
+    return feeds
+
+
+def _json_reply(call: Call, names: tuple[str, ...], answer: Answer, turn: int | None = None) -> Reply:
     envelope: dict[str, Any] = {"model": call.model, "version": call.version, "device": ",".join(answer.devices)}
     if answer.fallback is not None:
         envelope["fallback_reason"] = answer.fallback.reason
+    if turn is not None:
+        envelope["turn"] = turn
     return Reply(200, [JSON_TYPE], encode_json(envelope, dict(zip(names, answer.outputs, strict=True))))
 
 
-def _npz_reply(call: Call, names: tuple[str, ...], answer: Answer) -> Reply:
+def _npz_reply(call: Call, names: tuple[str, ...], answer: Answer, turn: int | None = None) -> Reply:
     headers = [
         (b"content-type", NPZ.encode()),
         (b"x-model", call.model.encode()),
@@ -111,6 +158,8 @@ def _npz_reply(call: Call, names: tuple[str, ...], answer: Answer) -> Reply:
     ]
     if answer.fallback is not None:
         headers.append((b"x-fallback-reason", answer.fallback.reason.encode("unicode_escape")))
+    if turn is not None:
+        headers.append((b"x-sequence-turn", b"%d" % turn))
     return Reply(200, headers, encode_npz(dict(zip(names, answer.outputs, strict=True))))
 
 
@@ -119,19 +168,3 @@ def _count_values(output: Value) -> int:
         return getattr(output, "size", 0)
     # The first item stands for all, which spares a walk over one map for each row.
     return len(output) * (len(output[0]) if type(output[0]) is dict else output[0].size) if output else 0
-
-
-@lru_cache(maxsize=64)
-def _media_type(content_type: bytes) -> str:
-    return content_type.partition(b";")[0].strip().lower().decode("latin-1")
-
-
-@lru_cache(maxsize=64)
-def _prefers_npz(accept: bytes) -> bool:
-    quality: dict[str, float] = {}
-    for offer in accept.lower().split(b","):
-        _, _, weight = offer.replace(b" ", b"").partition(b";q=")
-        quality[_media_type(offer)] = float(weight) if weight.replace(b".", b"", 1).isdigit() else 1
-    if quality.keys() == {NPY}:
-        raise NotAcceptable("not_acceptable", f"npy cannot hold named outputs; send `Accept: {NPZ}`, or ask for JSON")
-    return quality.get(NPZ, 0) > 0 and quality[NPZ] >= quality.get("application/json", 0)

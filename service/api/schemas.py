@@ -8,6 +8,7 @@ from service.catalog.descriptions import ModelSummary
 from service.edits import Edit
 from service.settings import Number, Settings
 from service.wire.npy import NPY, NPZ
+from service.wire.sequence import LONGEST_ID
 
 _Version = Annotated[int, Field(ge=1, lt=10**18), Number]
 
@@ -133,9 +134,13 @@ def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
     return {key: _inlined(value, definitions) for key, value in schema.items() if key != "$defs"}
 
 
-_EDIT_SCHEMA = EditBody.model_json_schema()
-EDIT = _json_body(
-    _inlined(_EDIT_SCHEMA, _EDIT_SCHEMA["$defs"]),
+def model_body(model: type[BaseModel], **examples: dict[str, Any]) -> dict[str, Any]:
+    schema = model.model_json_schema()
+    return _json_body(_inlined(schema, schema["$defs"]), **examples)
+
+
+EDIT = model_body(
+    EditBody,
     rename={"edits": [{"op": "rename", "names": {"X": "features"}}], "dry_run": True},
     softmax={"edits": [{"op": "apply_fragment", "fragment": "scores = Softmax (logits)"}], "activate": True},
 )
@@ -176,12 +181,21 @@ _PREDICT_FIELDS: dict[str, dict[str, Any]] = {
     "outputs": {"type": "array", "items": {"type": "string"}, "description": "All by default."},
     "timeout_ms": {"type": "number", "exclusiveMinimum": 0, "description": "The request's deadline."},
 }
+_SEQUENCE_FIELDS: dict[str, dict[str, Any]] = {
+    "id": {"type": "string", "minLength": 1, "maxLength": LONGEST_ID, "description": "The sequence's name."},
+    "start": {"type": "boolean", "description": "Whether the sequence begins with this turn, from zeros."},
+    "end": {"type": "boolean", "description": "Whether the state is dropped after this turn."},
+    "turn": {"type": "integer", "minimum": 0, "description": "Counts from 0 or 1; one out of order is a 409."},
+}
 _ERROR = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
 PREDICT = {
     "tags": ["predict"],
     "summary": "Predict",
     "operationId": "predict",
-    "parameters": [_query(name, schema, schema["description"]) for name, schema in _PREDICT_FIELDS.items()],
+    "parameters": [
+        *(_query(name, schema, schema["description"]) for name, schema in _PREDICT_FIELDS.items()),
+        *(_query(f"sequence_{name}", schema, schema["description"]) for name, schema in _SEQUENCE_FIELDS.items()),
+    ],
     "requestBody": {
         "required": True,
         "content": {
@@ -192,6 +206,13 @@ PREDICT = {
                     "properties": {
                         "inputs": {"description": "Arrays by input name, or one bare array."},
                         **_PREDICT_FIELDS,
+                        "sequence": {
+                            "type": "object",
+                            "description": "Keeps the model's `state` between calls.",
+                            "additionalProperties": False,
+                            "required": ["id"],
+                            "properties": _SEQUENCE_FIELDS,
+                        },
                     },
                 },
                 "example": {"model": "iris", "inputs": {"X": [[5.1, 3.5, 1.4, 0.2]]}, "outputs": ["label"]},
@@ -213,6 +234,7 @@ PREDICT = {
                             "version": {"type": "integer"},
                             "device": {"type": "string"},
                             "fallback_reason": {"type": "string"},
+                            "turn": {"type": "integer", "description": "In a sequence, this turn's number."},
                             "outputs": {"type": "object"},
                         },
                     },

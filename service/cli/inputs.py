@@ -16,7 +16,7 @@ from service.wire.json_text import parse_data
 NPZ = "application/x-npz"
 
 _ARRAY_FORMATS = {b"\x93NUMPY": "application/x-npy", b"PK": NPZ}
-_REQUEST_FIELDS = {"inputs", "model", "outputs", "timeout_ms"}
+_REQUEST_FIELDS = {"inputs", "model", "outputs", "timeout_ms", "sequence"}
 
 
 def request_body(source: str, overridden: Collection[str]) -> tuple[bytes, str]:

@@ -28,14 +28,26 @@ def predict(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE.npz", dir_okay=False, help="Save the outputs as npz.")
     ] = None,
+    sequence: Annotated[str | None, typer.Option(metavar="ID", help="Take a turn of this sequence.")] = None,
+    start: Annotated[bool, typer.Option("--start", help="Begin the sequence with this turn.")] = False,
+    end: Annotated[bool, typer.Option("--end", help="End the sequence after this turn.")] = False,
+    turn: Annotated[int | None, typer.Option(metavar="N", min=0, help="The turn's number, to be checked.")] = None,
     url: Url = DEFAULT_URL,
     key: Key = None,
 ) -> None:
     """Ask for a prediction, and print the reply as JSON."""
+    if sequence is None and (start or end or turn is not None):
+        raise typer.BadParameter("--start, --end and --turn belong to a sequence; give its id", param_hint="--sequence")
     client = connect(url, key)
-    flags = {"model": ref, "outputs": outputs or None, "timeout_ms": timeout_ms}
+    step = {
+        "sequence_id": sequence,
+        "sequence_start": start or None,
+        "sequence_end": end or None,
+        "sequence_turn": turn,
+    }
+    flags = {"model": ref, "outputs": outputs or None, "timeout_ms": timeout_ms, **step}
     query = {field: value for field, value in flags.items() if value is not None}
-    content, media_type = request_body(source, overridden=query)
+    content, media_type = request_body(source, overridden=[*query, "sequence"] if sequence else query)
     headers = {"Content-Type": media_type, "Accept": "application/json" if output is None else NPZ}
     with client.stream("POST", "predict", params=query, headers=headers, content=content) as reply:
         if output is None:
@@ -54,4 +66,6 @@ def predict(
     }
     if reason := reply.headers.get("x-fallback-reason"):
         envelope["fallback_reason"] = reason
+    if number := reply.headers.get("x-sequence-turn"):
+        envelope["turn"] = int(number)
     say_json(json.dumps(envelope, separators=(",", ":")).encode())

@@ -18,6 +18,7 @@ from service.serving.pool import Fallback, Pool
 from service.serving.queue import Job, Piece, Queue
 from service.serving.rows import cut
 from service.settings import Settings
+from service.state import with_state
 from service.tensors import Feeds
 from service.verdict import Verdict
 
@@ -45,17 +46,19 @@ class Batcher:
         self, model: str, version: int, verdict: Verdict, pool: Pool, settings: Settings, meter: Meter, worker: Worker
     ) -> None:
         self.verdict = verdict
+        # As callers must fit it.
+        self.signature = with_state(verdict.signature, settings.state)
         self.pool = pool
         # Replaced in place when only the limits change.
         self.settings = settings
-        # When a caller last asked for this version by its number.
+        # When a caller last asked for this version by its number, or a sequence used it.
         self.last_pinned = -float("inf")
         self._identity = {"model": model, "version": version}
-        self._planner = Planner(verdict, settings.batching)
+        self._planner = planner = Planner(verdict, settings)
         self._policy = Policy(
-            self._planner.row_inputs, verdict.index_limits, verdict.length_limit, pool.cpu, pool.gpu_only
+            planner.row_inputs, planner.output_axes, verdict.index_limits, verdict.length_limit, pool.cpu, pool.gpu_only
         )
-        self._meter = meter
+        self.meter = meter
         self._worker = worker
         self._loop = asyncio.get_running_loop()
         self._queue = Queue()
@@ -134,7 +137,7 @@ class Batcher:
             self._settle(job, deadline_passed())
         else:
             if not piece.start:
-                self._meter.waited(now - job.arrived)
+                self.meter.waited(now - job.arrived)
             return True
         return False
 
@@ -176,7 +179,7 @@ class Batcher:
             self._lose_device(execution.lane.device, execution.fatal.fault, str(execution.fatal))
         self.pool.release(execution.lane)
         for run in execution.runs:
-            self._meter.ran(*run)
+            self.meter.ran(*run)
         if self.pool.on_cpu:
             self._cost.observe(size, sum(piece.rows for piece in pieces), seconds, type(results[0]) is Answer)
         for piece, result in zip(pieces, results, strict=True):
@@ -192,7 +195,8 @@ class Batcher:
                 job.parts[piece.start] = result
                 if len(job.parts) * job.piece_rows < job.rows:
                     return
-                result = join_answers([job.parts[start] for start in sorted(job.parts)])
+                parts = [job.parts[start] for start in sorted(job.parts)]
+                result = join_answers(parts, self._policy.axes_of(job.outputs))
         self._settle(job, result)
 
     def _settle(self, job: Job, result: Answer | Exception) -> None:
@@ -223,11 +227,11 @@ class Batcher:
 
     def _report_queue(self) -> None:
         # As a difference, since a batcher that is draining shares its meter with its successor.
-        self._meter.queue_rows += self._queue.rows - self._reported_rows
+        self.meter.queue_rows += self._queue.rows - self._reported_rows
         self._reported_rows = self._queue.rows
 
     def _report_fallback(self, fallback: Fallback) -> None:
-        self._meter.fell_back(fallback.kind)
+        self.meter.fell_back(fallback.kind)
         logs.warning("using the CPU", **self._identity, cause=fallback.kind, reason=fallback.reason)
 
     def _lose_device(self, device: str, fault: Fault, message: str) -> None:

@@ -31,16 +31,21 @@ class Run(NamedTuple):
 class Policy:
     """What a version allows an execution to do."""
 
-    row_inputs: tuple[str, ...]
+    # The axis of the rows in each input that has them, and in each output where it is not the first.
+    row_inputs: dict[str, int]
+    output_axes: dict[str, int]
     index_limits: dict[str, int]
     length_limit: int | None
     cpu: Session
     gpu_only: bool
 
+    def axes_of(self, outputs: Sequence[str]) -> list[int]:
+        return [self.output_axes.get(name, 0) for name in outputs]
 
-def join_answers(parts: Sequence[Answer]) -> Answer | ServiceError:
+
+def join_answers(parts: Sequence[Answer], axes: Sequence[int]) -> Answer | ServiceError:
     try:
-        outputs = row_ops.join([part.outputs for part in parts])
+        outputs = row_ops.join([part.outputs for part in parts], axes)
     except row_ops.RowsMismatch:
         return Invalid("run_failed", "the rows' outputs differ in shape and cannot be joined; send one row a call")
     devices = tuple(sorted({device for part in parts for device in part.devices}))
@@ -71,7 +76,8 @@ class Execution:
         try:
             if self._indices_are_safe(merged):
                 devices = (self.lane.device,)
-                parts = row_ops.unstack(self._run(self.lane, merged, sum(sizes)), sizes)
+                outputs = self._run(self.lane, merged, sum(sizes))
+                parts = row_ops.unstack(outputs, self._policy.axes_of(self._outputs), sizes)
                 return [Answer(part, devices) for part in parts]
         except (SessionError, row_ops.RowsMismatch):
             pass
@@ -96,7 +102,7 @@ class Execution:
             if isinstance(part, ServiceError):
                 return part
             parts.append(part)
-        return join_answers(parts)
+        return join_answers(parts, self._policy.axes_of(self._outputs))
 
     def _after_gpu_failure(self, feeds: Feeds, rows: int, error: SessionError) -> Answer | ServiceError:
         reason = f"the run failed on {self.lane.device} ({error})"

@@ -8,6 +8,8 @@ class Meter(Protocol):
     """The measurements of one version."""
 
     queue_rows: int
+    sequences: int
+    state_bytes: int
 
     def answered(self, status: int, seconds: float) -> None: ...
 
@@ -16,6 +18,8 @@ class Meter(Protocol):
     def ran(self, device: str, rows: int, seconds: float) -> None: ...
 
     def fell_back(self, reason: str) -> None: ...
+
+    def sequence_expired(self) -> None: ...
 
 
 class Observer(Protocol):

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from service.serving.rows import count_rows, group_key
 from service.settings import Settings
+from service.state import with_state
 from service.tensors import Feeds
-from service.verdict import Verdict
+from service.verdict import RowAxes, Verdict
 
 # Fewer rows than this for each session are not worth a split.
 _SMALLEST_SHARE = 16
@@ -22,20 +23,22 @@ class Plan(NamedTuple):
 
 
 class Planner:
-    def __init__(self, verdict: Verdict, batching: str) -> None:
-        signature = verdict.signature
+    def __init__(self, verdict: Verdict, settings: Settings) -> None:
+        signature, batching = with_state(verdict.signature, settings.state), settings.batching
         self._row_by_row = signature.fixed_at_one_row
         self._required = tuple(spec.name for spec in signature.required)
-        self.row_inputs = self._required if self._row_by_row else signature.row_inputs
+        first_axes = RowAxes(inputs=dict.fromkeys(self._required if self._row_by_row else signature.row_inputs, 0))
+        axes = first_axes if self._row_by_row else verdict.row_axes or first_axes
+        self.row_inputs, self.output_axes = axes.inputs, axes.outputs
         self._shared_inputs = tuple(name for name in self._required if name not in self.row_inputs)
-        self._splits = verdict.mergeable and batching != "off"
+        self._splits = verdict.mergeable and batching != "off" and not self._row_by_row
         can_stack = bool(signature.row_inputs) and all(spec.is_tensor for spec in signature.required)
         self.merges = self._splits or (batching == "force" and can_stack)
 
     def plan(self, feeds: Feeds, outputs: tuple[str, ...], settings: Settings, sessions: int) -> Plan:
-        rows = count_rows(feeds, self.row_inputs) if self.row_inputs else None
+        rows = count_rows(feeds, self.row_inputs)
         if rows is None:
-            rows = max((len(feeds[name]) for name in self.row_inputs), default=1)
+            rows = max((feeds[name].shape[axis] for name, axis in self.row_inputs.items()), default=1)
             return Plan(rows, None, rows, False)
         if self._row_by_row:
             return Plan(rows, None, 1, False)

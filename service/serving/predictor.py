@@ -38,11 +38,12 @@ class Predictor:
         self._observer = observer
         self._default_model = default_model
 
+    def ref(self, model: str | None) -> Ref:
+        return parse_ref((self._default_model or self._registry.only_model()) if model is None else model)
+
     async def lease(self, call: Call, model: str | None, timeout_ms: float | None) -> Batcher:
         """The batcher of the version that answers this call. It stays usable whatever changes meanwhile."""
-        if model is None:
-            model = self._default_model or self._registry.only_model()
-        ref = parse_ref(model)
+        ref = self.ref(model)
         try:
             batcher = self._choose(call, ref)
         except NotFound:
@@ -56,6 +57,14 @@ class Predictor:
                 raise deadline_passed() from None
         if type(ref.selector) is int:
             batcher.last_pinned = call.started
+        return batcher
+
+    def renew(self, call: Call, name: str, version: int, held: Batcher) -> Batcher:
+        """The version's present batcher, with its present settings; if it has none any more, the one that is held."""
+        deployment = self._registry.find(name)
+        batcher = deployment.loaded.get(version, held) if deployment else held
+        call.model, call.version, call.meter = name, version, batcher.meter
+        batcher.last_pinned = call.started
         return batcher
 
     def _choose(self, call: Call, ref: Ref) -> Batcher | None:

@@ -1,11 +1,11 @@
-"""Cutting requests into rows and putting rows together."""
+"""Cutting requests into rows and putting rows together. Inputs come with the axis that holds their rows."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import chain
 
 import numpy as np
 
-from service.tensors import Feeds, Value
+from service.tensors import Feeds, Tensor, Value
 
 # Above this, comparing an input that has no rows costs more than merging gains.
 _LARGEST_SHARED_INPUT = 2**16
@@ -15,18 +15,23 @@ class RowsMismatch(Exception):
     """An output does not have one entry for each row."""
 
 
-def count_rows(feeds: Feeds, row_inputs: Sequence[str]) -> int | None:
+def count_rows(feeds: Feeds, row_inputs: Mapping[str, int]) -> int | None:
     """None if the inputs disagree, as they may when one is meant to be broadcast."""
-    rows = len(feeds[row_inputs[0]])
-    for name in row_inputs[1:]:
-        if len(feeds[name]) != rows:
+    rows = None
+    for name, axis in row_inputs.items():
+        size: int = feeds[name].shape[axis]
+        if rows is not None and size != rows:
             return None
+        rows = size
     return rows
 
 
-def group_key(feeds: Feeds, row_inputs: Sequence[str], shared_inputs: Sequence[str]) -> Hashable | None:
+def group_key(feeds: Feeds, row_inputs: Mapping[str, int], shared_inputs: Sequence[str]) -> Hashable | None:
     """Equal for requests that can be stacked. Dtypes need no part in it: they are the model's."""
-    key: list[Hashable] = [feeds[name].shape[1:] for name in row_inputs]
+    key: list[Hashable] = []
+    for name, axis in row_inputs.items():
+        shape = feeds[name].shape
+        key.append(shape[:axis] + shape[axis + 1 :] if axis else shape[1:])
     for name in shared_inputs:
         value = feeds[name]
         if value.nbytes > _LARGEST_SHARED_INPUT:
@@ -35,33 +40,42 @@ def group_key(feeds: Feeds, row_inputs: Sequence[str], shared_inputs: Sequence[s
     return tuple(key)
 
 
-def cut(feeds: Feeds, row_inputs: Sequence[str], start: int, stop: int) -> Feeds:
-    return feeds | {name: feeds[name][start:stop] for name in row_inputs}
+def cut(feeds: Feeds, row_inputs: Mapping[str, int], start: int, stop: int) -> Feeds:
+    return feeds | {name: _rows(feeds[name], axis, start, stop) for name, axis in row_inputs.items()}
 
 
-def stack(requests: Sequence[Feeds], row_inputs: Sequence[str]) -> Feeds:
-    return requests[0] | {name: np.concatenate([feeds[name] for feeds in requests]) for name in row_inputs}
+def stack(requests: Sequence[Feeds], row_inputs: Mapping[str, int]) -> Feeds:
+    return requests[0] | {
+        name: np.concatenate([feeds[name] for feeds in requests], axis) for name, axis in row_inputs.items()
+    }
 
 
-def unstack(outputs: Sequence[Value], sizes: Sequence[int]) -> list[list[Value]]:
+def unstack(outputs: Sequence[Value], axes: Sequence[int], sizes: Sequence[int]) -> list[list[Value]]:
     total = sum(sizes)
-    for output in outputs:
-        has_rows = output.ndim if type(output) is np.ndarray else type(output) is list
-        if not has_rows or len(output) != total:
+    for output, axis in zip(outputs, axes, strict=True):
+        shape = output.shape if type(output) is np.ndarray else (len(output),) if type(output) is list else ()
+        if len(shape) <= axis or shape[axis] != total:
             raise RowsMismatch
-    parts, start = [], 0
+    parts, start, are_first = [], 0, not any(axes)
     for size in sizes:
-        parts.append([output[start : start + size] for output in outputs])
+        if are_first:
+            parts.append([output[start : start + size] for output in outputs])
+        else:
+            parts.append([_rows(output, axis, start, start + size) for output, axis in zip(outputs, axes, strict=True)])
         start += size
     return parts
 
 
-def join(parts: Sequence[Sequence[Value]]) -> list[Value]:
+def join(parts: Sequence[Sequence[Value]], axes: Sequence[int]) -> list[Value]:
     """The outputs of consecutive pieces of one request, as one."""
     try:
         return [
-            list(chain.from_iterable(pieces)) if type(pieces[0]) is list else np.concatenate(pieces)
-            for pieces in zip(*parts, strict=True)
+            list(chain.from_iterable(pieces)) if type(pieces[0]) is list else np.concatenate(pieces, axis)
+            for pieces, axis in zip(zip(*parts, strict=True), axes, strict=True)
         ]
     except ValueError:
         raise RowsMismatch from None
+
+
+def _rows(value: Tensor, axis: int, start: int, stop: int) -> Tensor:
+    return np.ascontiguousarray(value[(*[slice(None)] * axis, slice(start, stop))]) if axis else value[start:stop]

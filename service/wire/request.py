@@ -1,4 +1,4 @@
-"""The envelope of a prediction: which model, which outputs, and how long it may take."""
+"""The envelope of a prediction: which model, which outputs, which sequence, and how long it may take."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +10,11 @@ from service.tensors import Feeds, Signature
 from service.wire.inputs import feeds_from_arrays, feeds_from_json, unsupported
 from service.wire.json_text import parse_data
 from service.wire.npy import NPY, NPZ, read_npy, read_npz
+from service.wire.sequence import QUERY_FIELDS as _SEQUENCE_FIELDS
+from service.wire.sequence import SequenceStep, from_query, parse_step
 
-_QUERY_FIELDS = ("model", "outputs", "timeout_ms")
-_BODY_FIELDS = frozenset({"inputs", *_QUERY_FIELDS})
+_QUERY_FIELDS = ("model", "outputs", "timeout_ms", *_SEQUENCE_FIELDS)
+_BODY_FIELDS = frozenset({"inputs", "model", "outputs", "timeout_ms", "sequence"})
 
 
 @dataclass(slots=True)
@@ -24,6 +26,11 @@ class PredictRequest:
     model: str | None
     outputs: list[str] | None
     timeout_ms: float | None
+    sequence: SequenceStep | None
+
+    @property
+    def has_inputs(self) -> bool:
+        return type(self.inputs) is not dict or bool(self.inputs)
 
     def feeds(self, signature: Signature) -> Feeds:
         return (feeds_from_arrays if self.inputs_are_arrays else feeds_from_json)(self.inputs, signature)
@@ -61,8 +68,9 @@ def parse_request(body: bytes, media_type: str, query: bytes, max_bytes: int) ->
     if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout <= LONGEST_TIMEOUT_MS):
         raise _wrong_field("timeout_ms", f"a number above 0, up to {LONGEST_TIMEOUT_MS}")
     # Like every other field, null means absent; as a bare value it would be read as one NaN.
-    inputs = fields.get("inputs")
-    return PredictRequest({} if inputs is None else inputs, media_type in (NPY, NPZ), model, outputs, timeout)
+    inputs, sequence = fields.get("inputs"), fields.get("sequence")
+    step = None if sequence is None else parse_step(sequence)
+    return PredictRequest({} if inputs is None else inputs, media_type in (NPY, NPZ), model, outputs, timeout, step)
 
 
 def _json_fields(body: bytes) -> dict[str, Any]:
@@ -86,6 +94,12 @@ def _add_query(fields: dict[str, Any], query: bytes) -> None:
             raise Invalid("invalid_request", f"there is no query parameter {quote(key)}; {suggest(key, _QUERY_FIELDS)}")
         if key == "outputs":
             outputs.append(text)
+        elif key in _SEQUENCE_FIELDS:
+            if fields.get("sequence") is None:
+                fields["sequence"] = {}
+            # Anything else is refused later.
+            if type(fields["sequence"]) is dict:
+                _set_once(fields["sequence"], *from_query(key, text))
         else:
             _set_once(fields, key, _number_or_text(text) if key == "timeout_ms" else text)
     if outputs:

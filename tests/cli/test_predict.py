@@ -5,6 +5,7 @@ import pytest
 
 from tests.cli.support import misused, printed, refused
 from tests.support.models import onnx_text
+from tests.support.streaming import TOTAL_STATE, total
 
 ANSWER = {"y": [-1, 2], "z": [1, 2]}
 
@@ -37,6 +38,17 @@ def test_the_servers_reply_is_all_that_is_printed(ortserve, server, model):
 )
 def test_inline_json(ortserve, model, text):
     assert outputs(ortserve("predict", model, text)) == ANSWER
+
+
+def test_turns_of_a_sequence(ortserve, tmp_path):
+    (tmp_path / "total.onnxtxt").write_text(total())
+    printed(ortserve("push", "cli-turns", "total.onnxtxt", "--set", f"state={TOTAL_STATE}"))
+    assert f"state={TOTAL_STATE}" in printed(ortserve("show", "cli-turns"))
+    printed(ortserve("predict", "cli-turns", '{"inputs": [1], "sequence": {"id": "a", "start": true}}'))
+    last = ortserve("predict", "cli-turns", "[2]", "--sequence", "a", "--turn", "1", "--end", "-o", "last.npz")
+    assert (json.loads(printed(last))["turn"], np.load(tmp_path / "last.npz")["y"].tolist()) == (1, [3])
+    assert "no sequence 'a'" in refused(ortserve("predict", "cli-turns", "[2]", "--sequence", "a"))
+    assert "--sequence" in misused(ortserve("predict", "cli-turns", "[2]", "--start"))
 
 
 def test_files_and_standard_input(ortserve, model, tmp_path):

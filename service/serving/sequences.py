@@ -1,0 +1,198 @@
+"""The open sequences of this process: their order of turns, their versions, their limits and their expiry."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from service import logs
+from service.errors import Conflict, Invalid, Unavailable, quote
+from service.names import Ref
+from service.serving.batcher import Batcher, CallerGone, deadline_passed
+from service.serving.predictor import Call, Predictor
+from service.serving.turn import Turn, require_state_fits, state_bytes
+from service.tensors import Feeds
+from service.wire.sequence import SequenceStep
+
+# They wait outside the version's queue, and so outside its limit.
+_MOST_TURNS_AT_ONCE = 256
+
+
+class Limits(NamedTuple):
+    sequences: int
+    idle_seconds: float
+    state_bytes: int
+
+
+@dataclass(slots=True)
+class _Kept:
+    """A sequence between two turns. The batcher is a lease, which outlasts even the version's deletion."""
+
+    version: int
+    batcher: Batcher
+    next_turn: int
+    state: Feeds
+    size: int
+
+
+@dataclass(slots=True)
+class _Slot:
+    """An id that is in use. It keeps nothing until a first turn has succeeded."""
+
+    kept: _Kept | None = None
+    # Wakes its waiters in the order in which they came.
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    callers: int = 0
+    expiry: asyncio.TimerHandle | None = None
+
+
+class Sequences:
+    """Used on the event loop only."""
+
+    def __init__(self, predictor: Predictor, limits: Limits) -> None:
+        self._predictor = predictor
+        self._limits = limits
+        # By model and id.
+        self._slots: dict[tuple[str, str], _Slot] = {}
+        self._open = 0
+        self._bytes = 0
+
+    @asynccontextmanager
+    async def turn(
+        self, call: Call, model: str | None, step: SequenceStep, timeout_ms: float | None, is_gone: Callable[[], bool]
+    ) -> AsyncIterator[Turn]:
+        """Waits for the id's earlier turns. The sequence changes only if the block succeeds and its caller waits."""
+        ref = self._predictor.ref(model)
+        async with self._slot(call, (ref.name, step.id), timeout_ms) as slot:
+            if step.start:
+                turn = await self._first_turn(call, model, step, timeout_ms, slot)
+            elif slot.kept is None:
+                _require_state(call, await self._predictor.lease(call, model, timeout_ms))
+                raise self._not_found(ref, step)
+            else:
+                turn = self._next_turn(call, ref, step, slot.kept)
+            yield turn
+            if is_gone():
+                raise CallerGone
+            if step.end or turn.state is None:
+                self._keep(slot, None)
+            else:
+                kept = _Kept(call.version, turn.batcher, turn.number + 1, turn.state, state_bytes(turn.state))
+                self._require_room(slot, kept.size)
+                self._keep(slot, kept)
+
+    @asynccontextmanager
+    async def _slot(self, call: Call, key: tuple[str, str], timeout_ms: float | None) -> AsyncIterator[_Slot]:
+        slot = self._slots.get(key) or self._slots.setdefault(key, _Slot())
+        if slot.kept is not None:
+            call.model, call.version, call.meter = key[0], slot.kept.version, slot.kept.batcher.meter
+            timeout_ms = timeout_ms or slot.kept.batcher.settings.timeout_ms
+        if slot.callers >= _MOST_TURNS_AT_ONCE:
+            raise Unavailable(
+                "queue_full", f"the sequence has {slot.callers} turns unanswered; wait for their replies first"
+            )
+        if slot.expiry is not None:
+            slot.expiry.cancel()
+        slot.callers += 1
+        try:
+            await _acquire(slot.lock, call, timeout_ms)
+            try:
+                yield slot
+            finally:
+                slot.lock.release()
+        finally:
+            slot.callers -= 1
+            if not slot.callers and slot.kept is None:
+                del self._slots[key]
+            elif not slot.callers:
+                slot.expiry = asyncio.get_running_loop().call_later(self._limits.idle_seconds, self._expire, key)
+
+    async def _first_turn(
+        self, call: Call, model: str | None, step: SequenceStep, timeout_ms: float | None, slot: _Slot
+    ) -> Turn:
+        # The lease would take a version left from the id's last sequence for the one that it is to load.
+        call.version = 0
+        batcher = await self._predictor.lease(call, model, timeout_ms)
+        _require_state(call, batcher)
+        if step.turn not in (None, 0, 1):
+            raise Conflict(
+                "turn_out_of_order",
+                f"a sequence cannot start at turn {step.turn}; count from 0 or 1, and set `start` on that turn only",
+            )
+        if not step.end:
+            self._require_room(slot, 0)
+        batcher.last_pinned = call.started
+        return Turn(batcher, step.turn or 0, None, self._limits.state_bytes)
+
+    def _next_turn(self, call: Call, ref: Ref, step: SequenceStep, kept: _Kept) -> Turn:
+        kept.batcher = self._predictor.renew(call, ref.name, kept.version, kept.batcher)
+        if type(ref.selector) is int and ref.selector != kept.version:
+            raise Conflict(
+                "sequence_on_other_version",
+                f"the sequence {quote(step.id)} began on version {kept.version}, and stays on it; "
+                f"name {ref.name}:{kept.version} or just {ref.name}, or start it again",
+            )
+        if step.turn not in (None, kept.next_turn):
+            raise Conflict(
+                "turn_out_of_order",
+                f"the sequence {quote(step.id)} has had turn {kept.next_turn - 1}, and this is turn {step.turn}; "
+                f"send turn {kept.next_turn}, or start it again",
+            )
+        return Turn(kept.batcher, kept.next_turn, kept.state, self._limits.state_bytes)
+
+    def _require_room(self, slot: _Slot, size: int) -> None:
+        limits = self._limits
+        require_state_fits(size, limits.state_bytes)
+        if slot.kept is None and self._open >= limits.sequences:
+            raise Unavailable(
+                "too_many_sequences",
+                f"{self._open} sequences are open, the most allowed; end some, try again later, or raise max_sequences",
+            )
+        if self._bytes + size - (slot.kept.size if slot.kept else 0) > limits.state_bytes:
+            raise Unavailable(
+                "state_full",
+                "the open sequences leave no room for this state; end some, try again later, or raise max_state_mb",
+            )
+
+    def _keep(self, slot: _Slot, kept: _Kept | None) -> None:
+        for each, sign in ((slot.kept, -1), (kept, 1)):
+            if each is not None:
+                self._open += sign
+                self._bytes += sign * each.size
+                each.batcher.meter.sequences += sign
+                each.batcher.meter.state_bytes += sign * each.size
+        slot.kept = kept
+
+    def _expire(self, key: tuple[str, str]) -> None:
+        slot = self._slots.pop(key)
+        assert slot.kept is not None
+        slot.kept.batcher.meter.sequence_expired()
+        logs.info("sequence expired", model=key[0], version=slot.kept.version, sequence=key[1])
+        self._keep(slot, None)
+
+    def _not_found(self, ref: Ref, step: SequenceStep) -> Conflict:
+        return Conflict(
+            "sequence_not_found",
+            f"this process holds no sequence {quote(step.id)} of {quote(ref.name)}: it was never started, has ended, "
+            f"expired after {self._limits.idle_seconds:g} s without a turn, or began in another process; "
+            "begin it again with `start`, and route all turns of an id to one server",
+        )
+
+
+async def _acquire(lock: asyncio.Lock, call: Call, timeout_ms: float | None) -> None:
+    try:
+        async with asyncio.timeout(timeout_ms and call.started + timeout_ms / 1000 - time.perf_counter()):
+            await lock.acquire()
+    except TimeoutError:
+        raise deadline_passed() from None
+
+
+def _require_state(call: Call, batcher: Batcher) -> None:
+    if not batcher.settings.state:
+        raise Invalid(
+            "no_state",
+            f"{call.model}:{call.version} has no `state` setting, so it keeps nothing between calls; "
+            'leave out `sequence`, or PATCH the model with a mapping such as {"state": {"h0": "hn"}}',
+        )
