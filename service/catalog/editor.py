@@ -55,7 +55,8 @@ class Editor:
             record, number = await self._catalog.resolve(ref)
             content = record.versions[number].content
             weights = {digest: self._store.blob(digest) for digest in content.weights.values()}
-            source = Source(model=self._store.blob(content.runnable), weights=weights)
+            served = Source(model=self._store.blob(content.runnable), weights=weights)
+            source = served if optimized else self._source(content)
             devices = (await self._catalog.description(record, number)).devices if optimized else []
             gpu = next((int(device.removeprefix("cuda:")) for device in devices if device != CPU), None)
             async with self._publisher.staging() as staging:

@@ -9,6 +9,7 @@ from service.graph import declared, files, indices, positions, traits, walk, wei
 from service.graph.files import Model
 from service.graph.rows.observed import Doubt
 from service.lab.launcher import UNMERGED_HINT
+from service.lab.lowering import StandIns, for_runtime, lowering_warning
 from service.lab.merging import prove_mergeable, require_batch_axis
 from service.lab.probes import LOOP_PROBE_SECONDS, NoProbes, Prober, probe_threads
 from service.lab.sources import read_linked, read_samples, save, unfit_samples, weights_folder
@@ -23,7 +24,7 @@ from service.wire.npy import write_npz
 
 _UNKNOWN_OPERATOR = re.compile(
     r"No Op registered for (\S+)|(\S+?)\(-?\d+\) is not a registered function/op"
-    r"|Could not find an implementation for (\S+?)\(|(No opset import for domain '[^']*')"
+    r"|(?:Could not find an implementation|Failed to find kernel) for (\S+?)\(|(No opset import for domain '[^']*')"
 )
 
 
@@ -35,6 +36,7 @@ class Admission:
         self._weights_folder = weights_folder(scratch, task)
         self._threads = probe_threads()
         self._warnings: list[str] = []
+        self._stand_ins: StandIns | None = None
 
     def stages(self) -> Iterator[Report]:
         """The same report, each time it is worth keeping."""
@@ -48,7 +50,7 @@ class Admission:
         if complaint:
             self._warnings.append(f"onnx's checker objects to the model: {tidy(complaint)}")
         if foreign := [spec.name for spec in signature.inputs + signature.outputs if not spec.is_supported]:
-            self._warnings.append(f"{listing(foreign)} cannot be sent or received: numpy lacks their types")
+            self._warnings.append(f"{listing(foreign)} cannot be sent or received, because of their types")
         report.verdict = verdict = _unproven(signature, self._warnings)
         yield report
 
@@ -76,24 +78,28 @@ class Admission:
         yield report
 
     def _prepare(self, report: Report) -> tuple[Model, Path]:
-        """The model as onnxruntime is to load it: binary, and reading its weights from files of ours."""
+        """The model as onnxruntime is to load it: binary, not too new, and reading its weights from files of ours."""
         task = self._task
         model, was_text, matched = read_linked(task)
         if unused := sorted(set(task.weights) - set(matched.values())):
             report.warnings.append(f"the model does not use the data files {listing(unused)}; they were dropped")
         found = {location: task.weights[name] for location, name in matched.items()}
         report.weights = {location: file.name for location, file in found.items()}
+        if (served := for_runtime(model, self._weights_folder)) is not model:
+            # Not in the verdict, which a later check makes from the converted copy alone.
+            report.warnings.append(lowering_warning(model, served))
+            self._stand_ins = StandIns(model, served)
         # A stored model is checked again where it lies, and has been rewritten already.
-        is_rewritten = was_text or any(location != file.name for location, file in found.items())
-        runnable = save(model.SerializeToString(), self._scratch) if is_rewritten else task.model
+        is_rewritten = was_text or served is not model or any(where != file.name for where, file in found.items())
+        runnable = save(served.SerializeToString(), self._scratch) if is_rewritten else task.model
         report.runnable = runnable.name
-        return model, runnable
+        return served, runnable
 
     def _load(self, runnable: Path) -> OrtSession:
         try:
             return open_as_served(runnable, self._weights_folder, self._threads)
         except SessionError as error:
-            raise _refusal(error, self._task) from None
+            raise _refusal(error, self._task, self._stand_ins) from None
 
     def _read_samples(self, signature: Signature) -> Feeds | None:
         if self._task.samples is None:
@@ -131,7 +137,7 @@ def _add_traits(verdict: Verdict, model: Model) -> None:
     verdict.unguarded_gathers += shifted
 
 
-def _refusal(error: SessionError, task: Task) -> Invalid:
+def _refusal(error: SessionError, task: Task, stand_ins: StandIns | None) -> Invalid:
     text = str(error)
     if error.fault is Fault.OUT_OF_MEMORY:
         return Invalid(
@@ -141,6 +147,8 @@ def _refusal(error: SessionError, task: Task) -> Invalid:
         )
     if unknown := _UNKNOWN_OPERATOR.search(text):
         name = next((group for group in unknown.groups()[:3] if group), None)
+        if stand_ins is not None and name in stand_ins.added:
+            return stand_ins.refusal(name)
         found = f"the operator {quote(name)} is unknown" if name else f"an operator is unknown ({text})"
         return Invalid(
             "unknown_operator",

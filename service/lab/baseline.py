@@ -14,6 +14,7 @@ from service.graph.edit.draft import Draft
 from service.graph.edit.layout import lay_out
 from service.graph.edit.ranges import Ranges, report_ranges
 from service.graph.rows.observed import Doubt
+from service.lab.lowering import for_runtime
 from service.lab.merging import prove_mergeable, require_batch_axis
 from service.lab.probes import NoProbes, Prober, probe_threads
 from service.lab.trial import Cases, Trial, differences
@@ -99,6 +100,7 @@ def would_merge(draft: Draft, samples: Mapping[str, Tensor] | None, scratch: Pat
     """What admission will find, by its own proof."""
     model = draft.export()
     folder = next((file.parent for file in lay_out(model, draft.weights_folder, scratch).values()), scratch)
+    model = for_runtime(model, folder)
     trial, flat = Trial(model, folder), walk.inlined(model)
     verdict = Verdict(
         signature=trial.signature,

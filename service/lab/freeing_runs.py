@@ -9,6 +9,7 @@ from service.graph.edit.batch.flat import Flat
 from service.graph.files import Model
 from service.graph.rows.observed import Doubt, Observations, expose
 from service.graph.walk import operator
+from service.lab.lowering import for_runtime
 from service.lab.merging import prove_mergeable, require_batch_axis
 from service.lab.probes import NoProbes, Prober, probe_threads
 from service.runtime.onnxruntime_sessions import open_as_served, open_as_written
@@ -18,6 +19,7 @@ from service.verdict import Verdict
 
 
 def observe(model: Model, folder: Path, cases: list[Feeds]) -> tuple[Flat, list[Observations]]:
+    model = for_runtime(model, folder)
     flat = Flat(model, lambda condition, value: True)
     try:
         return flat, _run(flat, folder, cases)
@@ -37,6 +39,7 @@ def observe(model: Model, folder: Path, cases: list[Feeds]) -> tuple[Flat, list[
 
 def doubt_about_merging(model: Model, folder: Path, signature: Signature, samples: Feeds) -> str | None:
     """Why admission will not merge the requests of a model that draws no random numbers."""
+    model = for_runtime(model, folder)
     verdict = Verdict(
         signature=signature,
         mergeable=False,

@@ -19,6 +19,7 @@ from service.graph.files import Model
 from service.lab.approximating import approximate
 from service.lab.freeing import dynamic_batch
 from service.lab.keeping import same_answers
+from service.lab.lowering import for_runtime
 from service.lab.sources import read_linked
 from service.lab.tasks import Source
 from service.runtime.onnxruntime_sessions import open_as_written
@@ -70,9 +71,10 @@ class Steps:
 
     def unloadable(self, complaint: str) -> Invalid:
         # Loaded again with the names that were made up for its nodes, so that onnxruntime can say which it means.
+        folder = self.draft.weights_folder
         try:
-            open_as_written(bridge.to_proto(self.draft.model).SerializeToString(), self.draft.weights_folder, threads=1)
-        except SessionError as error:
+            open_as_written(for_runtime(bridge.to_proto(self.draft.model), folder).SerializeToString(), folder, 1)
+        except (SessionError, Invalid) as error:
             complaint = str(error)
         names = self.draft.names
         quoted = re.findall(r"""(?=\((.+?)\)|'(.+?)'|"(.+?)"|Node:(\S+))""", complaint)

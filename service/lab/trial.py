@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 from service.comparison import Difference
-from service.errors import ServiceError
+from service.errors import Invalid, ServiceError
 from service.graph import declared, traits, walk
 from service.graph.edit.draft import Draft
 from service.graph.edit.layout import lay_out
 from service.graph.files import Model
+from service.lab.lowering import for_runtime
 from service.lab.probes import LOOP_PROBE_SECONDS, NoProbes, Prober, probe_threads
 from service.runtime.agreement import MERGED_TOLERANCE
 from service.runtime.differences import difference
 from service.runtime.onnxruntime_sessions import open_as_served
-from service.runtime.session import Cancellation, Session, SessionError
+from service.runtime.session import Cancellation, Fault, Session, SessionError
 from service.tensors import Feeds, Tensor, Value
 from service.wire.inputs import feeds_from_arrays
 
@@ -38,6 +39,10 @@ class Trial:
     """Opening it and running it raise SessionError."""
 
     def __init__(self, model: Model, weights_folder: Path) -> None:
+        try:
+            model = for_runtime(model, weights_folder)
+        except Invalid as error:
+            raise SessionError(Fault.MODEL, error.message) from None
         session = open_as_served(model.SerializeToString(), weights_folder, probe_threads())
         self.signature = declared.with_declared_shapes(session.signature(), model)
         flat = walk.inlined(model)

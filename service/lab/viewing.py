@@ -7,20 +7,21 @@ from service.errors import Unavailable
 from service.graph import files
 from service.graph.edit.draft import Draft
 from service.graph.edit.view import view
-from service.lab.sources import weights_folder
+from service.lab.sources import read_linked, weights_folder
 from service.lab.tasks import GRAPH_FILE, Task
 from service.runtime.onnxruntime_sessions import write_optimized
 from service.runtime.session import SessionError
 
 
 def write_graph(task: Task, scratch: Path) -> None:
-    """The task's model lies beside its weights."""
-    file, folder = task.model, weights_folder(scratch, task)
+    """The task's model is the uploaded one, or for the optimized graph the served one, beside its weights."""
     if task.action == "view_optimized":
-        file, folder = scratch / "optimized.onnx", scratch
+        file = scratch / "optimized.onnx"
         try:
             write_optimized(task.model, file, task.gpu)
         except SessionError as error:
             raise Unavailable("model_unavailable", f"the model does not load now ({error}); try again") from None
-    document = view(Draft(files.read_model(file)[0], folder))
+        document = view(Draft(files.read_model(file)[0], scratch))
+    else:
+        document = view(Draft(read_linked(task).model, weights_folder(scratch, task)))
     (scratch / GRAPH_FILE).write_text(json.dumps(document, separators=(",", ":"), allow_nan=False), encoding="ascii")

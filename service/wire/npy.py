@@ -88,7 +88,7 @@ def write_npz(arrays: Mapping[str, Tensor]) -> bytes:
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(name + ".npy"), "w", force_zip64=True) as file:
-                npy_format.write_array(file, _without_objects(widened(array), name), allow_pickle=False)
+                npy_format.write_array(file, storable(widened(array), name), allow_pickle=False)
     return buffer.getvalue()
 
 
@@ -146,7 +146,7 @@ def _as_strings(array: Tensor, name: str) -> Tensor:
         raise Invalid("invalid_value", f"input {quote(name)} is not valid text; send UTF-8") from None
 
 
-def _without_objects(array: Tensor, name: str) -> Tensor:
+def storable(array: Tensor, name: str) -> Tensor:
     if array.dtype != object:
         return array
     if any(text.endswith("\0") for text in array.flat):

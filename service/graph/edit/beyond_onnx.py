@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from service.graph import reach
 from service.graph.edit import bridge
 from service.graph.edit.structure import nodes
 from service.runtime.onnxruntime_sessions import open_as_written
@@ -86,6 +87,8 @@ def from_runtime(
 ) -> Iterator[tuple[ir.Value, ir.TypeAndShape]]:
     """For tensors of the main graph, if the model loads."""
     proto = bridge.to_proto(model)
+    # Enough for types and shapes: a node that the older opset would infer otherwise does not load there.
+    reach.relabel(proto)
     outputs = {value.name for value in proto.graph.output}
     proto.graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in values if value.name not in outputs)
     with contextlib.suppress(SessionError):

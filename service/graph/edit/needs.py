@@ -97,6 +97,11 @@ def _rest(known: list[int | None], total: int | None, solve: Callable[[int, list
 
 def _gemm(node: ir.Node, result: Need) -> _Found:
     left, right = int(not node.attributes.get_int("transA")), int(bool(node.attributes.get_int("transB")))
+    # From opset 29 on, the first input may have any rank.
+    if node.graph is not None and node.graph.opset_imports.get("", 0) >= 29 and len(_shape(node, 0) or ()) != 2:
+        if left:
+            yield 0, _need(result.rank, {-1: _size(node, 1, right)})
+        return
     yield 0, _need(2, {left: _size(node, 1, right)})
     yield 1, _need(2, {right: _size(node, 0, left)})
 

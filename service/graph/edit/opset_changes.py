@@ -10,9 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from service.graph.edit import opset_rewrites as rewrites
+from service.graph.edit.opset_definitions import spell_out
 from service.graph.edit.opset_step import Step
 
 Change: TypeAlias = Callable[[Step], None]
+
+# The changes of later opsets are not in these tables.
+NEWEST_LISTED = 29
 
 _REDUCTIONS = "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSumSquare"
 _SOFTMAXES = "Softmax LogSoftmax Hardmax"
@@ -78,6 +82,10 @@ def _refuses(reason: str) -> Change:
     return lambda step: step.require(False, reason)
 
 
+def _spelled_out_unless(means_the_same: Callable[[Step], bool]) -> Change:
+    return lambda step: None if means_the_same(step) else spell_out(step)
+
+
 def _has_one_output(step: Step) -> None:
     is_used = any(value.uses() or value.is_graph_output() for value in step.node.outputs[1:])
     step.require(not is_used, f"its further outputs mean something else in opset {step.new}")
@@ -126,16 +134,21 @@ UP = {
     **_for("DFT", 20, _defaults("axis", 1), _to_inputs("axis", first=2)),
     **_for("GridSample", 20, _translates("mode", {"bilinear": "linear", "bicubic": "cubic"})),
     **_for("GroupNormalization", 21, _refuses("its scale is by group before opset 21, and by channel from there on")),
+    **_for("HammingWindow", 29, _defaults("alpha", 25 / 46), _defaults("beta", 21 / 46)),
 }
 
 DOWN = {
     **_BOTH_WAYS,
-    **_for("Gemm", 29, rewrites.require_matrix),
+    **_for("Expm1 GeGLU GroupedMatMul Log1p LogCumSumExp Pack Unpack", 29, spell_out),
+    **_for("Gemm", 29, _spelled_out_unless(rewrites.multiplies_float_matrices)),
+    **_for("CausalConvWithState", 29, _spelled_out_unless(lambda step: step.get("dilation") == 1)),
+    **_for("LinearAttention", 29, _spelled_out_unless(rewrites.attends_as_in_27)),
     **_for("GatherND", 29, _long_indices),
     **_for("ScatterND", 29, _lacks("reduction", "mean"), _long_indices),
     **_for("ScatterElements", 29, _lacks("reduction", "mean")),
     **_for("HammingWindow", 29, rewrites.hamming_to_28),
-    **_for("MeanVarianceNormalization", 29, _refuses("its older formula gives NaN where the input is constant")),
+    # Its older formula gives NaN where the input is constant.
+    **_for("MeanVarianceNormalization", 29, spell_out),
     **_for("Mod", 28, rewrites.mod_to_27),
     **_for("GroupNormalization", 21, _refuses("the operator is withdrawn before opset 21")),
     **_for("GridSample", 20, rewrites.require_image, _translates("mode", {"linear": "bilinear", "cubic": "bicubic"})),

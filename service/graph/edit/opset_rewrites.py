@@ -5,6 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from service.graph.edit.opset_definitions import spell_out
 from service.graph.edit.opset_step import Step
 from service.graph.edit.splicing import fixed_tensor, operand, set_operand
 
@@ -107,8 +108,12 @@ def gemm_to_10(step: Step) -> None:
 
 
 def hamming_to_28(step: Step) -> None:
-    is_same = np.allclose([step.take("alpha"), step.take("beta")], [25 / 46, 21 / 46], rtol=0, atol=1e-7)
-    step.require(is_same, "before opset 29 its coefficients are 25/46 and 21/46")
+    """Before opset 29 its coefficients are fixed, and are not the later defaults."""
+    if np.allclose([step.get("alpha"), step.get("beta")], [25 / 46, 21 / 46], rtol=0, atol=1e-7):
+        step.take("alpha")
+        step.take("beta")
+    else:
+        spell_out(step)
 
 
 def mod_to_27(step: Step) -> None:
@@ -173,9 +178,13 @@ def require_alike_branches(step: Step) -> None:
     step.require(first == second, "its branches must be known to give the same shapes before opset 11")
 
 
-def require_matrix(step: Step) -> None:
-    # An undeclared rank cannot change an answer: the older operator fails on any but 2.
-    step.require((shape := step.shape()) is None or shape.rank() == 2, "it takes only matrices before opset 29")
+def multiplies_float_matrices(step: Step) -> bool:
+    """onnxruntime's Gemm has no kernel for integers, and takes a vector for a matrix of one row."""
+    return (shape := step.shape()) is not None and shape.rank() == 2 and step.dtype().kind not in "iu"
+
+
+def attends_as_in_27(step: Step) -> bool:
+    return not step.get("v_num_heads") and not any(value.name for value in step.node.outputs[2:])
 
 
 def require_image(step: Step) -> None:

@@ -1,7 +1,7 @@
 """One node on its way from one opset to the next, and what can be told from the two schemas alone."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -39,6 +39,8 @@ class Step:
     new: int
     target: int
     fresh: Callable[[str], str]
+    # The nodes that have taken its place, which are still in the old opset.
+    successors: list[ir.Node] = field(default_factory=list)
 
     def obstacle(self, reason: str) -> Unconvertible:
         node = self.node

@@ -14,13 +14,10 @@ from service.edits import refused
 from service.errors import quote
 from service.graph.edit import annotations, bridge
 from service.graph.edit.draft import Draft
-from service.graph.edit.opset_changes import DOWN, UP
+from service.graph.edit.opset_changes import DOWN, NEWEST_LISTED, UP
 from service.graph.edit.opset_step import Step, Unconvertible, schema_of
-from service.graph.edit.structure import graphs, nodes, own_values
-
-# What onnxruntime runs.
-OLDEST_OPSET = 7
-NEWEST_OPSET = 28
+from service.graph.edit.structure import name_giver, nodes
+from service.graph.reach import NEWEST_OPSET, OLDEST_OPSET
 
 
 def convert_opset(draft: Draft, opset: int) -> None:
@@ -37,22 +34,25 @@ def converted(model: ir.Model, opset: int, weights_folder: Path, warnings: list[
     present = {holder.opset_imports[""] for holder in holders if "" in holder.opset_imports}
     if present == {opset} and "" in model.opset_imports:
         return model
-    if opset > NEWEST_OPSET:
-        raise refused(f"onnxruntime does not run opset {opset}; use opset {NEWEST_OPSET} or an older one")
-    if (newest := max(present, default=0)) > onnx.defs.onnx_opset_version():
+    if (newest := max(opset, *present, 0)) > NEWEST_LISTED:
         raise refused(f"opset {newest} is unknown; export with opset {NEWEST_OPSET} or an older one")
+    try:
+        return convert_copy(lambda: bridge.to_ir(bridge.to_proto(model), weights_folder), opset, warnings)
+    except Unconvertible as error:
+        raise refused(f"{error}; choose another opset, or replace that node first") from None
+
+
+def convert_copy(make_copy: Callable[[], ir.Model], opset: int, warnings: list[str]) -> ir.Model:
+    """Begins with a new copy whenever it finds functions that must be inlined. Raises Unconvertible."""
     obstacles: dict[ir.OperatorIdentifier, str] = {}
     while True:
-        copy = bridge.to_ir(bridge.to_proto(model), weights_folder)
+        copy = make_copy()
         _inline(copy, set(obstacles))
         if not (found := _convert_functions(copy, opset)):
             break
         obstacles |= found
     annotations.infer(copy)
-    try:
-        _convert(copy.graph, opset)
-    except Unconvertible as error:
-        raise refused(f"{error}; choose another opset, or replace that node first") from None
+    _convert(copy.graph, opset)
     copy.ir_version = max(copy.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
     warnings.extend(f"the function {quote(key[1])} was inlined, since {why}" for key, why in obstacles.items())
     return copy
@@ -83,41 +83,32 @@ def _convert_functions(model: ir.Model, opset: int) -> dict[ir.OperatorIdentifie
 
 def _convert(graph: ir.Graph, opset: int) -> None:
     source = graph.opset_imports.get("", opset)
-    fresh = _name_giver(graph)
-    direction, changes = (1, UP) if opset > source else (-1, DOWN)
+    fresh = name_giver(graph)
+    direction = 1 if opset > source else -1
     for old in range(source, opset, direction):
-        new = old + direction
-        for node in _standard_nodes(graph):
-            step = Step(node, old, new, opset, fresh)
-            before, after = schema_of(node.op_type, old), schema_of(node.op_type, new)
-            if before is not None and after is None:
-                raise step.obstacle(f"the operator exists only from opset {old} on")
-            if before is None or after is None or before.since_version == after.since_version:
-                continue
-            if change := changes.get((node.op_type, max(old, new))):
-                change(step)
-            step.drop_lost_attributes()
+        pending = _standard_nodes(graph)
+        for node in pending:
+            step = Step(node, old, old + direction, opset, fresh)
+            _take(step)
+            pending += step.successors
     for node in _standard_nodes(graph):
         # Types are judged only at the end, since an opset on the way may lack one that the last has.
         Step(node, source, opset, opset, fresh).require_fit()
     graph.opset_imports[""] = opset
 
 
+def _take(step: Step) -> None:
+    op_type, newer = step.node.op_type, max(step.old, step.new)
+    before, after = schema_of(op_type, step.old), schema_of(op_type, step.new)
+    if before is None or (after is not None and before.since_version == after.since_version):
+        return
+    step.require(newer <= NEWEST_LISTED, f"what it means in opset {newer} is unknown")
+    if change := (UP if step.new > step.old else DOWN).get((op_type, newer)):
+        change(step)
+    if not step.successors:
+        step.require(after is not None, f"the operator exists only from opset {step.old} on")
+        step.drop_lost_attributes()
+
+
 def _standard_nodes(graph: ir.Graph) -> list[ir.Node]:
     return [node for node in nodes(graph) if node.domain == ""]
-
-
-def _name_giver(graph: ir.Graph) -> Callable[[str], str]:
-    taken = {value.name for each in graphs(graph) for value in own_values(each)}
-    taken.update(value.name for node in nodes(graph) for value in node.inputs if value is not None)
-    taken.update(node.name for node in nodes(graph))
-
-    def fresh(wanted: str) -> str:
-        name, count = wanted, 1
-        while name in taken:
-            count += 1
-            name = f"{wanted}_{count}"
-        taken.add(name)
-        return name
-
-    return fresh

@@ -1,6 +1,6 @@
 """Ways through an onnx-ir graph that see the values which bodies capture. None recurses along a chain."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -89,3 +89,20 @@ def drop_uncalled(model: ir.Model) -> None:
         pending += [model.functions[key].graph for key in found]
     for key in model.functions.keys() - called:
         del model.functions[key]
+
+
+def name_giver(graph: ir.Graph) -> Callable[[str], str]:
+    """Gives names that no node or value of the graph has."""
+    taken = {value.name for each in graphs(graph) for value in own_values(each)}
+    taken.update(value.name for node in nodes(graph) for value in node.inputs if value is not None)
+    taken.update(node.name for node in nodes(graph))
+
+    def fresh(wanted: str) -> str:
+        name, count = wanted, 1
+        while name in taken:
+            count += 1
+            name = f"{wanted}_{count}"
+        taken.add(name)
+        return name
+
+    return fresh

@@ -1,0 +1,71 @@
+"""What onnxruntime reaches of ONNX, and what in a model lies beyond it. Cheap enough to ask of every model."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+import onnx
+
+from service.graph.files import Model
+from service.graph.walk import nested_nodes, operator
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = 28
+NEWEST_IR_VERSION = 14
+NEWEST_DEFINED_OPSET: int = onnx.defs.onnx_opset_version()
+# These only gained types in the newest opset, and onnxruntime has their kernels up to the one before.
+LATE_OPERATORS = frozenset({"QuantizeLinear", "DequantizeLinear", "OptionalGetElement", "OptionalHasElement"})
+RECURRENT_OPERATORS = ("GRU", "LSTM", "RNN")
+
+
+def standard_imports(model: Model) -> list[onnx.OperatorSetIdProto]:
+    """The model's own first, then those of its functions."""
+    entries = chain(model.opset_import, *(function.opset_import for function in model.functions))
+    return [entry for entry in entries if entry.domain in ("", "ai.onnx")]
+
+
+def opset_of(model: Model) -> int:
+    return max((entry.version for entry in standard_imports(model)), default=0)
+
+
+def operators(model: Model) -> set[str]:
+    return {operator(node) for node in _all_nodes(model)}
+
+
+def lacks_kernels(model: Model) -> bool:
+    return opset_of(model) >= NEWEST_OPSET and not LATE_OPERATORS.isdisjoint(operators(model))
+
+
+def has_batch_first_recurrence(model: Model) -> bool:
+    recurrent = (node for node in _all_nodes(model) if operator(node) in RECURRENT_OPERATORS)
+    return any(held.name == "layout" and held.i == 1 for node in recurrent for held in node.attribute)
+
+
+def changed_operators(model: Model, opset: int) -> set[str]:
+    """Those of the model that ONNX defines otherwise, or not at all, in that older opset."""
+    newest = opset_of(model)
+    return {name for name in operators(model) if _since(name, opset) != _since(name, newest)}
+
+
+def relabel(model: Model, opset: int = NEWEST_OPSET) -> None:
+    """In place. The answers stay the same only if no operator has changed."""
+    model.ir_version = min(model.ir_version, NEWEST_IR_VERSION)
+    for entry in standard_imports(model):
+        entry.version = min(entry.version, opset)
+
+
+def has_unknown_fields(model: Model) -> bool:
+    known = Model()
+    known.CopyFrom(model)
+    known.DiscardUnknownFields()
+    return known.ByteSize() != model.ByteSize()
+
+
+def _all_nodes(model: Model) -> Iterator[onnx.NodeProto]:
+    return nested_nodes(chain(model.graph.node, *(function.node for function in model.functions)))
+
+
+def _since(op_type: str, opset: int) -> int | None:
+    try:
+        return int(onnx.defs.get_schema(op_type, opset).since_version)
+    except onnx.defs.SchemaError:
+        return None
