@@ -6,7 +6,7 @@ COMPILE := uv pip compile pyproject.toml --quiet --universal --python-version 3.
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-large lint bench bench-edit lock
+.PHONY: run test test-large conformance lint bench bench-edit lock
 
 # Serve the example model. Pass further flags as ARGS="--port 9000".
 run: .venv/runtime
@@ -18,6 +18,10 @@ test: .venv/development
 # Uploads a model of over 2 GB; needs about 10 GB of free disk.
 test-large: .venv/development
 	$(BIN)/pytest -m large $(ARGS)
+
+# onnx's node cases through a server. ARGS="gemm" picks cases by name, and ARGS="--resume" goes on.
+conformance: .venv/development
+	$(BIN)/python -m conformance $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .
