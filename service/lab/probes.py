@@ -2,13 +2,15 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 
 import numpy as np
 
+from service.lab.row_axes import RowsFirstSession, other_row_axes, rows_first, to_first_axis
 from service.runtime.cpus import usable_cpus
 from service.runtime.session import Session, SessionError
-from service.tensors import NUMPY_DTYPES, Feeds, Signature, Spec, Tensor, Value
+from service.tensors import NUMPY_DTYPES, Feeds, Signature, Spec, Tensor, Value, kind_of
 
 # Indices and masks accept few values, so ranges are tried in turn; all ones would hide too much.
 _INTEGER_RANGES = ((0, 100), (0, 10), (0, 3), (0, 2), (1, 8), (1, 2), (0, 1))
@@ -44,7 +46,7 @@ class Prober:
     ) -> None:
         self.session = session
         self.warnings: list[str] = []
-        self._signature = signature
+        self._signature = self.signature = signature
         self._samples = samples
         self.outputs = [spec.name for spec in signature.outputs if spec.is_supported]
         self._random = np.random.default_rng(seed)
@@ -54,10 +56,15 @@ class Prober:
     def run(self, feeds: Feeds) -> list[Value]:
         return self.session.run(self.outputs, feeds)
 
+    def along(self, axes: Mapping[str, int]) -> "Prober":
+        """One that takes these axes for the rows, and whose own inputs have them first."""
+        samples = self._samples and to_first_axis(self._samples, axes)
+        return Prober(RowsFirstSession(self.session, axes), rows_first(self._signature, axes), samples)
+
     def find_example(self) -> Feeds:
         """Inputs that the model answered; a single row, unless they are samples that only run whole."""
         if not self.outputs or not all(spec.is_tensor and spec.is_supported for spec in self._signature.required):
-            raise NoProbes("only tensors of numpy's types can be made up")
+            raise NoProbes("only tensors can be made up")
         if self._samples is not None:
             for feeds in (self._sample_row(0), self._samples):
                 if (failure := self._failure(feeds)) is None:
@@ -122,7 +129,7 @@ class Prober:
 
     def _make_up_example(self) -> Feeds:
         required = self._signature.required
-        has_integers = any(NUMPY_DTYPES[spec.dtype].kind in "iu" for spec in required)
+        has_integers = any(kind_of(NUMPY_DTYPES[spec.dtype]) in "iu" for spec in required)
         failure: str | None = "its inputs are too large to make up"
         first_failure = None
         for shapes in self._shapes():
@@ -136,8 +143,8 @@ class Prober:
 
     def _shapes(self) -> Iterator[dict[str, tuple[int, ...]]]:
         tried = []
-        for channels, other in _FREE_SIZES:
-            shapes = {spec.name: _probe_shape(spec, channels, other) for spec in self._signature.required}
+        for axes, sizes in product([{}, *other_row_axes(self._signature)], _FREE_SIZES):
+            shapes = {s.name: _probe_shape(s, *sizes, axes.get(s.name, 0)) for s in self._signature.required}
             if shapes not in tried and sum(map(math.prod, shapes.values())) <= _LARGEST_PROBE:
                 tried.append(shapes)
                 yield shapes
@@ -145,12 +152,12 @@ class Prober:
     def _widened(self, feeds: Feeds) -> Feeds:
         """Each integer input on the widest range that it accepts: token ids need not be as narrow as a mask."""
         for spec in self._signature.required:
-            if NUMPY_DTYPES[spec.dtype].kind not in "iu":
+            if kind_of(NUMPY_DTYPES[spec.dtype]) not in "iu":
                 continue
             shape = feeds[spec.name].shape
             for bounds in _INTEGER_RANGES[: _INTEGER_RANGES.index(self._ranges[spec.name]) + 1]:
                 # Both ends are tried by themselves, since a random draw may miss the one that fails.
-                ends = [np.full(shape, end, spec.dtype) for end in (bounds[0], bounds[1] - 1)]
+                ends = [np.full(shape, end).astype(spec.dtype) for end in (bounds[0], bounds[1] - 1)]
                 trials = [*ends, self._values(spec, shape, bounds)]
                 if all(self._failure(feeds | {spec.name: trial}) is None for trial in trials):
                     feeds, self._ranges[spec.name] = feeds | {spec.name: trials[-1]}, bounds
@@ -159,13 +166,15 @@ class Prober:
 
     def _values(self, spec: Spec, shape: tuple[int, ...], bounds: tuple[int, int]) -> Tensor:
         dtype = NUMPY_DTYPES[spec.dtype]
-        if dtype.kind == "f":
-            return np.asarray(self._random.standard_normal(shape), dtype)
+        if kind_of(dtype) == "f":
+            drawn = np.asarray(self._random.standard_normal(shape))
+            # This one holds only positive powers of two.
+            return np.asarray(abs(drawn) if spec.dtype == "float8_e8m0fnu" else drawn).astype(dtype)
         if dtype.kind == "O":
             return np.array(self._random.choice(_WORDS, shape).tolist(), dtype).reshape(shape)
         # A mask of large numbers may run, but only into overflow, where any two answers look alike.
         is_mask = dtype.kind == "b" or ("mask" in spec.name.lower() and bounds[1] > 2)
-        return np.asarray(self._random.integers(*((0, 2) if is_mask else bounds), shape), dtype)
+        return np.asarray(self._random.integers(*((0, 2) if is_mask else bounds), shape)).astype(dtype)
 
     def _neighbours(self, first: Feeds, row: int, wild: bool) -> Iterator[Feeds]:
         """Other values for the row inputs, the most different first."""
@@ -177,7 +186,7 @@ class Prober:
                 values = {s.name: self._values(s, first[s.name].shape, self._ranges[s.name]) for s in specs}
             if wild:
                 with np.errstate(all="ignore"):
-                    yield {name: v * 30 + 10 if v.dtype.kind == "f" else v for name, v in values.items()}
+                    yield {name: _wild(v) if kind_of(v.dtype) == "f" else v for name, v in values.items()}
             yield values
 
     def _first_answered(self, first: Feeds, candidates: Iterator[Feeds]) -> Feeds:
@@ -188,8 +197,14 @@ class Prober:
         raise NoProbes("the model answers too few of the inputs that were tried")
 
 
-def _probe_shape(spec: Spec, channels: int, other: int) -> tuple[int, ...]:
+def _wild(values: Tensor) -> Tensor:
+    # Arithmetic widens some narrow types.
+    return np.asarray(values * 30 + 10).astype(values.dtype)
+
+
+def _probe_shape(spec: Spec, channels: int, other: int, row_axis: int) -> tuple[int, ...]:
     if spec.shape is None:
         return (1, other)
-    free = [1, channels if len(spec.shape) > 3 else other, *[other] * len(spec.shape)]
+    free = [channels if len(spec.shape) > 3 else other, *[other] * len(spec.shape)]
+    free.insert(row_axis, 1)
     return tuple(size if isinstance(size, int) else free[axis] for axis, size in enumerate(spec.shape))
