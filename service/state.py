@@ -37,7 +37,7 @@ def misfit(name: str, source: str, signature: Signature) -> str | None:
         return f"the model has no output {quote(source)}; {suggest(source, signature.output_by_name)}"
     pair = f"{quote(source)} ({_declared(given)}) cannot feed {quote(name)} ({_declared(taken)})"
     if taken.dtype != given.dtype or taken.dtype not in NUMPY_DTYPES or given.nullable:
-        return f"{pair}; pair tensors of one type that numpy has, whose output is not optional"
+        return f"{pair}; pair tensors of one type that can be sent, whose output is not optional"
     if taken.shape is None:
         return f"{pair}; declare the input's shape with set_input_shapes"
     # onnxruntime reports an output of unknown rank as a scalar.

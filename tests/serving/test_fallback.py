@@ -8,8 +8,9 @@ import pytest
 from service.app import POISONED
 from tests.support import faulty
 from tests.support.load import concurrently
-from tests.support.models import adding, onnx_text
+from tests.support.models import adding, bare_session, onnx_text
 from tests.support.server import Server, refusal
+from tests.support.streaming import signal, stacked_gru, turn
 
 FAULTY = (sys.executable, "-m", "tests.support.faulty")
 OVER_ROWS = onnx_text("g (float[N] x) => (float[N] y) { y = Softmax <axis = 0> (x) }")
@@ -98,6 +99,16 @@ def test_out_of_memory_halves_a_mergeable_batch_and_sends_any_other_to_the_cpu(c
     reply = cards.predict("whole", [0] * 200).json()
     assert reply["device"] == "cpu"
     np.testing.assert_allclose(reply["outputs"]["y"], [1 / 200] * 200, rtol=1e-5)
+
+
+def test_out_of_memory_halves_a_turn_along_the_rows_of_its_state(cards):
+    cards.publish("halved-turn", stacked_gru(), state="h0=hn", gpus="0", max_batch_rows=1000)
+    x = signal(0, 100, 4, 3)
+    turn(cards, "halved-turn", "a", x[:, :2], start=True)
+    reply = turn(cards, "halved-turn", "a", x[:, 2:], end=True).json()
+    (expected,) = bare_session(stacked_gru()).run(["hn"], {"x": x, "h0": np.zeros((2, 100, 4), np.float32)})
+    assert reply["device"] == "cuda:0"
+    np.testing.assert_allclose(reply["outputs"]["hn"], expected, atol=1e-5)
 
 
 def test_a_passing_fault_moves_only_its_own_request_to_the_cpu(cards):
