@@ -20,12 +20,14 @@ from service.api.front import Front
 from service.api.models import model_routes
 from service.api.operations import operation_routes
 from service.api.predict import PredictRoute
+from service.api.runs import run_routes
 from service.api.shortcut import ShortcutConnection
 from service.catalog.catalog import Catalog
 from service.catalog.deployer import Deployer
 from service.catalog.editor import Editor
 from service.catalog.follower import Follower
 from service.catalog.publisher import Publisher
+from service.catalog.runner import Runner
 from service.catalog.seeds import Seeder
 from service.catalog.verdicts import Verdicts
 from service.config import Config, ignored_variables, mebibytes
@@ -37,6 +39,7 @@ from service.runtime.session import Runtime
 from service.serving.batcher import Worker
 from service.serving.predictor import Predictor
 from service.serving.registry import Registry
+from service.serving.sequences import Limits, Sequences
 from service.store.folder import FolderStore
 
 # The exit status after a CUDA error that only a new process cures.
@@ -87,10 +90,13 @@ class _Server:
 
         access = Access(config, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
         predictor = Predictor(registry, deployer, metrics, config.default_model)
-        predict = PredictRoute(predictor, access, metrics.unattributed, mebibytes(config.max_body_mb))
+        limits = Limits(config.max_sequences, config.sequence_idle_s, mebibytes(config.max_state_mb))
+        sequences = Sequences(predictor, limits)
+        predict = PredictRoute(predictor, sequences, access, metrics.unattributed, mebibytes(config.max_body_mb))
         routers = (
             model_routes(catalog, publisher, access, mebibytes(config.max_upload_mb)),
             edit_routes(Editor(store, lab, catalog, publisher), access, mebibytes(config.max_body_mb)),
+            run_routes(Runner(store, lab, catalog), access, mebibytes(config.max_body_mb)),
             operation_routes(runtime, metrics, access, self._why_not_ready),
         )
         self._http = _http_server(Front(predict, routers, self._opened), ShortcutConnection.to(predict, self._opened))

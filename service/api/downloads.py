@@ -2,7 +2,9 @@
 
 import zipfile
 from collections.abc import Generator
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from fastapi.responses import Response, StreamingResponse
 from starlette.background import BackgroundTask
@@ -26,6 +28,11 @@ def download(files: Files) -> Response:
         model_name = f"_{model_name}"
     headers["Content-Disposition"] = f'attachment; filename="{stem}.zip"'
     return _streamed(_zipped({model_name: files.model, **files.weights}), "application/zip", headers)
+
+
+def send_open_file(file: BinaryIO, media_type: str, headers: dict[str, str]) -> Response:
+    pieces = iter(partial(file.read, _READ_BYTES), b"")
+    return StreamingResponse(pieces, media_type=media_type, headers=headers, background=BackgroundTask(file.close))
 
 
 def _streamed(pieces: Generator[bytes], media_type: str, headers: dict[str, str]) -> Response:

@@ -34,7 +34,7 @@ class Front:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, path = dict(scope["headers"]), scope["path"]
         request_id = headers.get(_REQUEST_ID)
-        if not self._opened.is_set() and path.startswith(("/predict", "/models")):
+        if not self._opened.is_set() and path.startswith(("/predict", "/models", "/compare")):
             await self._opened.wait()
         if path != "/predict":
             await self._control_plane(scope, receive, send if request_id is None else _echoing(send, request_id))

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from service.cli.edit_file import read_edit_file
-from service.cli.options import DEFAULT_URL, MODEL_SUFFIXES, AsJson, Key, Url, connect
+from service.cli.options import DEFAULT_URL, MODEL_SUFFIXES, AsJson, Key, Url, connect, names_a_file
 from service.cli.pull import download
 from service.cli.terminal import Refusal, say, say_columns, say_json, warn
 from service.cli.upload import find_weights
 from service.cli.views import alias_target, edit_rows
-from service.errors import quote
-from service.names import LIVE, parse_ref
+from service.names import LIVE
 
 if TYPE_CHECKING:
     from service.cli.client import Client
@@ -51,7 +50,7 @@ def edit(
     key: Key = None,
 ) -> None:
     """Change a model's graph, and compare the result with the original."""
-    is_file = _is_file(source)
+    is_file = names_a_file(source)
     if is_file and (activate or save_as):
         raise typer.BadParameter(f"--activate and --save-as are for a server's version, and {source} is a file")
     if samples and not is_file:
@@ -82,16 +81,6 @@ def edit(
         return
     say("a dry run: nothing was written" if dry_run else f"{target} written")
     say_columns(edit_rows(result))
-
-
-def _is_file(source: str) -> bool:
-    path = Path(source)
-    if path.is_file():
-        return True
-    if "/" in source or path.suffix.lower() in MODEL_SUFFIXES:
-        raise typer.BadParameter(f"there is no file {quote(source)}; a server's version is written NAME or NAME:{LIVE}")
-    parse_ref(source)
-    return False
 
 
 def _read_request(file: Path, is_local: bool) -> tuple["EditRequest", dict[str, Path]]:

@@ -3,7 +3,6 @@
 import asyncio
 import filecmp
 import json
-import os
 import tempfile
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -11,14 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from service.catalog.descriptions import ports
+from service.cli.local_lab import local_lab
 from service.cli.saving import put_in_place, scratch_near
 from service.cli.terminal import Refusal
 from service.cli.upload import find_weights
-from service.config import load_config
 from service.edits import Edit
-from service.errors import StartupError
 from service.graph import lfs
-from service.lab.launcher import Lab
 from service.lab.tasks import Edited, Source
 from service.store.staging import Staging
 from service.verdict import Verdict
@@ -69,10 +66,7 @@ def edit_locally(
 async def _edit(
     scratch: Path, parent: Source, edits: list[Edit], fragments: dict[str, Source]
 ) -> tuple[Edited, Verdict]:
-    try:
-        lab = Lab(load_config(None, os.environ, {}))
-    except StartupError as error:
-        raise Refusal(str(error)) from None
+    lab = local_lab()
     edited = await lab.edit(scratch, parent, edits, fragments)
     report = await lab.admit(scratch, edited.model, edited.weights, edited.samples)
     assert report.verdict is not None

@@ -1,4 +1,4 @@
-"""The ortserve command. Exit status: 0, 1 for a refusal, 2 for wrong usage."""
+"""The ortserve command. Exit status: 0, 1 for a refusal or a failed assertion, 2 for wrong usage."""
 
 import sys
 from typing import Annotated
@@ -6,12 +6,14 @@ from typing import Annotated
 import typer
 
 from service import __version__
+from service.cli.compare import compare
 from service.cli.doctor import doctor
 from service.cli.edit import edit
 from service.cli.manage import alias, list_models, remove, show
 from service.cli.predict import predict
 from service.cli.pull import pull
 from service.cli.push import push
+from service.cli.run import RunCommand, run
 from service.cli.serve import serve
 from service.cli.terminal import Refusal, complain, escape_what_cannot_be_encoded
 from service.errors import ServiceError
@@ -34,6 +36,8 @@ app.command()(alias)
 app.command("rm")(remove)
 app.command()(predict)
 app.command()(edit)
+app.command(cls=RunCommand)(run)
+app.command()(compare)
 app.command()(doctor)
 
 

@@ -1,10 +1,12 @@
 """The arguments that the commands share."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from service.names import check_alias, check_model_name, parse_ref
+from service.errors import quote
+from service.names import LIVE, check_alias, check_model_name, parse_ref
 
 if TYPE_CHECKING:
     from service.cli.client import Client
@@ -42,6 +44,17 @@ Key = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the server's JSON.")]
+
+
+def names_a_file(source: str) -> bool:
+    """Of an argument that is a model's file or a ref."""
+    path = Path(source)
+    if path.is_file():
+        return True
+    if "/" in source or path.suffix.lower() in MODEL_SUFFIXES:
+        raise typer.BadParameter(f"there is no file {quote(source)}; a server's version is written NAME or NAME:{LIVE}")
+    parse_ref(source)
+    return False
 
 
 def connect(url: str, key: str | None) -> "Client":

@@ -4,13 +4,17 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+from onnx import helper, numpy_helper
 from onnx.external_data_helper import load_external_data_for_model
 from onnx.reference import ReferenceEvaluator
 
 from service.graph.files import Model
+from service.graph.walk import nested_nodes, operator
 from service.runtime.faults import tidy
 from service.runtime.session import Fault, SessionError
 from service.tensors import Feeds, Value
+
+_TRUE = "ortserve.true"
 
 
 class Reference:
@@ -19,6 +23,7 @@ class Reference:
     def __init__(self, model: Model, weights_folder: Path) -> None:
         whole = Model()
         whole.CopyFrom(model)
+        _spell_out_loop_conditions(whole)
         weights = {tensor.name for tensor in model.graph.initializer}
         # The evaluator wants an absent optional as None.
         self._absent = {value.name: None for value in model.graph.input if value.name not in weights}
@@ -37,6 +42,15 @@ class Reference:
             raise _failure(error) from None
         assert isinstance(found, dict)
         return {name: _as_runtime_gives(value) for name, value in found.items() if name}
+
+
+def _spell_out_loop_conditions(model: Model) -> None:
+    """The evaluator takes a condition that is left out for false, and never enters the Loop."""
+    for nodes in (model.graph.node, *(function.node for function in model.functions)):
+        if loops := [node for node in nested_nodes(nodes) if operator(node) == "Loop" and node.input[1:2] == [""]]:
+            for loop in loops:
+                loop.input[1] = _TRUE
+            nodes.insert(0, helper.make_node("Constant", [], [_TRUE], value=numpy_helper.from_array(np.array(True))))
 
 
 def _as_runtime_gives(value: Value) -> Value:

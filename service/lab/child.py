@@ -16,6 +16,8 @@ from service.graph import files, weights
 from service.lab.admission import Admission
 from service.lab.tasks import REPORT_FILE, TASK_FILE, Report, Task
 
+_RUN_NICENESS = 10
+
 
 def main(scratch: Path) -> int:
     task = Task.model_validate_json((scratch / TASK_FILE).read_bytes())
@@ -32,7 +34,7 @@ def main(scratch: Path) -> int:
         for report in _stages(task, scratch):
             send(report)
     except ServiceError as error:
-        send(Report(refusal=(error.code, error.message)))
+        send(Report(refusal=(type(error).__name__, error.code, error.message)))
     except OSError as error:
         if error.errno not in NO_ROOM:
             raise
@@ -56,6 +58,12 @@ def _stages(task: Task, scratch: Path) -> Iterator[Report]:
 
             write_graph(task, scratch)
             yield Report(finished=True)
+        case "run":
+            # Predictions come first.
+            os.nice(_RUN_NICENESS)
+            from service.lab.run.perform import perform
+
+            yield Report(outcome=perform(task, scratch), finished=True)
 
 
 def _apply_caps(task: Task) -> None:

@@ -9,15 +9,28 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from service import logs
+from service import errors, logs
 from service.config import Config, mebibytes
 from service.edits import Edit, documents
-from service.errors import Invalid
-from service.lab.tasks import EDITS_FILE, GRAPH_FILE, REPORT_FILE, TASK_FILE, Caps, Edited, Report, Source, Task
+from service.errors import DeadlinePassed, Invalid, TooLarge, Unavailable
+from service.lab.tasks import (
+    EDITS_FILE,
+    GRAPH_FILE,
+    REPORT_FILE,
+    TASK_FILE,
+    Caps,
+    Edited,
+    Outcome,
+    Report,
+    Run,
+    Source,
+    Task,
+)
 
 _BASE_MEMORY = mebibytes(4096)
 _MEMORY_PER_MODEL_BYTE = 4
 _CHILDREN_AT_ONCE = 2
+_MOST_RUNS_WAITING = 64
 # The child ends itself at its caps; this covers only its start.
 _START_SECONDS = 60
 UNMERGED_HINT = "it is served unmerged; uploading real inputs as `samples` would help"
@@ -27,6 +40,9 @@ class Lab:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._turns = asyncio.Semaphore(_CHILDREN_AT_ONCE)
+        # Apart, so that long runs never keep an upload waiting.
+        self._run_turns = asyncio.Semaphore(_CHILDREN_AT_ONCE)
+        self._runs = 0
 
     async def locate_weights(self, scratch: Path, model: Path) -> list[str]:
         task = Task(action="locate", model=model, caps=self._caps(model.stat().st_size))
@@ -53,18 +69,36 @@ class Lab:
         await self._perform(scratch, task)
         return await asyncio.to_thread((scratch / GRAPH_FILE).read_bytes)
 
+    async def run(self, scratch: Path, run: Run) -> Outcome:
+        """The request is in `scratch`, and so are the results afterwards."""
+        if self._runs >= _CHILDREN_AT_ONCE + _MOST_RUNS_WAITING:
+            raise Unavailable("queue_full", f"{_MOST_RUNS_WAITING} runs are waiting already; try again later")
+        # A run holds each model as it is served and as it is written.
+        caps = self._caps(2 * sum(subject.size for subject in run.subjects))
+        caps.load_seconds = self._config.run_timeout_s
+        self._runs += 1
+        try:
+            report = await self._perform(scratch, Task(model=run.subjects[0].model, action="run", run=run, caps=caps))
+        finally:
+            self._runs -= 1
+        assert report.outcome is not None
+        return report.outcome
+
     async def _perform(self, scratch: Path, task: Task) -> Report:
         caps = task.caps
         (scratch / TASK_FILE).write_text(task.model_dump_json(), encoding="utf-8")
         report_file = scratch / REPORT_FILE
         report_file.unlink(missing_ok=True)
-        async with self._turns:
+        async with self._turns if task.run is None else self._run_turns:
             status = await _run_child(scratch, caps.load_seconds + caps.probe_seconds + _START_SECONDS)
         if status == errno.ENOSPC:
             raise OSError(errno.ENOSPC, "no room for admission's files")
         report = Report.model_validate_json(report_file.read_bytes()) if report_file.exists() else Report()
         if report.refusal is not None:
-            raise Invalid(*report.refusal)
+            kind, code, message = report.refusal
+            raise Invalid(code, message) if task.run is None else getattr(errors, kind)(code, message)
+        if task.run is not None and not report.finished:
+            raise _death_of_run(status, caps)
         # An edit stands even if its comparison did not finish.
         if not report.finished and report.edited is None:
             _account_for_death(report, status, caps)
@@ -78,11 +112,12 @@ class Lab:
             probe_seconds=self._config.probe_timeout_s,
             memory_bytes=automatic if memory == "auto" else mebibytes(memory),
             samples_bytes=mebibytes(self._config.max_body_mb),
+            trace_bytes=mebibytes(self._config.max_trace_mb),
         )
 
 
 async def _run_child(scratch: Path, seconds: float) -> int:
-    with (scratch / "stderr").open("w+b") as errors:
+    with (scratch / "stderr").open("w+b") as log:
         # Started afresh, since a fork would inherit CUDA's state; -P keeps the working folder off its path.
         child = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "service.lab.child", str(scratch)),
@@ -90,7 +125,7 @@ async def _run_child(scratch: Path, seconds: float) -> int:
             env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.DEVNULL,
-            stderr=errors.fileno(),
+            stderr=log.fileno(),
             # Ctrl-C is for the server, which lets an admission finish.
             start_new_session=True,
         )
@@ -102,10 +137,10 @@ async def _run_child(scratch: Path, seconds: float) -> int:
             if child.returncode is None:
                 child.kill()
                 await child.wait()
-        errors.seek(max(0, errors.seek(0, 2) - 4000))
-        stderr = errors.read().decode(errors="replace")
+        log.seek(max(0, log.seek(0, 2) - 4000))
+        stderr = log.read().decode(errors="replace")
         if status:
-            logs.warning("admission ended early", status=status, stderr=stderr)
+            logs.warning("a child process ended early", status=status, stderr=stderr)
         elif '.py", line ' in stderr:
             logs.warning("an edit failed unexpectedly", stderr=stderr)
     return status
@@ -128,3 +163,21 @@ def _account_for_death(report: Report, status: int, caps: Caps) -> None:
             f"{report.doing} crashed, or needed over {caps.memory_bytes // 2**20} MB of memory; "
             "check that the model loads in onnxruntime, or raise admission_memory_mb",
         )
+
+
+def run_out_of_memory(caps: Caps) -> TooLarge:
+    return TooLarge(
+        "run_too_large",
+        f"the run needs over {caps.memory_bytes // 2**20} MB of memory; "
+        "send smaller inputs, or raise admission_memory_mb",
+    )
+
+
+def _death_of_run(status: int, caps: Caps) -> errors.ServiceError:
+    if status == -signal.SIGALRM:
+        return DeadlinePassed(
+            "deadline_exceeded", f"the run took over {caps.load_seconds:g} s; send less, or raise run_timeout_s"
+        )
+    if status == -signal.SIGKILL:
+        return run_out_of_memory(caps)
+    return Invalid("run_failed", "the run crashed; check the inputs, and that the model runs in onnxruntime")

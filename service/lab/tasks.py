@@ -13,6 +13,11 @@ REPORT_FILE = "report.json"
 # Apart from the task, since pydantic would write a NaN in them as null.
 EDITS_FILE = "edits.json"
 GRAPH_FILE = "graph.json"
+# A run's body as it arrived, since the serving process has no time to spare for parsing it.
+REQUEST_FILE = "request"
+REPLY_FILE = "reply.json"
+OUTPUTS_FILE = "outputs.npz"
+STEPS_FILE = "steps.npz"
 
 
 class Caps(BaseModel):
@@ -20,6 +25,7 @@ class Caps(BaseModel):
     probe_seconds: float
     memory_bytes: int
     samples_bytes: int
+    trace_bytes: int = 0
 
 
 class Source(BaseModel):
@@ -33,14 +39,45 @@ class Source(BaseModel):
         return sum(file.stat().st_size for file in (self.model, *self.weights.values()))
 
 
+class Subject(Source):
+    """A model to run, with the settings of its version."""
+
+    name: str
+    version: int | None = None
+    state: dict[str, str] = {}
+    # The card that `gpu` means.
+    gpu: int = 0
+    gpu_memory_mb: int | None = None
+    tf32: bool = False
+
+
+class Run(BaseModel):
+    """One subject is run, and two are compared."""
+
+    subjects: list[Subject]
+    media_type: str = ""
+    query: str = ""
+    # `npz` is a reply in that form alone: the steps if the request asks for them, and else the outputs.
+    results: set[Literal["json", "outputs", "steps", "npz"]] = {"json"}
+
+
+class Outcome(BaseModel):
+    """What the headers of an npz say."""
+
+    device: str
+    failures: int
+    warnings: list[str]
+
+
 class Task(Source):
     # `locate` only finds which weights files a model needs.
-    action: Literal["locate", "admit", "edit", "view", "view_optimized"]
+    action: Literal["locate", "admit", "edit", "view", "view_optimized", "run"]
     caps: Caps
     # The models that edits use as fragments, by the ref that they give.
     fragments: dict[str, Source] = {}
     # The device of the optimized graph, if it is not the CPU.
     gpu: int | None = None
+    run: Run | None = None
 
 
 class Edited(Source):
@@ -56,8 +93,8 @@ class Edited(Source):
 class Report(BaseModel):
     """Rewritten after each stage, so that a child that dies has still said what it knew."""
 
-    # An error's code and message.
-    refusal: tuple[str, str] | None = None
+    # An error's class, code and message.
+    refusal: tuple[str, str, str] | None = None
     locations: list[str] = []
     # The digest of the file for each location.
     weights: dict[str, str] = {}
@@ -67,6 +104,7 @@ class Report(BaseModel):
     warnings: list[str] = []
     verdict: Verdict | None = None
     edited: Edited | None = None
+    outcome: Outcome | None = None
     # What a death would have cut short.
     doing: str = "loading the model"
     finished: bool = False

@@ -9,6 +9,13 @@ from typing import Protocol
 from service.tensors import Feeds, Value
 
 CPU = "cpu"
+# A GPU that runs only these just receives and returns what the CPU computes.
+_NO_COMPUTE = frozenset(
+    {
+        *("MemcpyFromHost", "MemcpyToHost", "Identity", "Cast", "Shape", "Size"),
+        *("Reshape", "Flatten", "Squeeze", "Unsqueeze"),
+    }
+)
 
 
 class Fault(StrEnum):
@@ -60,6 +67,10 @@ class Session(Protocol):
 
     def run(self, outputs: Sequence[str], feeds: Feeds, cancellation: Cancellation | None = None) -> list[Value]:
         """Raises SessionError and nothing else."""
+
+
+def computes_on_its_device(session: Session) -> bool:
+    return not _NO_COMPUTE.issuperset(session.operators_by_device.get(session.device, ()))
 
 
 @dataclass(frozen=True)

@@ -32,14 +32,13 @@ class Command:
             timeout=PATIENCE_SECONDS,
         )
 
-    def on_terminal(self, *arguments):
-        """What a terminal on standard error is sent."""
+    def on_terminal(self, *arguments, stream="stderr"):
+        """What a terminal on that stream is sent."""
         screen, terminal = pty.openpty()
         environment = clean_environment(ORTSERVE_URL=self._url, TERM="xterm", COLUMNS="120")
         command = [*ORTSERVE, *map(str, arguments)]
-        with subprocess.Popen(
-            command, env=environment, cwd=self._folder, stdout=subprocess.PIPE, stderr=terminal
-        ) as run:
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, stream: terminal}
+        with subprocess.Popen(command, env=environment, cwd=self._folder, **streams) as run:
             os.close(terminal)
             drawn = b""
             try:

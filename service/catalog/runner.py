@@ -1,0 +1,53 @@
+"""Runs and compares stored versions, in a child process and apart from their sessions."""
+
+import asyncio
+from typing import BinaryIO, NamedTuple
+
+from service.catalog.catalog import Catalog
+from service.catalog.verdicts import staged
+from service.lab.launcher import Lab
+from service.lab.tasks import OUTPUTS_FILE, REPLY_FILE, REQUEST_FILE, STEPS_FILE, Outcome, Run, Subject
+from service.settings import Settings
+from service.store.folder import FolderStore
+
+
+class Result(NamedTuple):
+    subject: Subject
+    outcome: Outcome
+    # Open, and already deleted. The caller closes it.
+    file: BinaryIO
+
+
+class Runner:
+    def __init__(self, store: FolderStore, lab: Lab, catalog: Catalog) -> None:
+        self._store = store
+        self._lab = lab
+        self._catalog = catalog
+
+    async def run(
+        self, refs: tuple[str, ...], body: bytes, media_type: str = "", query: str = "", npz: bool = False
+    ) -> Result:
+        # A version may be deleted meanwhile, and its files must outlive that.
+        with await asyncio.to_thread(self._store.hold):
+            subjects = [await self._subject(ref) for ref in refs]
+            run = Run(subjects=subjects, media_type=media_type, query=query, results={"npz" if npz else "json"})
+            async with staged(self._store) as staging:
+                await asyncio.to_thread((staging.folder / REQUEST_FILE).write_bytes, body)
+                outcome = await self._lab.run(staging.folder, run)
+                files = (staging.folder / name for name in (REPLY_FILE, OUTPUTS_FILE, STEPS_FILE))
+                return Result(subjects[0], outcome, next(file for file in files if file.exists()).open("rb"))
+
+    async def _subject(self, ref: str) -> Subject:
+        record, number = await self._catalog.resolve(ref)
+        content, blob = record.versions[number].content, self._store.blob
+        settings = Settings.model_validate((await self._catalog.description(record, number)).settings)
+        return Subject(
+            model=blob(content.model),
+            weights={location: blob(digest) for location, digest in content.weights.items()},
+            name=record.name,
+            version=number,
+            state=settings.state,
+            gpu=0 if settings.gpus == "all" else settings.gpus[0],
+            gpu_memory_mb=settings.gpu_memory_mb,
+            tf32=settings.precision == "tf32",
+        )

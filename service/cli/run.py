@@ -1,0 +1,182 @@
+"""ortserve run."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from typer.core import TyperCommand
+
+from service.cli.inputs import NPZ
+from service.cli.options import DEFAULT_URL, AsJson, Key, Url, connect, names_a_file
+from service.cli.run_options import (
+    Atol,
+    Input,
+    Rtol,
+    Seed,
+    State,
+    Symbols,
+    Turns,
+    device_name,
+    input_fields,
+    is_size,
+    pairs,
+    read_values,
+    state_field,
+)
+from service.cli.run_views import show_run
+from service.cli.saving import put_in_place, scratch_near, write_chunks
+from service.cli.terminal import say_json, warn
+from service.errors import listing, quote, suggest
+
+if TYPE_CHECKING:
+    from service.cli.client import Client
+    from service.cli.local_run import Saves
+
+_FACT = "NAME=SIZES,DTYPE, such as y=1,10,float32"
+_OP_COUNT = "--assert-op-count"
+
+
+class RunCommand(TyperCommand):
+    """typer has no option that takes two words and may be repeated, so the two are joined first."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        joined: list[str] = []
+        for word in args:
+            if joined[-2:-1] == [_OP_COUNT] and "=" not in joined[-1]:
+                joined[-1] += f"={word}"
+            else:
+                joined.append(word)
+        return super().parse_args(ctx, joined)
+
+
+def run(
+    source: Annotated[
+        str, typer.Argument(metavar="FILE_OR_REF", help="A model's file, which needs no server, or a server's version.")
+    ],
+    inputs: Input = None,
+    symbols: Symbols = None,
+    seed: Seed = 0,
+    turns: Turns = None,
+    state: State = None,
+    device: Annotated[
+        str, typer.Option("--device", metavar="DEVICE", help="cpu, gpu, cuda:N or reference.", callback=device_name)
+    ] = "cpu",
+    dump: Annotated[bool, typer.Option("--dump", help="Print every value of each output.")] = False,
+    steps: Annotated[bool, typer.Option("--steps", help="Print each node's inputs and outputs.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Print each node's time and device.")] = False,
+    save_outputs: Annotated[
+        Path | None, typer.Option(metavar="F.npz", dir_okay=False, help="Save the outputs.")
+    ] = None,
+    save_steps: Annotated[
+        Path | None, typer.Option(metavar="F.npz", dir_okay=False, help="Save each node's results.")
+    ] = None,
+    sane_floats: Annotated[bool, typer.Option("--assert-sane-floats", help="No node gives NaN or infinity.")] = False,
+    output_count: Annotated[
+        int | None, typer.Option("--assert-output-count", min=0, metavar="N", help="There are this many outputs.")
+    ] = None,
+    expected: Annotated[
+        str | None, typer.Option("--assert-outputs", metavar="F.npz", help="The outputs are these: npz, npy or JSON.")
+    ] = None,
+    facts: Annotated[
+        list[str] | None,
+        typer.Option("--assert-output-fact", metavar="NAME=1,10,float32", help="A shape and dtype; may be repeated."),
+    ] = None,
+    op_counts: Annotated[
+        list[str] | None, typer.Option(_OP_COUNT, metavar="OP N", help="So many such nodes; may be repeated.")
+    ] = None,
+    rtol: Rtol = None,
+    atol: Atol = None,
+    as_json: AsJson = False,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+) -> None:
+    """Run a model, look at its nodes, and check assertions."""
+    is_file = names_a_file(source)
+    named: dict[Literal["outputs", "steps"], Path | None] = {"outputs": save_outputs, "steps": save_steps}
+    saves = {kind: path for kind, path in named.items() if path is not None}
+    _protect(list(saves.values()), [Path(each) for each in (source, inputs, expected) if each and len(each) < 256])
+    assertions: dict[str, Any] = {
+        "sane_floats": sane_floats,
+        "output_count": output_count,
+        "output_facts": {name: _fact(text) for name, text in pairs(facts or (), "--assert-output-fact", _FACT).items()},
+        "op_counts": _op_counts(op_counts or []),
+        "rtol": rtol,
+        "atol": atol,
+    }
+    if expected is not None:
+        assertions["outputs_file"], assertions["outputs"] = read_values(expected, "--assert-outputs")
+    base = input_fields(inputs, symbols, seed, turns) | {"device": device, "state": state_field(state)}
+    request: dict[str, Any] = base | {
+        "steps": steps,
+        "profile": profile,
+        "assert": assertions,
+        "outputs": None if dump or as_json else [],
+    }
+    if is_file:
+        from service.cli.local_run import run_locally
+
+        content = run_locally([(source, Path(source))], request, saves)
+        reply = json.loads(content)
+        warn(reply["warnings"])
+    else:
+        client = connect(url, key)
+        answer = client.call("POST", "models", source, "run", content=json.dumps(request))
+        content, reply = answer.content, client.document(answer, "ok", "failures")
+        _download(client, reply, base, saves)
+    if as_json:
+        say_json(content)
+    else:
+        show_run(reply, dump)
+    raise typer.Exit(0 if reply["ok"] else 1)
+
+
+def _protect(targets: list[Path], read: list[Path]) -> None:
+    if len({target.resolve() for target in targets}) < len(targets):
+        raise typer.BadParameter("--save-outputs and --save-steps name the same file; give each its own")
+    for target in targets:
+        if target.exists() and any(file.exists() and file.samefile(target) for file in read):
+            raise typer.BadParameter(f"{target} is a file that the run reads; save to another")
+
+
+def _fact(text: str) -> dict[str, Any]:
+    from service.tensors import NUMPY_DTYPES
+
+    parts = [part.strip(" []") for part in text.split(",")]
+    last = parts[-1].lower()
+    if not all(parts):
+        raise typer.BadParameter(f"{quote(text)} has an empty part; write {_FACT}", param_hint="--assert-output-fact")
+    if last not in NUMPY_DTYPES and not is_size(last) and last != "?":
+        raise typer.BadParameter(
+            f"{quote(parts[-1])} is not a dtype; {suggest(last, NUMPY_DTYPES)}", param_hint="--assert-output-fact"
+        )
+    dtype = parts.pop().lower() if last in NUMPY_DTYPES else None
+    return {"dtype": dtype, "shape": [int(part) if is_size(part) else None if part == "?" else part for part in parts]}
+
+
+def _op_counts(texts: list[str]) -> dict[str, int]:
+    form = "an operator and a count from 0, such as Conv 2"
+    counts = pairs(texts, _OP_COUNT, form)
+    if wrong := [count for count in counts.values() if not is_size(count)]:
+        raise typer.BadParameter(f"{quote(wrong[0])} is not a count; give {form}", param_hint=_OP_COUNT)
+    return {op_type: int(count) for op_type, count in counts.items()}
+
+
+def _download(client: "Client", reply: dict[str, Any], request: dict[str, Any], saves: "Saves") -> None:
+    """Each file is another run, of the same version and with the same seed."""
+    outputs = reply.get("turns", [reply])[0]["summary"]["outputs"]
+    skipped = [each["name"] for each in outputs if "(" in (each["dtype"] or "")]
+    for kind, target in saves.items():
+        wanted = {
+            "steps": kind == "steps",
+            "outputs": [each["name"] for each in outputs if each["name"] not in skipped],
+        }
+        route = ("models", f"{reply['model']}:{reply['version']}", "run")
+        with client.stream("POST", *route, headers={"Accept": NPZ}, content=json.dumps(request | wanted)) as answer:
+            if answer.headers.get("content-type") != NPZ:
+                raise client.stranger(answer)
+            with scratch_near(target) as scratch:
+                put_in_place({target: write_chunks(scratch / kind, answer.iter_bytes())}, overwrite=True)
+        warn(each for each in json.loads(answer.headers["x-warnings"]) if each not in reply["warnings"])
+        if kind == "outputs" and skipped:
+            warn([f"npz cannot hold {listing(skipped)}, so it is not saved"])

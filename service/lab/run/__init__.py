@@ -1,0 +1,1 @@
+"""Runs, assertions and comparisons, inside the child."""

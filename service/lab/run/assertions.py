@@ -1,0 +1,162 @@
+"""What a request asserts of a model and of its outputs. Floats in the nodes are in `sanity`."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from service.errors import Invalid, listing, quote, suggest
+from service.lab.run.engine import Engine, Values
+from service.lab.run.mismatch import first_mismatch
+from service.lab.run.summaries import summarize
+from service.runs import Assertions, Fact, Failure
+from service.runtime.differences import difference
+from service.tensors import Value, kind_of
+from service.wire.json_values import decode_value
+from service.wire.npy import convert_array
+from service.wire.run_request import read_file
+
+_UNNAMED_ARRAY = "arr_0"
+_WIDEST = {"f": "float64", "c": "float64", "i": "int64", "u": "uint64", "b": "bool", "O": "string"}
+
+
+class Judge:
+    def __init__(self, wanted: Assertions, engine: Engine, turns: int, max_bytes: int) -> None:
+        self._wanted = wanted
+        self._engine = engine
+        self._names = engine.signature.output_names
+        self._turns = turns
+        self._rtol = engine.tolerance if wanted.rtol is None else wanted.rtol
+        self._atol = engine.tolerance if wanted.atol is None else wanted.atol
+        self._expected = self._expected_turns(max_bytes)
+
+    def of_model(self) -> Iterator[Failure]:
+        count = self._wanted.output_count
+        if count not in (None, len(self._names)):
+            message = f"expected {count} outputs, found {len(self._names)}: {listing(self._names)}"
+            yield Failure(assertion="output_count", message=message, expected=count, found=len(self._names))
+        counts = self._engine.graph.op_counts
+        by_folded = {name.lower(): name for name in counts}
+        for op_type, wanted in self._wanted.op_counts.items():
+            # A count of 0 for `conv` would pass for ever.
+            op_type = op_type if op_type in counts else by_folded.get(op_type.lower(), op_type)
+            if counts[op_type] != wanted:
+                message = f"expected {wanted} nodes of {quote(op_type)}, found {counts[op_type]}"
+                yield Failure(assertion="op_counts", message=message, expected=wanted, found=counts[op_type])
+        if len(self._expected) not in (0, self._turns):
+            message = f"expected the outputs of {len(self._expected)} turns, found {self._turns}"
+            yield Failure(assertion="outputs", message=message, expected=len(self._expected), found=self._turns)
+        asserted = dict.fromkeys(("outputs", name) for turn in self._expected for name in turn)
+        for assertion, name in (*asserted, *(("output_facts", name) for name in self._wanted.output_facts)):
+            if name not in self._names:
+                message = f"expected an output {quote(name)}, found {listing(self._names)}"
+                fields = {"assertion": assertion, "expected": name, "found": self._names, "output": name}
+                yield Failure.model_validate(fields | {"message": message})
+
+    def of_turn(self, number: int, answer: Values, sizes: Mapping[str, int]) -> Iterator[Failure]:
+        """`sizes` are those of the named dimensions in this turn's inputs."""
+        for name, fact in self._wanted.output_facts.items():
+            if name in answer and (failure := self._against_fact(name, fact, answer[name], sizes)):
+                yield failure
+        for name, expected in self._expected[number].items() if number < len(self._expected) else ():
+            if name in answer and (failure := self._against_value(name, expected, answer[name])):
+                yield failure
+
+    def _expected_turns(self, max_bytes: int) -> list[dict[str, Any]]:
+        given = self._wanted.outputs
+        if self._wanted.outputs_file is not None:
+            turns = read_file(self._wanted.outputs_file, max_bytes, "the file of expected outputs")
+            given = [self._named(turn) for turn in turns] if len(turns) > 1 else self._named(turns[0])
+        if given is None:
+            return []
+        if not (given if isinstance(given, dict) else any(given)):
+            raise Invalid("invalid_request", "the expected outputs are empty, so nothing could fail; give at least one")
+        return given if isinstance(given, list) else [*[{}] * (self._turns - 1), given]
+
+    def _named(self, arrays: Any) -> dict[str, Any]:
+        if isinstance(arrays, dict) and (arrays.keys() != {_UNNAMED_ARRAY} or _UNNAMED_ARRAY in self._names):
+            return arrays
+        if len(self._names) > 1:
+            raise Invalid(
+                "invalid_request", f"the expected output has no name; save an npz with the keys {listing(self._names)}"
+            )
+        return {self._names[0]: arrays[_UNNAMED_ARRAY] if isinstance(arrays, dict) else arrays}
+
+    def _against_fact(self, name: str, fact: Fact, value: Value, sizes: Mapping[str, int]) -> Failure | None:
+        summary = summarize(name, value)
+        dtype = self._engine.signature.output_by_name[name].dtype if isinstance(value, list) else summary.dtype
+        for size in fact.shape or ():
+            if isinstance(size, str) and size not in sizes:
+                remedy = suggest(size, sizes) if sizes else "write a number"
+                raise Invalid("unknown_symbol", f"the model's inputs have no dimension {quote(size)}; {remedy}")
+        shape = fact.shape and [sizes[size] if isinstance(size, str) else size for size in fact.shape]
+        fits = shape is None or (
+            summary.shape is not None
+            and len(shape) == len(summary.shape)
+            and all(wanted in (None, size) for wanted, size in zip(shape, summary.shape, strict=True))
+        )
+        if fits and (fact.dtype is None or fact.dtype.strip().lower() == dtype):
+            return None
+        return Failure(
+            assertion="output_facts",
+            message=f"expected {quote(name)} to be {_fact(fact.dtype, shape)}, found {_fact(dtype, summary.shape)}",
+            expected=fact.model_dump(exclude_unset=True),
+            found={"dtype": dtype, "shape": summary.shape},
+            output=name,
+        )
+
+    def _against_value(self, name: str, given: Any, found: Value) -> Failure | None:
+        expected = _shaped_like(given, found, name)
+        measured = difference([(expected, found)], self._rtol, self._atol)
+        if measured.reason is not None:
+            forms = [summarize(name, value) for value in (expected, found)]
+            return Failure(
+                assertion="outputs",
+                message=f"{quote(name)} is not of the expected form: {measured.reason}",
+                expected={"dtype": forms[0].dtype, "shape": forms[0].shape},
+                found={"dtype": forms[1].dtype, "shape": forms[1].shape},
+                output=name,
+            )
+        if (first := first_mismatch(expected, found, self._rtol, self._atol)) is None:
+            return None
+        extent = f"{measured.mismatches} of {measured.elements} elements differ"
+        if measured.is_float:
+            extent += f", by up to {measured.max_abs_diff:.3g} (rtol {self._rtol:g}, atol {self._atol:g})"
+        message = f"expected {first.expected!r} at {first.position} of {quote(name)}, found {first.found!r}; {extent}"
+        return Failure(assertion="outputs", message=message, output=name, **first._asdict())
+
+
+def _fact(dtype: str | None, shape: Any) -> str:
+    sizes = None if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+    return " ".join(filter(None, (dtype, sizes))) or "absent"
+
+
+def _shaped_like(given: Any, found: Value, name: str) -> Value:
+    """JSON or an array, as the kind of value that was found, which decides whether a tolerance applies."""
+    if given is None:
+        return None
+    if isinstance(found, list) and isinstance(given, list):
+        return [
+            _shaped_like(item, found[min(at, len(found) - 1)] if found else None, name) for at, item in enumerate(given)
+        ]
+    if isinstance(found, dict) and isinstance(given, dict):
+        keys = {str(key): key for key in found}
+        return {keys.get(key, key): _decoded(item, "float64", name).tolist() for key, item in given.items()}
+    kind = kind_of(found.dtype) if isinstance(found, np.ndarray) else "f"
+    if isinstance(given, np.ndarray):
+        # An array that cannot be of that kind is compared as it is, and differs.
+        with contextlib.suppress(Invalid):
+            return given if given.dtype.kind == kind else convert_array(given, _WIDEST[kind], name)
+        return given
+    array = _decoded(given, _WIDEST[kind], name)
+    # Nesting shows no size behind a 0.
+    is_cut_short = not array.size and isinstance(found, np.ndarray) and found.shape[: array.ndim] == array.shape
+    return array.reshape(found.shape) if is_cut_short else array
+
+
+def _decoded(given: Any, dtype: str, name: str) -> Value:
+    try:
+        return decode_value(given, dtype, name)
+    except Invalid as error:
+        raise Invalid(error.code, f"the expected output {error.message.removeprefix('input ')}") from None

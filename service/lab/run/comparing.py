@@ -1,0 +1,153 @@
+"""A comparison: two models, or one on two devices, on the same inputs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from service.comparison import Difference
+from service.errors import Invalid, listing
+from service.graph.tracing import Node
+from service.lab.run.engine import Engine, Values, running
+from service.lab.run.feeding import Feeder, check_symbols, decode, given_turns
+from service.lab.run.mismatch import first_mismatch
+from service.lab.tasks import Caps, Run
+from service.runs import CompareReply, CompareRequest, Divergence, Ran
+from service.runtime.differences import difference
+from service.tensors import Dimension, Feeds, Shape, Signature, Spec, Value
+
+
+class Comparing:
+    def __init__(self, run: Run, request: CompareRequest, caps: Caps, scratch: Path) -> None:
+        self._request = request
+        self._a, self._b = a, b = [
+            Engine(subject, side, request.seed, scratch)
+            for subject, side in zip(run.subjects, (request.a, request.b), strict=True)
+        ]
+        check_symbols(request.symbols, a.signature, b.signature)
+        self._given = given_turns(request, a, max(caps.samples_bytes, caps.trace_bytes))
+        tolerance = max(a.tolerance, b.tolerance)
+        self._rtol = tolerance if request.rtol is None else request.rtol
+        self._atol = tolerance if request.atol is None else request.atol
+        self._warnings: list[str] = []
+        self._inputs = self._pair("inputs", a.signature.inputs, b.signature.inputs)
+        self._outputs = self._pair("outputs", a.signature.outputs, b.signature.outputs)
+        if a.draws_random_numbers or b.draws_random_numbers:
+            self._warnings.append("random numbers are drawn, which differ between devices and between graphs")
+
+    def perform(self) -> CompareReply:
+        a, b = self._a, self._b
+        feeder_a, feeder_b = Feeder(a, self._request, self._fitting_both()), Feeder(b, self._request)
+        totals: dict[str, Difference] = {}
+        divergence = None
+        for turn, given in enumerate(self._given):
+            when = f" in turn {turn}" if len(self._given) > 1 else ""
+            with running(f"`a`{when}"):
+                feeder_a.advance(answer_a := a.answer(feeds_a := feeder_a.feeds(given)))
+            shared = {name: value for name, value in feeds_a.items() if name in given or name not in a.state}
+            with running(f"`b`{when}"):
+                feeder_b.advance(answer_b := b.answer(feeds_b := feeder_b.feeds(self._for_b(shared))))
+            found = {name: self._difference(answer_a[name], answer_b[other]) for name, other in self._outputs.items()}
+            totals = {name: _added(totals.get(name), each) for name, each in found.items()}
+            if divergence is None and (differing := {name for name, each in found.items() if _differs(each)}):
+                with running(f"tracing{when}"):
+                    traces = a.trace(feeds_a), b.trace(feeds_b)
+                # If the nodes agree as they are written, the runtime's rewriting is the cause, and it shows at the end.
+                divergence = self._diverging(turn, differing, *traces) or self._diverging(
+                    turn, differing, answer_a, answer_b
+                )
+        lacking = Difference(max_abs_diff=None, mismatches=0, elements=0, reason="`b` has no such output")
+        outputs = {name: totals.get(name, lacking) for name in a.signature.output_names}
+        return CompareReply(
+            ok=not any(map(_differs, outputs.values())),
+            a=_ran(a),
+            b=_ran(b),
+            rtol=self._rtol,
+            atol=self._atol,
+            outputs=outputs,
+            first_divergence=divergence,
+            generated=list(feeder_a.generated | feeder_b.generated),
+            warnings=self._warnings,
+        )
+
+    def _pair(self, role: str, ours: Sequence[Spec], theirs: Sequence[Spec]) -> dict[str, str]:
+        """The name in `b` of each of `a`'s ports: the same one, or if as many are left on each side, by position."""
+        names_a, names_b = ([spec.name for spec in specs] for specs in (ours, theirs))
+        pairs = {name: name for name in names_a if name in names_b}
+        left, right = ([s.name for s in specs if s.name not in pairs and not s.has_default] for specs in (ours, theirs))
+        if left and len(left) == len(right):
+            self._warnings.append(
+                f"the {role} {listing(left)} of `a` are paired with {listing(right)} of `b`, by position"
+            )
+            return pairs | dict(zip(left, right, strict=True))
+        for side, names in (("a", left), ("b", right)):
+            self._warnings += [f"only `{side}` has the {role} {listing(names)}"] if names else []
+        return pairs
+
+    def _fitting_both(self) -> Signature:
+        """`a`'s signature, with the sizes that `b` fixes or that were set under its names."""
+        specs = []
+        for spec in self._a.signature.inputs:
+            other = self._b.signature.input_by_name.get(self._inputs.get(spec.name, ""))
+            specs.append(spec if other is None else replace(spec, shape=self._shape_for_both(spec.shape, other.shape)))
+        return Signature(tuple(specs), self._a.signature.outputs)
+
+    def _shape_for_both(self, ours: Shape | None, theirs: Shape | None) -> Shape | None:
+        def is_set(size: Dimension) -> bool:
+            return isinstance(size, int) or size in self._request.symbols
+
+        if ours is None or theirs is None or len(ours) != len(theirs):
+            return theirs if ours is None else ours
+        return tuple(b if is_set(b) and not is_set(a) else a for a, b in zip(ours, theirs, strict=True))
+
+    def _for_b(self, feeds: Feeds) -> Feeds:
+        renamed = {self._inputs[name]: value for name, value in feeds.items() if name in self._inputs}
+        specs = self._b.signature.input_by_name
+        arrays = {
+            name: value for name, value in renamed.items() if isinstance(value, np.ndarray) and specs[name].is_tensor
+        }
+        try:
+            return renamed | decode(arrays, True, self._b)
+        except Invalid as error:
+            raise Invalid(error.code, f"the inputs of `a` do not fit `b`: {error.message}") from None
+
+    def _difference(self, ours: Value, theirs: Value) -> Difference:
+        return difference([(ours, theirs)], self._rtol, self._atol)
+
+    def _diverging(self, turn: int, outputs: set[str], ours: Values, theirs: Values) -> Divergence | None:
+        producers = {name: node for node in reversed(self._b.graph.nodes) for name in node.outputs}
+        namesakes = {node.name: node for node in self._b.graph.nodes}
+        for node in self._a.graph.behind(outputs):
+            for index, name in enumerate(node.outputs):
+                other = self._outputs.get(name) or (name if name in producers else _same_place(node, index, namesakes))
+                if name in ours and other in theirs and _differs(found := self._difference(ours[name], theirs[other])):
+                    first = None if found.reason else first_mismatch(ours[name], theirs[other], self._rtol, self._atol)
+                    position, in_a, in_b = first or (None, None, None)
+                    in_b_node = producers[other].name if other in producers else ""
+                    where = {"node": node.name, "op_type": node.op_type, "output": name, "node_in_b": in_b_node}
+                    return Divergence(**dict(found), **where, turn=turn, position=position, a=in_a, b=in_b)
+        return None
+
+
+def _same_place(node: Node, index: int, namesakes: dict[str, Node]) -> str:
+    """For a value that was renamed."""
+    other = namesakes.get(node.name)
+    return other.outputs[index] if other and other.op_type == node.op_type and index < len(other.outputs) else ""
+
+
+def _differs(found: Difference) -> bool:
+    return bool(found.mismatches) or found.reason is not None
+
+
+def _added(total: Difference | None, found: Difference) -> Difference:
+    if total is None or total.reason is not None or found.reason is not None:
+        return total if total is not None and total.reason is not None else found
+    total.mismatches += found.mismatches
+    total.elements += found.elements
+    total.max_abs_diff = None if found.max_abs_diff is None else max(total.max_abs_diff or 0, found.max_abs_diff)
+    return total
+
+
+def _ran(engine: Engine) -> Ran:
+    return Ran(model=engine.subject.name, version=engine.subject.version, device=engine.device)

@@ -1,0 +1,158 @@
+"""A run: each turn's answer, with the steps, the profile and the assertions that were asked for."""
+
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from service.errors import Invalid, TooLarge, listing, quote, suggest
+from service.lab.run.archive import Archive
+from service.lab.run.assertions import Judge
+from service.lab.run.engine import Engine, Values, running
+from service.lab.run.feeding import Feeder, bound_sizes, check_symbols, given_turns
+from service.lab.run.profiling import Profiler
+from service.lab.run.sanity import insane_floats
+from service.lab.run.summaries import Stepper, summarize, tensors_of
+from service.lab.tasks import OUTPUTS_FILE, REPLY_FILE, STEPS_FILE, Caps, Outcome, Run
+from service.runs import Failure, Ports, RunRequest
+from service.tensors import Feeds
+from service.wire.outputs import encode_json
+
+_MOST_JSON_ELEMENTS = 2**24
+_MOST_STEPS = 250_000
+# One NaN spreads to every node behind it.
+_MOST_INSANE_VALUES = 50
+
+
+class Running:
+    def __init__(self, run: Run, request: RunRequest, caps: Caps, scratch: Path) -> None:
+        self._request = request
+        self._scratch = scratch
+        self._engine = engine = Engine(run.subjects[0], request, request.seed, scratch, request.assertions.sane_floats)
+        check_symbols(request.symbols, engine.signature)
+        file_bytes = max(caps.samples_bytes, caps.trace_bytes)
+        self._given = given_turns(request, engine, file_bytes)
+        self._judge = Judge(request.assertions, engine, len(self._given), file_bytes)
+        self._names = self._output_names()
+
+        is_npz = "npz" in run.results
+        results = {"steps" if request.steps else "outputs"} if is_npz else run.results
+        self._wants_json = "json" in results
+        self._stepper = Stepper(engine.graph) if request.steps and self._wants_json else None
+        if self._stepper and len(self._given) * len(engine.graph.nodes) > _MOST_STEPS:
+            raise TooLarge("run_too_large", f"the run has over {_MOST_STEPS} steps; send fewer turns, or ask for npz")
+        self._profiler = Profiler(engine, scratch) if request.profile and self._wants_json else None
+        self._saved_outputs = (
+            Archive(scratch / OUTPUTS_FILE, caps.trace_bytes, not is_npz) if "outputs" in results else None
+        )
+        self._saved_steps = Archive(scratch / STEPS_FILE, caps.trace_bytes, True) if "steps" in results else None
+        self._saves_all = not is_npz
+
+        self._failures: list[Failure] = []
+        self._insane = 0
+        self._elements = 0
+        self._turns: list[bytes] = []
+
+    def perform(self) -> Outcome:
+        feeder, count = Feeder(self._engine, self._request), len(self._given)
+        for number, given in enumerate(self._given):
+            with running(f"turn {number}" if count > 1 else "the run"):
+                feeder.advance(self._turn(number, feeder.feeds(given)))
+        self._failures += self._judge.of_model()
+        warnings = self._warnings()
+        if self._wants_json:
+            self._write_reply(list(feeder.generated), warnings)
+        return Outcome(device=self._engine.device, failures=len(self._failures), warnings=warnings)
+
+    def _turn(self, number: int, feeds: Feeds) -> Values:
+        engine, is_sane = self._engine, self._request.assertions.sane_floats
+        values = feeds | engine.trace(feeds) if is_sane or self._stepper or self._saved_steps else {}
+        # Two sessions would draw different numbers, and the steps would not lead to the outputs.
+        is_traced = values and engine.draws_random_numbers
+        answer = {name: values[name] for name in engine.signature.output_names} if is_traced else engine.answer(feeds)
+        if is_sane:
+            insane = insane_floats(engine, values, answer)
+            self._insane += self._note(number, islice(insane, _MOST_INSANE_VALUES - self._insane))
+        self._note(number, self._judge.of_turn(number, answer, bound_sizes(engine.signature.input_by_name, feeds)))
+        if self._profiler:
+            self._profiler.run(feeds)
+        self._save(f"turn_{number}/" if len(self._given) > 1 else "", values, answer)
+        if self._wants_json:
+            self._turns.append(self._encode_turn(feeds, values, answer))
+        return answer
+
+    def _note(self, turn: int, failures: Iterable[Failure]) -> int:
+        found = list(failures)
+        for failure in found if len(self._given) > 1 else ():
+            failure.turn, failure.message = turn, f"in turn {turn}, {failure.message}"
+        self._failures += found
+        return len(found)
+
+    def _save(self, prefix: str, values: Values, answer: Values) -> None:
+        if self._saved_outputs:
+            self._saved_outputs.add(
+                prefix, [(name, answer[name]) for name in (answer if self._saves_all else self._names)]
+            )
+        if self._saved_steps:
+            steps = [
+                (f"{node.name}:{index}" if index else node.name, values.get(name))
+                for node in self._engine.graph.nodes
+                for index, name in enumerate(node.outputs)
+            ]
+            self._saved_steps.add(prefix, steps)
+
+    def _encode_turn(self, feeds: Feeds, values: Values, answer: Values) -> bytes:
+        outputs = {name: answer[name] for name in self._names}
+        self._elements += sum(array.size for _, array in tensors_of(list(outputs.values())))
+        if self._elements > _MOST_JSON_ELEMENTS:
+            raise TooLarge(
+                "run_too_large",
+                f"the outputs have over {_MOST_JSON_ELEMENTS} elements, too many for JSON; ask for npz, or name fewer",
+            )
+        ports = Ports(
+            inputs=[summarize(name, feeds[name]) for name in self._engine.signature.input_by_name if name in feeds],
+            outputs=[summarize(*output) for output in answer.items()],
+        )
+        fields: dict[str, Any] = {"summary": ports.model_dump()}
+        if self._stepper:
+            fields["steps"] = [step.model_dump() for step in self._stepper.steps(values)]
+        return encode_json(fields, outputs)
+
+    def _write_reply(self, generated: list[str], warnings: list[str]) -> None:
+        engine = self._engine
+        reply: dict[str, Any] = {
+            "model": engine.subject.name,
+            "version": engine.subject.version,
+            "device": engine.device,
+            "ok": not self._failures,
+            "failures": [failure.model_dump() for failure in self._failures],
+            "generated": generated,
+            "warnings": warnings,
+        }
+        if self._profiler:
+            reply["profile"] = [timing.model_dump() for timing in self._profiler.timings()]
+        has_turns = self._request.turns is not None or len(self._turns) > 1
+        # The turns are encoded already, and join the object before its closing brace.
+        rest = b'"turns":[%b]}' % b",".join(self._turns) if has_turns else self._turns[0][1:]
+        (self._scratch / REPLY_FILE).write_bytes(orjson.dumps(reply)[:-1] + b"," + rest)
+
+    def _warnings(self) -> list[str]:
+        warnings = [warning for each in (self._saved_outputs, self._saved_steps) if each for warning in each.close()]
+        if self._insane == _MOST_INSANE_VALUES:
+            warnings.append(f"only the first {_MOST_INSANE_VALUES} values with a NaN or an infinity are listed")
+        if (watching := self._engine.watching) and watching.unwatched:
+            warnings.append(
+                f"floats inside bodies could not be checked at {listing(dict.fromkeys(watching.unwatched))}"
+            )
+        if len(self._given) > 1 and not self._engine.state:
+            warnings.append("the model has no `state`, so nothing is carried from one turn to the next")
+        return warnings
+
+    def _output_names(self) -> tuple[str, ...]:
+        known = self._engine.signature.output_names
+        for name in self._request.outputs or ():
+            if name not in known:
+                raise Invalid("unknown_output", f"the model has no output {quote(name)}; {suggest(name, known)}")
+        return known if self._request.outputs is None else tuple(self._request.outputs)

@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+
+from tests.support.models import bare_session, onnx_text
+from tests.support.networks import old_digits_network
+from tests.support.running import SUMMING, encoded_npz, lstm, refusal_of, run
+
+ECHO = onnx_text("g (float[N, S] x, int64[S] k) => (float[N, S] y, int64[S] j) { y = Identity (x) j = Identity (k) }")
+
+
+def shapes(reply):
+    return {each["name"]: each["shape"] for each in reply["summary"]["inputs"]}
+
+
+def test_a_seed_decides_the_generated_inputs_and_symbols_their_sizes():
+    first, again, other = (run(ECHO, symbols={"S": 12, "N": 2}, seed=seed) for seed in (1, 1, 2))
+    assert shapes(first) == {"x": [2, 12], "k": [12]}
+    assert first["generated"] == ["x", "k"]
+    assert first["outputs"] == again["outputs"] != other["outputs"]
+
+
+def test_generated_inputs_fit_those_that_are_given_and_each_other():
+    reply = run(ECHO, inputs={"k": [4, 5, 6]})
+    assert (shapes(reply), reply["generated"], reply["outputs"]["j"]) == ({"x": [1, 3], "k": [3]}, ["x"], [4, 5, 6])
+    unbound = shapes(run(ECHO))
+    assert unbound["x"][1:] == unbound["k"]
+
+
+def test_generated_indices_stay_inside_their_table():
+    model = onnx_text("g (int64[N] i) => (float[N] y) <float[3] t = {1, 2, 3}> { y = Gather (t, i) }")
+    assert set(run(model, symbols={"N": 50})["outputs"]["y"]) == {1, 2, 3}
+
+
+def test_a_random_model_follows_the_seed_and_its_steps_lead_to_its_outputs():
+    model = onnx_text("g () => (float[4] y) { r = RandomNormal <shape = [4]> () y = Identity (r) }")
+    first, again, other = (run(model, seed=seed, steps=True) for seed in (1, 1, 2))
+    assert first["outputs"] == again["outputs"] != other["outputs"]
+    assert first["steps"][0]["outputs"][0]["first"] == pytest.approx(first["outputs"]["y"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "code", "words"),
+    [
+        ({"symbols": {"s": 3}}, "unknown_symbol", "did you mean 'S'"),
+        ({"symbols": {"S": -1}}, "invalid_request", '{"S": 12}'),
+        ({"symbols": {"S": True}}, "invalid_request", '{"S": 12}'),
+        ({"symbols": {"S": 3}, "inputs": {"k": [1]}}, "invalid_shape", "set to 3"),
+        ({"symbols": {"S": 10**9}}, "run_too_large", "smaller sizes"),
+        ({"inputs": {"xx": [[1]]}}, "unknown_input", "did you mean 'x'"),
+        ({"inputs": [[1]]}, "missing_input", "by name"),
+        ({"turns": [{}, {"k": [1.5]}]}, "invalid_value", "in turn 1"),
+        ({"turns": []}, "invalid_request", "each turn"),
+        ({"turns": [{}] * 10_001}, "run_too_large", "10000"),
+        ({"turns": [{}], "inputs": {}}, "invalid_request", "keep one"),
+        ({"step": True}, "invalid_request", "did you mean 'steps'"),
+        ({"device": "tpu"}, "invalid_request", "cpu, gpu, cuda:N or reference"),
+        ({"outputs": ["z"]}, "unknown_output", "'y', 'j'"),
+        ({"state": {"x": "j"}}, "invalid_setting", "int64"),
+        ({"inputs_file": "bm90aGluZw=="}, "invalid_npy", "the input file"),
+        ({"inputs_file": encoded_npz({"turn_1/k": [1]})}, "invalid_request", "lacks 'turn_0/'"),
+        ({"inputs_file": encoded_npz({"turn_0/k": [1], "turn_00/k": [1]})}, "invalid_request", "twice"),
+    ],
+)
+def test_wrong_requests_are_refused_with_a_remedy(fields, code, words):
+    assert words in refusal_of(code, run, ECHO, **fields)
+
+
+def test_a_failing_node_is_named_though_the_file_gives_it_no_name():
+    model = onnx_text("g (float[N] x) => (float[2, 2] y) <int64[2] s = {2, 2}> { y = Reshape (x, s) }")
+    assert "Reshape_y" in refusal_of("run_failed", run, model, inputs=[1, 2, 3])
+
+
+def test_ten_turns_of_an_lstm_equal_one_run_over_the_whole_signal():
+    signal = np.random.default_rng(1).standard_normal((30, 2, 3), np.float32)
+    zeros = np.zeros((1, 2, 4), np.float32)
+    whole = bare_session(lstm()).run(["y"], {"x": signal, "h0": zeros, "c0": zeros})[0]
+    reply = run(lstm(), turns=[{"x": chunk} for chunk in np.split(signal, 10)], state={"h0": "hn", "c0": "cn"})
+    np.testing.assert_allclose(np.concatenate([turn["outputs"]["y"] for turn in reply["turns"]]), whole, atol=1e-5)
+    assert (reply["generated"], reply["warnings"]) == ([], [])
+
+
+def test_a_turn_may_set_its_state_and_a_bare_value_is_the_other_input():
+    turns = [{"x": [[1, 2]], "sum": [[10, 10]]}, [[1, 1]], {"x": [[0, 0]], "sum": [[5, 5]]}]
+    reply = run(SUMMING, turns=turns, state={"sum": "next"})
+    assert [turn["outputs"]["next"] for turn in reply["turns"]] == [[[11, 12]], [[12, 13]], [[5, 5]]]
+
+
+def test_npz_turns_go_by_number_and_share_the_keys_without_one():
+    arrays = {f"turn_{n}/x": np.full((1, 2), n) for n in reversed(range(12))} | {"sum": np.array([[100, 200]])}
+    reply = run(SUMMING, inputs_file=encoded_npz(arrays))
+    assert [turn["outputs"]["next"] for turn in reply["turns"]] == [[[100 + n, 200 + n]] for n in range(12)]
+    assert "no `state`" in reply["warnings"][0]
+
+
+def test_a_model_fixed_at_one_row_answers_several_as_a_prediction_does():
+    images = np.random.default_rng(0).random((3, 1, 28, 28), np.float32)
+    bare = bare_session(old_digits_network())
+    expected = np.concatenate([bare.run(None, {"image": image[None]})[0] for image in images])
+    reply = run(old_digits_network(), inputs=images, steps=True)
+    np.testing.assert_allclose(reply["outputs"]["logits"], expected, atol=1e-5)
+    assert reply["steps"][0]["outputs"][0]["shape"] == [3, 8, 28, 28]

@@ -1,0 +1,97 @@
+import math
+
+import pytest
+
+from tests.support.models import onnx_text
+from tests.support.networks import BODIES
+from tests.support.running import HIDDEN_NAN, run
+
+SANE = {"sane_floats": True}
+HIDING = "bad = IsNaN (l) w = Where (bad, v, v)"
+
+
+def places(reply):
+    return [(each["node"], each["output"], each["position"], each["found"]) for each in reply["failures"]]
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_a_nan_is_found_though_a_later_node_hides_it(device):
+    reply = run(HIDDEN_NAN, SANE, inputs=[[1, 2], [3, -4]], device=device)
+    assert (reply["ok"], places(reply)) == (False, [("log", "l", [1, 1], "NaN")])
+    assert math.isfinite(reply["outputs"]["y"][1][1])
+    assert "steps" not in reply
+    assert run(HIDDEN_NAN, SANE, inputs=[[1, 2]], device=device)["ok"]
+
+
+def test_failures_come_in_graph_order_and_say_where_it_did_not_begin():
+    reply = run(HIDDEN_NAN, SANE, inputs=[[1, 0]])
+    assert places(reply) == [("log", "l", [0, 1], "-Infinity"), ("hide", "y", [0, 1], "-Infinity")]
+    assert ["already" in each["message"] for each in reply["failures"]] == [False, True]
+
+
+@pytest.mark.parametrize("kind", [1, 10, 11, 16, 17, 18, 19, 20])
+def test_every_float_type_is_checked(kind):
+    model = onnx_text(f"g (float[3] x) => (int64[1] y) {{ [cast] c = Cast <to = {kind}> (x) y = Shape (c) }}")
+    assert places(run(model, SANE, inputs=[1, 2, "NaN"])) == [("cast", "c", [2], "NaN")]
+
+
+def test_a_double_past_the_range_of_float32_is_sane_and_a_float16_overflow_is_not():
+    square = "g ({0}[1] x) => ({0}[1] y) {{ [square] y = Mul (x, x) }}"
+    assert run(onnx_text(square.format("double")), SANE, inputs=[1e100])["ok"]
+    assert places(run(onnx_text(square.format("float16")), SANE, inputs=[300])) == [("square", "y", [0], "Infinity")]
+
+
+def test_later_outputs_unused_nodes_and_sequences_are_checked():
+    model = onnx_text("""g (float[4] x) => (float[2] a) { [split] a, b = Split <num_outputs = 2> (x)
+        [list] s = SequenceConstruct (a, b) }""")
+    reply = run(model, SANE, inputs=[1, 2, 3, "Infinity"])
+    assert places(reply) == [("split", "b", [1], "Infinity"), ("list", "s", [1, 1], "Infinity")]
+
+
+@pytest.mark.parametrize(
+    "owner",
+    [
+        f"""y = If (yes) <then_branch = t () => (float[2] w) {{ v = Identity (x) [log] l = Log (v) {HIDING} }},
+            else_branch = e () => (float[2] u) {{ [root] u = Sqrt (x) }}>""",
+        f"""y = Loop (n, yes, x) <body = b (int64 i, bool c, float[2] v) => (bool d, float[2] w) {{
+            d = Identity (c) [log] l = Log (v) {HIDING} }}>""",
+        f"""y = Scan (x, rows) <num_scan_inputs = 1, body = b (float[2] v, float[2] row) => (float[2] w) {{
+            p = Mul (v, row) [log] l = Log (p) {HIDING} }}>""",
+        f"""y = Loop (n, yes, x) <body = b (int64 i, bool c, float[2] v) => (bool d, float[2] o) {{ d = Identity (c)
+            o = If (c) <then_branch = t () => (float[2] w) {{ [log] l = Log (v) {HIDING} }},
+                else_branch = e () => (float[2] u) {{ u = Identity (v) }}> }}>""",
+    ],
+)
+def test_a_nan_that_never_leaves_a_body_is_found(owner):
+    weights = "<bool yes = {1}, int64 n = {3}, float[2, 2] rows = {1, 1, 1, -1}>"
+    model = onnx_text(f"g (float[2] x) => (float[2] y) {weights} {{ [owner] {owner} }}")
+    reply = run(model, SANE, inputs=[1, -1])
+    assert [place[:3] for place in places(reply)] == [("log", "l", [1])]
+    assert (reply["outputs"], reply["warnings"]) == ({"y": [1, -1]}, [])
+
+
+def test_watching_bodies_changes_no_step():
+    watched, plain = (run(onnx_text(BODIES), asserting, steps=True) for asserting in (SANE, {}))
+    assert watched == plain
+
+
+def test_a_nan_inside_a_local_function_is_named_under_its_call():
+    model = f"""<ir_version: 10, opset_import: ["" : 21, "mine" : 1]>
+    g (float[2] x) => (float[2] y) {{ p = Abs (x) [first] a = mine.f (p) n = Neg (a) [second] y = mine.f (n) }}
+    <domain: "mine", opset_import: ["" : 21]> f (v) => (w) {{ [log] l = Log (v) {HIDING} }}"""
+    reply = run(model, SANE, inputs=[1, 2], steps=True)
+    assert [each["node"] for each in reply["failures"]] == ["second/log"]
+    assert [step["node"] for step in reply["steps"]][:5] == [
+        "Abs_p",
+        "first/log",
+        "first/IsNaN",
+        "first/Where",
+        "first",
+    ]
+
+
+def test_a_nan_that_spreads_is_listed_up_to_a_limit():
+    chain = " ".join(f"v{n + 1} = Neg (v{n})" for n in range(80))
+    reply = run(onnx_text(f"g (float[1] v0) => (float[1] v80) {{ {chain} }}"), SANE, inputs=["NaN"])
+    assert [each["output"] for each in reply["failures"]] == [f"v{n}" for n in range(1, 51)]
+    assert "first 50" in reply["warnings"][0]
