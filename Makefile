@@ -6,7 +6,7 @@ COMPILE := uv pip compile pyproject.toml --quiet --universal --python-version 3.
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-large conformance lint bench bench-edit lock
+.PHONY: run test test-large conformance lint bench bench-edit bench-trace lock
 
 # Serve the example model. Pass further flags as ARGS="--port 9000".
 run: .venv/runtime
@@ -35,6 +35,9 @@ bench: .venv/development
 
 bench-edit: .venv/development
 	$(BIN)/python -m benchmarks.editing $(ARGS)
+
+bench-trace: .venv/development
+	$(BIN)/python -m benchmarks.tracing
 
 # Needs uv.
 lock:
