@@ -92,4 +92,4 @@ def _from_json(data: Any, dtype: str, expected: Any) -> Any:
     # Nesting ends at the first empty dimension, so only npz shows the ones behind it.
     if not array.size and isinstance(expected, np.ndarray) and expected.shape[: array.ndim] == array.shape:
         array = array.reshape(expected.shape)
-    return _restored(array.astype(np.float64), dtype) if is_narrow(target) else array.astype(target.dtype)
+    return _restored(array.astype(np.float32), dtype) if is_narrow(target) else array.astype(target.dtype)
