@@ -20,6 +20,12 @@ class _Stateful(Signature):
         """A first axis of 1 may be an LSTM's layer, and rows that ran one by one would each need their own state."""
         return False
 
+    def row_axis(self, spec: Spec) -> int:
+        """An LSTM's state is [layers, rows, features], which names the rows in its [time, rows, features] too."""
+        shapes = (each.shape for each in self.outputs if each.shape and len(each.shape) == 3)
+        names = {shape[1] for shape in shapes if [type(size) for size in shape] == [int, str, int]}
+        return 1 if spec.has_free_rows and spec.shape and names.intersection(spec.shape[1:2]) else 0
+
 
 def check_state(state: Mapping[str, str], signature: Signature) -> None:
     for name, source in state.items():

@@ -132,6 +132,10 @@ class Signature:
         """The required inputs whose first dimension is free: the ones that merging would stack."""
         return tuple(spec.name for spec in self.required if spec.has_free_rows)
 
+    def row_axis(self, spec: Spec) -> int:
+        """Where the batch axis goes when a single row comes without it."""
+        return 0
+
     @cached_property
     def fixed_at_one_row(self) -> bool:
         """Such a model answers a request of several rows one row at a time."""

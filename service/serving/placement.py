@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from service.errors import Conflict, Invalid, listing, quote
 from service.runtime.agreement import COARSE_TOLERANCE, GPU_TOLERANCE, first_disagreement
-from service.runtime.session import Fault, Hardware, Runtime, Session, SessionError
+from service.runtime.session import Fault, Hardware, Runtime, Session, SessionError, computes_on_its_device
 from service.serving.pool import Fallback, Pool
 from service.settings import Settings
 from service.tensors import Feeds
@@ -15,13 +15,6 @@ from service.verdict import Verdict
 
 # A change to any other setting keeps the sessions.
 POOL_SETTINGS = frozenset({"device", "gpus", "gpu_memory_mb", "sessions", "threads", "precision"})
-# A GPU that runs only these just receives and returns what the CPU computes.
-_NO_COMPUTE = frozenset(
-    {
-        *("MemcpyFromHost", "MemcpyToHost", "Identity", "Cast", "Shape", "Size"),
-        *("Reshape", "Flatten", "Squeeze", "Unsqueeze"),
-    }
-)
 
 
 class CpuLayout(NamedTuple):
@@ -155,7 +148,7 @@ class _Opening:
     def _proven_gpu(self, gpu: int, cpu: Session, example: Feeds) -> Session:
         is_tf32 = self._settings.precision == "tf32"
         session = self._runtime.open_gpu(self._model, gpu, self._settings.gpu_memory_mb, is_tf32)
-        if _NO_COMPUTE.issuperset(session.operators_by_device.get(session.device, ())):
+        if not computes_on_its_device(session):
             raise _NoGpu(
                 "no_gpu_nodes",
                 "no operator of the model computes on CUDA; use the CPU, or for a tree ensemble, "

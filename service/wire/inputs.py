@@ -91,8 +91,10 @@ def _fit(value: Value, spec: Spec, signature: Signature) -> Value:
         declared = (None, *declared[1:])
     if _matches(value.shape, declared):
         return value
-    if _matches((1, *value.shape), declared):
-        return value[np.newaxis]
+    if value.ndim + 1 == len(declared):
+        row = np.expand_dims(value, signature.row_axis(spec))
+        if _matches(row.shape, declared):
+            return row
     # Nesting cannot say more of a batch without rows than `[]` does.
     if value.shape == (0,) and all(type(size) is int for size in declared[1:]):
         empty = (0, *declared[1:])

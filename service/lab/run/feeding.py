@@ -12,7 +12,7 @@ from service.lab.probes import NoProbes, Prober
 from service.lab.run.engine import Engine, Values, with_sizes
 from service.runs import Inputs
 from service.runtime.session import Cancellation, Fault, SessionError
-from service.state import without_state, zero_state
+from service.state import next_state, with_state, without_state, zero_state
 from service.tensors import Feeds, Signature, Spec, Value
 from service.wire.inputs import feeds_from_arrays, feeds_from_json
 from service.wire.json_values import is_shaped_data
@@ -43,7 +43,7 @@ def decode(inputs: Any, are_arrays: bool, engine: Engine) -> Feeds:
     )
     if is_named:
         specs = (spec if spec.name in inputs else replace(spec, has_default=True) for spec in signature.inputs)
-        signature = Signature(tuple(specs), signature.outputs)
+        signature = with_state(Signature(tuple(specs), signature.outputs), engine.state)
     else:
         signature = without_state(signature, engine.state)
     return read(inputs, signature)
@@ -78,6 +78,8 @@ class Feeder:
         self._seed = request.seed
         self._turn = 0
         self._carried: Feeds = {}
+        self._feeds: Feeds = {}
+        self._zeroed: set[str] = set()
         self._shapes: dict[str, tuple[int, ...]] = {}
         self.generated: dict[str, None] = {}
 
@@ -94,10 +96,12 @@ class Feeder:
         wanted = with_sizes(without_state(signature, self._engine.state), bound).required
         if missing := [spec for spec in wanted if spec.name not in given]:
             known |= self._generate(missing, _Completing(self._engine, signature, known))
-        return _with_state(self._engine, signature, known)
+        self._feeds = _completed(self._engine, signature, known)
+        self._zeroed = self._feeds.keys() - known.keys()
+        return self._feeds
 
     def advance(self, answer: Values) -> None:
-        self._carried = {name: answer[source] for name, source in self._engine.state.items()}
+        self._carried = next_state(self._engine.state, self._signature, self._feeds, answer, self._zeroed)
         self._turn += 1
 
     def _generate(self, missing: list[Spec], session: "_Completing") -> Feeds:
@@ -136,7 +140,7 @@ def _on_several_axes(specs: Sequence[Spec]) -> dict[str, int]:
     return {name: 1 for name, found in axes.items() if len(found) > 1 and 0 in found}
 
 
-def _with_state(engine: Engine, signature: Signature, feeds: Feeds) -> Feeds:
+def _completed(engine: Engine, signature: Signature, feeds: Feeds) -> Feeds:
     unset = {name: source for name, source in engine.state.items() if name not in feeds}
     return zero_state(unset, signature, feeds) | feeds if unset else feeds
 
@@ -153,7 +157,7 @@ class _Completing:
 
     def run(self, outputs: Sequence[str], feeds: Feeds, cancellation: Cancellation | None = None) -> list[Value]:
         try:
-            answer = self._engine.answer(_with_state(self._engine, self._signature, self._known | feeds))
+            answer = self._engine.answer(_completed(self._engine, self._signature, self._known | feeds))
         except SessionError as error:
             if error.fault is Fault.OUT_OF_MEMORY:
                 raise MemoryError from None

@@ -99,3 +99,10 @@ def test_a_model_fixed_at_one_row_answers_several_as_a_prediction_does():
     reply = run(old_digits_network(), inputs=images, steps=True)
     np.testing.assert_allclose(reply["outputs"]["logits"], expected, atol=1e-5)
     assert reply["steps"][0]["outputs"][0]["shape"] == [3, 8, 28, 28]
+
+
+def test_a_signal_without_its_batch_axis_is_one_row_of_an_lstm_and_not_many_rows_of_one_step():
+    signal, state = np.random.default_rng(1).standard_normal((5, 3), np.float32), {"h0": "hn", "c0": "cn"}
+    whole = run(lstm(), inputs={"x": signal[:, None]}, state=state)["outputs"]
+    assert run(lstm(), inputs=signal, state=state)["outputs"] == whole
+    assert run(lstm(), inputs={"x": signal}, state=state)["outputs"] == whole
