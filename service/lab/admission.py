@@ -8,7 +8,6 @@ from service.errors import Invalid, ServiceError, listing, quote
 from service.graph import declared, files, indices, positions, traits, walk, weights
 from service.graph.files import Model
 from service.graph.rows.observed import Doubt
-from service.lab.launcher import UNMERGED_HINT
 from service.lab.lowering import StandIns, for_runtime, lowering_warning
 from service.lab.merging import prove_mergeable, require_batch_axis
 from service.lab.probes import LOOP_PROBE_SECONDS, NoProbes, Prober, probe_threads
@@ -73,7 +72,10 @@ class Admission:
             verdict.reason = str(doubt)
         except (NoProbes, SessionError) as error:
             verdict.reason = f"the probes failed: {error}"
-            verdict.warnings.append(f"the model's probes failed ({error}), so {UNMERGED_HINT}")
+            verdict.warnings.append(
+                f"the model's probes failed ({error}), so it is served unmerged; "
+                "uploading real inputs as `samples` would help"
+            )
         report.finished = True
         yield report
 
