@@ -361,21 +361,10 @@ def test_npz_holds_only_tensors(server, containers):
 
 
 def test_types_that_cannot_travel_are_refused(server):
-    model = onnx_text("""g (float[N] x, bfloat16[1] k)
-        => (float[N] y, bfloat16[N] brain, float8e4m3fn[N] tiny) <bfloat16[1] k = {0}> {
-        offset = Cast <to = 1> (k)
-        y = Add (x, offset)
-        brain = Cast <to = 16> (x)
-        tiny = Cast <to = 17> (x)
-    }""")
-    server.publish("predict-narrow", model)
-    assert server.outputs("predict-narrow", [1.5], outputs=["y"]) == {"y": [1.5]}
-    for inputs, outputs, dtype in (
-        ([1], None, "bfloat16"),
-        ([1], ["tiny"], "float8_e4m3fn"),
-        ({"x": [1], "k": [1]}, ["y"], "bfloat16"),
-    ):
-        assert dtype in refusal(server.predict("predict-narrow", inputs, outputs=outputs), 422, "unsupported_dtype")
+    model = onnx_text("g (float[N] x, seq(bfloat16[1]) k) => (float[N] y) { y = Neg (x) }")
+    assert "cannot be sent or received" in " ".join(server.publish("predict-narrow", model)["warnings"])
+    reply = server.predict("predict-narrow", {"x": [1], "k": [[1]]}, outputs=["y"])
+    assert "seq(bfloat16)" in refusal(reply, 422, "unsupported_dtype")
 
 
 def test_a_map_that_onnxruntime_cannot_take_is_refused(server):

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from service.errors import Invalid, ServiceError, TooLarge, Unreadable
-from service.tensors import NUMPY_DTYPES, Signature, Spec
+from service.tensors import NARROW_DTYPES, NUMPY_DTYPES, Signature, Spec
 from service.wire.json_text import parse_document
 from service.wire.outputs import encode_json
 from service.wire.request import parse_request
 
-NUMERIC = [name for name in NUMPY_DTYPES if name != "string"]
+NUMERIC = [name for name in NUMPY_DTYPES if name != "string" and name not in NARROW_DTYPES]
 SPELLED = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 shapes = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
@@ -91,7 +91,9 @@ def test_nesting_is_ragged_exactly_when_numpy_says_so(nested):
         assert_identical(decode(nested, "int64"), expected)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int8", "string", "seq(float32)", "map(int64,float32)"])
+@pytest.mark.parametrize(
+    "dtype", ["float32", "int8", "bfloat16", "int4", "string", "seq(float32)", "map(int64,float32)"]
+)
 @given(documents, st.sampled_from([None, (), ("N",), ("N", 2), (1, 2)]))
 def test_any_document_gives_feeds_or_a_service_error(dtype, document, shape):
     for body in (document, {"inputs": document}, {"inputs": {"x": document}}):

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from service.errors import Invalid, NotAcceptable, ServiceError, TooLarge, Unreadable
-from service.tensors import NUMPY_DTYPES
+from service.tensors import NARROW_DTYPES, NUMPY_DTYPES
 from service.wire.npy import convert_array, read_npy, read_npz, write_npz
 
-NUMERIC = [name for name in NUMPY_DTYPES if name != "string"]
+NUMERIC = [name for name in NUMPY_DTYPES if name != "string" and name not in NARROW_DTYPES]
 LIMIT = 2**20
 
 shapes = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
@@ -109,7 +109,7 @@ def test_a_lying_header_is_unreadable(data):
     assert caught.value.code == "invalid_npy"
 
 
-@pytest.mark.parametrize("dtype", ["complex64", "datetime64[s]", "V2", "i4,f4"])
+@pytest.mark.parametrize("dtype", ["complex64", "datetime64[s]", "i4,f4"])
 def test_dtypes_that_no_model_takes_are_refused(dtype):
     with pytest.raises(Invalid, match="holds the dtype"):
         read_npy(npy(np.zeros(2, dtype)))

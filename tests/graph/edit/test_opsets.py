@@ -98,6 +98,8 @@ def test_every_opset_gives_the_same_answers_or_is_too_old(case):
 
 FROM_29 = {
     "Gemm": model(29, "y = Gemm <alpha = 2.0> (x, w, b)", 2, "float[N,4]", w=(4, 3), b=(3,)),
+    "Gemm of any rank": model(29, "y = Gemm (x, w)", w=(5, 2)),
+    "MeanVarianceNormalization": model(29, "y = MeanVarianceNormalization <epsilon = 0.5> (x)"),
     "short indices": model(29, "y = GatherND (x, i)", 3, i=np.array([[1, 2]], np.int32)),
     "ScatterND": model(29, 'y = ScatterND <reduction = "add"> (x, i, u)', i=np.array([[1, 2]], np.int32), u=(1, 4, 5)),
 }
@@ -131,10 +133,9 @@ REFUSED = {
     "size of the axis": (model(18, "a, y = Split <axis = 0, num_outputs = 2> (x)"), 17),
     "takes the rank": (model(13, "s = Squeeze (x) y = Softmax <axis = 1> (s)"), 12),
     "all enlarge or all shrink": (model(10, "y = Resize (x, s)", s=floats(1, 1, 0.6, 2)), 11),
-    "only matrices": (model(29, "y = Gemm (x, w)", w=(5, 2)), 28),
+    "no definition in other": (model(29, "s = Squeeze (x) y = Gemm <transA = 1> (s, w)", w=(4, 2)), 28),
     "no reduction 'mean'": (model(29, 'y = ScatterND <reduction = "mean"> (x, i, u)', i=[[1, 2]], u=(1, 4, 5)), 28),
     "give the same shapes": (model(11, UNLIKE_BRANCHES, 1, "float[N]", c=np.False_, w=(1,)), 10),
-    "gives NaN": (model(29, "y = MeanVarianceNormalization (x)"), 28),
     "starts past the input": (model(22, BEYOND), 21),
     "counts only before opset 22": (model(12, BEYOND), 22),
 }
