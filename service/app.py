@@ -22,6 +22,7 @@ from service.api.operations import operation_routes
 from service.api.predict import PredictRoute
 from service.api.runs import run_routes
 from service.api.shortcut import ShortcutConnection
+from service.api.transport import http_config
 from service.catalog.catalog import Catalog
 from service.catalog.deployer import Deployer
 from service.catalog.editor import Editor
@@ -48,9 +49,6 @@ POISONED = 70
 _MOST_RUN_THREADS = 1024
 # Loads, disk writes and large bodies share these, and some of them block for long.
 _MOST_CHORE_THREADS = 64
-# Longer than the 60 s for which proxies commonly reuse a connection.
-_KEEP_ALIVE_SECONDS = 75
-_DRAIN_SECONDS = 120
 
 
 def serve(config: Config, seeds: Mapping[str, Path], runtime: Runtime | None = None) -> int:
@@ -82,6 +80,7 @@ class _Server:
             observer=metrics,
             defaults=config.model_defaults,
             idle_seconds=config.unload_after_s,
+            announce=lambda name: asyncio.sleep(0),
         )
         catalog = Catalog(store, verdicts, registry, deployer, runtime.hardware)
         publisher = Publisher(store, lab, verdicts, deployer, catalog)
@@ -99,7 +98,8 @@ class _Server:
             run_routes(Runner(store, lab, catalog), access, mebibytes(config.max_body_mb)),
             operation_routes(runtime, metrics, access, self._why_not_ready),
         )
-        self._http = _http_server(Front(predict, routers, self._opened), ShortcutConnection.to(predict, self._opened))
+        front, connection = Front(predict, routers, self._opened), ShortcutConnection.to(predict, self._opened)
+        self._http = uvicorn.Server(http_config(config, front, connection))
 
     async def run(self, seeds: Mapping[str, Path]) -> int:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MOST_CHORE_THREADS, "chore"))
@@ -154,24 +154,6 @@ class _Server:
 
     def _stop(self) -> None:
         self._http.should_exit = True
-
-
-def _http_server(front: Front, connection: type[asyncio.Protocol]) -> uvicorn.Server:
-    return uvicorn.Server(
-        uvicorn.Config(
-            front,
-            interface="asgi3",
-            http=connection,
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
-        )
-    )
 
 
 def _listen(config: Config) -> socket.socket:

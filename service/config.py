@@ -50,6 +50,10 @@ class Config(Settings):
     default_model: Annotated[str, AfterValidator(_ref)] | None = Field(
         None, description="a model's name or ref, such as iris or iris:3"
     )
+    workers: Annotated[int, Field(ge=1, le=256), Number] = Field(1, description="a whole number from 1 to 256")
+    drain_delay_s: Annotated[float, Field(ge=0, le=3600), Number] = Field(1, description="seconds from 0 to 3600")
+    drain_timeout_s: _Seconds = Field(120, description=_SECONDS)
+    stuck_after_s: _Seconds = Field(30, description=_SECONDS)
     read_only: bool = Field(False, description="true or false")
     admin_key: _Keys = Field([], description=_KEYS, repr=False)
     admin_key_file: Path | None = Field(None, description="the path of a file with one key on each line")

@@ -4,7 +4,7 @@ import asyncio
 import math
 import sys
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -49,7 +49,10 @@ class Deployer:
         observer: Observer,
         defaults: Settings,
         idle_seconds: float,
+        announce: Callable[[str], Awaitable[object]],
     ) -> None:
+        # Lets the server's other workers take a change over before it is acknowledged.
+        self._announce = announce
         self._store = store
         self._verdicts = verdicts
         self._registry = registry
@@ -75,6 +78,13 @@ class Deployer:
         self, name: str, transform: Callable[[ModelRecord], ModelRecord]
     ) -> tuple[ModelRecord, ModelRecord]:
         """The record before and after. What the change needs is loaded first, so a failure changes nothing."""
+        before, after = await self._change(name, transform)
+        await self._announce(name)
+        return before, after
+
+    async def _change(
+        self, name: str, transform: Callable[[ModelRecord], ModelRecord]
+    ) -> tuple[ModelRecord, ModelRecord]:
         async with self._lock(name):
             while True:
                 current = await self._catch_up(name)
@@ -140,6 +150,11 @@ class Deployer:
             if number not in aliased and time.perf_counter() - batcher.last_pinned > self._idle_seconds:
                 del deployment.loaded[number]
                 logs.info("version unloaded", model=deployment.name, version=number)
+
+    def unload(self, name: str, number: int) -> None:
+        """Its next use loads it again, or tells why it cannot."""
+        if (deployment := self._registry.find(name)) is not None and deployment.loaded.pop(number, None):
+            logs.info("version unloaded", model=name, version=number)
 
     def live_problems(self) -> list[str]:
         problems = [f"{name}: {error.message}" for name, error in self._refused.items() if isinstance(error, Conflict)]

@@ -36,6 +36,7 @@ class Server:
     def __init__(self, folder, *arguments, command=ORTSERVE, wait_ready=True, environment=None, **settings):
         folder.mkdir(parents=True, exist_ok=True)
         self.store = Path(settings.setdefault("store", folder / "store"))
+        settings.setdefault("drain_delay_s", 0)
         self._log = folder / f"server-{time.monotonic_ns()}.log"
         variables = {f"ORTSERVE_{name.upper()}": str(value) for name, value in settings.items()}
         with self._log.open("wb") as log:
