@@ -6,7 +6,7 @@ COMPILE := uv pip compile pyproject.toml --quiet --universal --python-version 3.
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-large conformance lint bench bench-edit bench-trace lock
+.PHONY: run test test-large test-image test-compose test-kubernetes conformance lint bench bench-edit bench-trace lock
 
 # Serve the example model. Pass further flags as ARGS="--port 9000".
 run: .venv/runtime
@@ -22,6 +22,17 @@ test-large: .venv/development
 # onnx's node cases through a server. ARGS="gemm" picks cases by name, and ARGS="--resume" goes on.
 conformance: .venv/development
 	$(BIN)/python -m conformance $(ARGS)
+
+# Builds both images and runs them; ARGS="-k cpu" picks one. Needs root, buildah, debootstrap and 15 GB of disk.
+test-image: .venv/development
+	$(BIN)/pytest -m tools -s tests/deploy/test_image.py $(ARGS)
+
+test-compose test-kubernetes: test-%: .venv/development | build/tools
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/pytest -m tools tests/deploy/test_$*.py $(ARGS)
+
+build/tools:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --override-channels --channel conda-forge \
+		docker-compose etcd kubernetes-client kubernetes-server
 
 lint: .venv/development
 	$(BIN)/ruff check .
@@ -43,6 +54,10 @@ bench-trace: .venv/development
 lock:
 	$(COMPILE) --group dev -o requirements-dev.lock
 	$(COMPILE) --constraint requirements-dev.lock -o requirements.lock
+	$(COMPILE) --constraint requirements-dev.lock --extra cuda -o deploy/locks/gpu.lock
+	$(COMPILE) --constraint requirements-dev.lock --override deploy/locks/cpu.overrides -o deploy/locks/cpu.lock
+	echo hatchling | $(filter-out pyproject.toml --extra all,$(COMPILE)) - --constraint requirements-dev.lock \
+		-o deploy/locks/build.lock
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("ortserve needs Python 3.11 or later: run make PYTHON=python3.11")'
