@@ -55,7 +55,8 @@ lock:
 	$(COMPILE) --group dev -o requirements-dev.lock
 	$(COMPILE) --constraint requirements-dev.lock -o requirements.lock
 	$(COMPILE) --constraint requirements-dev.lock --extra cuda -o deploy/locks/gpu.lock
-	$(COMPILE) --constraint requirements-dev.lock --override deploy/locks/cpu.overrides -o deploy/locks/cpu.lock
+	$(COMPILE) --constraint requirements-dev.lock --override deploy/locks/cpu.overrides \
+		--no-emit-package onnxruntime-gpu -o deploy/locks/cpu.lock
 	echo hatchling | $(filter-out pyproject.toml --extra all,$(COMPILE)) - --constraint requirements-dev.lock \
 		-o deploy/locks/build.lock
 
