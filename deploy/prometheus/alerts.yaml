@@ -1,0 +1,83 @@
+# The scrape job must be named ortserve.
+groups:
+  - name: ortserve
+    rules:
+      - alert: OrtserveDown
+        expr: absent(up{job="ortserve"} == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica answers Prometheus.
+
+      - alert: OrtserveReplicaDown
+        expr: up{job="ortserve"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer Prometheus; read its log."
+
+      # A 4xx is the caller's fault, and counts on neither side.
+      - alert: OrtserveErrors
+        expr: |
+          sum by (model, version) (rate(ortserve_requests_total{status=~"5.."}[5m]))
+            / sum by (model, version) (rate(ortserve_requests_total{status!~"4.."}[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of predictions fail
+            {{ if $labels.model }}on {{ $labels.model }}:{{ $labels.version }}{{ else }}before they reach a version{{ end }}.
+
+      # On the wait and not the whole latency, since what is slow for a run depends on the model.
+      - alert: OrtserveQueueSlow
+        expr: |
+          histogram_quantile(0.95, sum by (model, version, le) (rate(ortserve_queue_duration_seconds_bucket[5m]))) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests for {{ $labels.model }}:{{ $labels.version }} wait over a second to run; add replicas."
+
+      # increase() misses the step with which a counter first appears, hence the second half.
+      # The two reasons left out are no faults: a host without a card, and a model with no use for one.
+      - alert: OrtserveGpuFallback
+        expr: |
+          sum by (model, version, reason) (
+            increase(ortserve_device_fallbacks_total{reason!~"no_gpu|no_gpu_nodes"}[15m]) > 0
+            or (
+              ortserve_device_fallbacks_total{reason!~"no_gpu|no_gpu_nodes"} > 0
+              unless last_over_time(ortserve_device_fallbacks_total[1h] offset 15m)
+            )
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "The CPU took over {{ $labels.model }}:{{ $labels.version }} from a GPU: {{ $labels.reason }}."
+
+      - alert: OrtserveGpuMemoryFull
+        expr: ortserve_gpu_memory_used_bytes / ortserve_gpu_memory_total_bytes > 0.95
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.device }} of {{ $labels.instance }} is nearly full; set gpu_memory_mb or serve fewer models."
+
+      - alert: OrtserveWorkerReplaced
+        expr: |
+          sum by (instance, reason) (
+            increase(ortserve_worker_restarts_total[15m]) > 0
+            or (ortserve_worker_restarts_total > 0 unless last_over_time(ortserve_worker_restarts_total[1h] offset 15m))
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} replaced a worker: {{ $labels.reason }}."
+
+      # A lone worker is restarted from outside, which the counter above cannot see.
+      - alert: OrtserveRestarting
+        expr: changes(ortserve_process_start_time_seconds[30m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} restarted {{ $value }} times in 30 minutes; read its log."
+
+      - alert: OrtserveVersionDisabled
+        expr: ortserve_disabled_versions > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has disabled a version that kept killing its worker; its log names it."

@@ -1,0 +1,140 @@
+# For `promtool test rules`. Each test has a case that fires, beside the nearest ones that must not.
+rule_files: [../../deploy/prometheus/alerts.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: one replica is a warning after five minutes, and the last is critical
+    interval: 1m
+    input_series:
+      - {series: 'up{job="ortserve", instance="a"}', values: 1 0x20}
+      - {series: 'up{job="ortserve", instance="b"}', values: 1x9 0x10}
+      - {series: 'up{job="other", instance="c"}', values: 1x20}
+      - {series: 'up{job="other", instance="d"}', values: 0x20}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: OrtserveReplicaDown}
+      - {eval_time: 10m, alertname: OrtserveDown}
+      - eval_time: 9m
+        alertname: OrtserveReplicaDown
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ortserve, instance: a}
+            exp_annotations: {summary: a does not answer Prometheus; read its log.}
+      - &down
+        eval_time: 11m
+        alertname: OrtserveDown
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: No replica answers Prometheus.}
+
+  - name: no target at all is down too
+    interval: 1m
+    alert_rule_test: [*down]
+
+  - name: callers' mistakes neither raise nor dilute the share of errors
+    interval: 1m
+    input_series:
+      - {series: 'ortserve_requests_total{model="m", version="1", status="200"}', values: 0+96x20}
+      - {series: 'ortserve_requests_total{model="m", version="1", status="503"}', values: 0+4x20}
+      - {series: 'ortserve_requests_total{model="m", version="1", status="422"}', values: 0+900x20}
+      - {series: 'ortserve_requests_total{model="m", version="2", status="200"}', values: 0+90x20}
+      - {series: 'ortserve_requests_total{model="m", version="2", status="504"}', values: 0+10x20}
+      - {series: 'ortserve_requests_total{model="m", version="2", status="422"}', values: 0+900x20}
+      - {series: 'ortserve_requests_total{status="503"}', values: 0+1x20}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: OrtserveErrors}
+      - eval_time: 10m
+        alertname: OrtserveErrors
+        exp_alerts:
+          - exp_labels: {severity: critical, model: m, version: "2"}
+            exp_annotations: {summary: "10% of predictions fail on m:2."}
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: 100% of predictions fail before they reach a version.}
+
+  - name: a slow queue is one in which more than one request in twenty waits a second
+    interval: 1m
+    input_series:
+      - {series: 'ortserve_queue_duration_seconds_bucket{model="m", version="1", le="1.0"}', values: 0+96x20}
+      - {series: 'ortserve_queue_duration_seconds_bucket{model="m", version="1", le="2.5"}', values: 0+100x20}
+      - {series: 'ortserve_queue_duration_seconds_bucket{model="m", version="1", le="+Inf"}', values: 0+100x20}
+      - {series: 'ortserve_queue_duration_seconds_bucket{model="m", version="2", le="1.0"}', values: 0+94x20}
+      - {series: 'ortserve_queue_duration_seconds_bucket{model="m", version="2", le="2.5"}', values: 0+100x20}
+      - {series: 'ortserve_queue_duration_seconds_bucket{model="m", version="2", le="+Inf"}', values: 0+100x20}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: OrtserveQueueSlow}
+      - eval_time: 15m
+        alertname: OrtserveQueueSlow
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, version: "2"}
+            exp_annotations: {summary: "Requests for m:2 wait over a second to run; add replicas."}
+
+  - name: a fallback fires from its first count, ends, and fires at the next but not after a gap in the scrapes
+    interval: 1m
+    input_series:
+      - series: 'ortserve_device_fallbacks_total{model="m", version="1", reason="out_of_memory"}'
+        values: _x5 1x34 2x19 _x20 2x10
+      - {series: 'ortserve_device_fallbacks_total{model="m", version="1", reason="no_gpu"}', values: 1+1x90}
+      - {series: 'ortserve_device_fallbacks_total{model="t", version="1", reason="no_gpu_nodes"}', values: 1+1x90}
+    alert_rule_test:
+      - &fallback
+        eval_time: 5m
+        alertname: OrtserveGpuFallback
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, version: "1", reason: out_of_memory}
+            exp_annotations: {summary: "The CPU took over m:1 from a GPU: out_of_memory."}
+      - {eval_time: 30m, alertname: OrtserveGpuFallback}
+      - {<<: *fallback, eval_time: 41m}
+      - {eval_time: 85m, alertname: OrtserveGpuFallback}
+
+  - name: each card is judged alone
+    interval: 1m
+    input_series:
+      - {series: 'ortserve_gpu_memory_used_bytes{instance="a", device="cuda:0"}', values: 94x20}
+      - {series: 'ortserve_gpu_memory_used_bytes{instance="a", device="cuda:1"}', values: 96x20}
+      - {series: 'ortserve_gpu_memory_total_bytes{instance="a", device="cuda:0"}', values: 100x20}
+      - {series: 'ortserve_gpu_memory_total_bytes{instance="a", device="cuda:1"}', values: 100x20}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: OrtserveGpuMemoryFull}
+      - eval_time: 16m
+        alertname: OrtserveGpuMemoryFull
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, device: "cuda:1"}
+            exp_annotations: {summary: "cuda:1 of a is nearly full; set gpu_memory_mb or serve fewer models."}
+
+  - name: a replaced worker fires whether or not its counter began at zero
+    interval: 1m
+    input_series:
+      - {series: 'ortserve_worker_restarts_total{instance="a", reason="stuck"}', values: _x20 1x30}
+      - {series: 'ortserve_worker_restarts_total{instance="b", reason="stuck"}', values: 0x19 1x30}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: OrtserveWorkerReplaced}
+      - eval_time: 21m
+        alertname: OrtserveWorkerReplaced
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, reason: stuck}
+            exp_annotations: {summary: "a replaced a worker: stuck."}
+          - exp_labels: {severity: warning, instance: b, reason: stuck}
+            exp_annotations: {summary: "b replaced a worker: stuck."}
+      - {eval_time: 40m, alertname: OrtserveWorkerReplaced}
+
+  - name: two restarts may be upgrades, and three are a loop
+    interval: 1m
+    input_series:
+      - {series: 'ortserve_process_start_time_seconds{instance="a"}', values: 1x4 2x4 3x10}
+      - {series: 'ortserve_process_start_time_seconds{instance="b"}', values: 1x4 2x4 3x4 4x5}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: OrtserveRestarting
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: b}
+            exp_annotations: {summary: b restarted 3 times in 30 minutes; read its log.}
+
+  - name: a disabled version fires at once
+    interval: 1m
+    input_series:
+      - {series: 'ortserve_disabled_versions{instance="a"}', values: 0 0 1}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: OrtserveVersionDisabled}
+      - eval_time: 2m
+        alertname: OrtserveVersionDisabled
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: a has disabled a version that kept killing its worker; its log names it.}
