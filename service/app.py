@@ -3,14 +3,10 @@
 import asyncio
 import gc
 import ipaddress
-import os
-import signal
-import socket
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import uvicorn
 import uvloop
 
 from service import __version__, logs
@@ -31,8 +27,7 @@ from service.catalog.publisher import Publisher
 from service.catalog.runner import Runner
 from service.catalog.seeds import Seeder
 from service.catalog.verdicts import Verdicts
-from service.config import Config, ignored_variables, mebibytes
-from service.errors import StartupError
+from service.config import Config, mebibytes
 from service.lab.launcher import Lab
 from service.metrics import Metrics
 from service.runtime.onnxruntime_sessions import OrtRuntime
@@ -42,45 +37,48 @@ from service.serving.predictor import Predictor
 from service.serving.registry import Registry
 from service.serving.sequences import Limits, Sequences
 from service.store.folder import FolderStore
+from service.workers.draining import DrainingServer
+from service.workers.life import Duties, Life
+from service.workers.seat import Seat, url_of
+from service.workers.watch import WatchedRuntime, WatchedSession
 
-# The exit status after a CUDA error that only a new process cures.
-POISONED = 70
 # Threads start only as lanes need them, so this is a bound and not a cost.
 _MOST_RUN_THREADS = 1024
 # Loads, disk writes and large bodies share these, and some of them block for long.
 _MOST_CHORE_THREADS = 64
 
 
-def serve(config: Config, seeds: Mapping[str, Path], runtime: Runtime | None = None) -> int:
-    """Runs until a signal or a poisoned GPU ends it, and gives the exit status."""
-    logs.configure(config.log_level, config.log_format)
-    for variable in ignored_variables(os.environ):
-        logs.warning("a variable is not a setting, and is ignored", variable=variable)
-    with _listen(config) as listener:
-        return uvloop.run(_Server(config, runtime or OrtRuntime(), listener).run(seeds))
+def serve(config: Config, seeds: Mapping[str, Path], seat: Seat, runtime: Runtime | None = None) -> int:
+    """Runs until a signal or a fault ends it, and gives the exit status."""
+    return uvloop.run(_Server(config, runtime or OrtRuntime(), seat).run(seeds if seat.plants_seeds else {}))
 
 
 class _Server:
-    def __init__(self, config: Config, runtime: Runtime, listener: socket.socket) -> None:
-        self._runtime = runtime
-        self._listener = listener
+    def __init__(self, config: Config, whole_runtime: Runtime, seat: Seat) -> None:
+        self._life = life = Life(config, seat)
+        self._config = config = config.model_copy(
+            update={"store": seat.temporary_store or config.store, "workers": seat.workers}
+        )
+        self._runtime = runtime = WatchedRuntime(whole_runtime, life.watch, seat)
+        self._seat = seat
+        self._listener = listener = seat.socket()
         self._opened = asyncio.Event()
         self._has_loaded = False
-        self._status = 0
 
         self._store = store = FolderStore(config.store)
-        lab, registry, metrics = Lab(config), Registry(), Metrics(runtime)
+        lab, registry, metrics = Lab(config), Registry(), Metrics(runtime, seat.started)
+        self._registry, self._metrics = registry, metrics
         verdicts = Verdicts(store, lab, runtime.version)
         self._deployer = deployer = Deployer(
             store=store,
             verdicts=verdicts,
             registry=registry,
             runtime=runtime,
-            worker=Worker(ThreadPoolExecutor(_MOST_RUN_THREADS, "run"), self._on_poisoned),
+            worker=Worker(ThreadPoolExecutor(_MOST_RUN_THREADS, "run"), life.on_poisoned),
             observer=metrics,
             defaults=config.model_defaults,
             idle_seconds=config.unload_after_s,
-            announce=lambda name: asyncio.sleep(0),
+            announce=life.announce,
         )
         catalog = Catalog(store, verdicts, registry, deployer, runtime.hardware)
         publisher = Publisher(store, lab, verdicts, deployer, catalog)
@@ -89,40 +87,44 @@ class _Server:
 
         access = Access(config, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
         predictor = Predictor(registry, deployer, metrics, config.default_model)
-        limits = Limits(config.max_sequences, config.sequence_idle_s, mebibytes(config.max_state_mb))
+        limits = Limits(config.max_sequences, config.sequence_idle_s, mebibytes(config.max_state_mb), seat.workers)
         sequences = Sequences(predictor, limits)
         predict = PredictRoute(predictor, sequences, access, metrics.unattributed, mebibytes(config.max_body_mb))
         routers = (
             model_routes(catalog, publisher, access, mebibytes(config.max_upload_mb)),
             edit_routes(Editor(store, lab, catalog, publisher), access, mebibytes(config.max_body_mb)),
             run_routes(Runner(store, lab, catalog), access, mebibytes(config.max_body_mb)),
-            operation_routes(runtime, metrics, access, self._why_not_ready),
+            operation_routes(whole_runtime, self._scrape, access, self._why_not_ready),
         )
         front, connection = Front(predict, routers, self._opened), ShortcutConnection.to(predict, self._opened)
-        self._http = uvicorn.Server(http_config(config, front, connection))
+        self._http = DrainingServer(
+            http_config(config, front, connection), config.drain_delay_s, config.drain_timeout_s
+        )
+        metrics.add_gauge("workers", "Serving processes.", lambda: 1)
+        metrics.add_gauge(
+            "disabled_versions", "Model files disabled for ending workers.", lambda: len(life.watch.disabled), False
+        )
 
     async def run(self, seeds: Mapping[str, Path]) -> int:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MOST_CHORE_THREADS, "chore"))
-        # uvicorn raises a signal again after draining; this makes that an ordinary exit.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._http.handle_exit)
-        host, port = self._listener.getsockname()[:2]
+        await self._life.begin(self._http, Duties(self._metrics.read, self._deployer.refresh, self._unload_disabled))
         logs.info(
-            "listening",
-            url=f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}",
+            "listening" if self._seat.channel is None else "worker started",
+            url=url_of(self._seat, self._config),
             store=self._store.root,
             ortserve=__version__,
             cpus=self._runtime.hardware.cpus,
             gpus=[gpu.name for gpu in self._runtime.hardware.gpus],
         )
         background = asyncio.create_task(self._start_and_follow(seeds))
-        background.add_done_callback(lambda _: self._stop())
+        background.add_done_callback(lambda _: self._http.stop())
         await self._http.serve([self._listener])
-        if background.done():
-            background.result()
+        failure = background.exception() if background.done() else None
         background.cancel()
-        logs.info("stopped", status=self._status)
-        return self._status
+        status = await self._life.end()
+        if failure is not None:
+            raise failure
+        return status
 
     async def _start_and_follow(self, seeds: Mapping[str, Path]) -> None:
         try:
@@ -136,33 +138,21 @@ class _Server:
         # What exists now lives as long as the process, and the collector need not walk it again.
         gc.freeze()
         self._has_loaded = True
-        logs.info("ready")
+        await self._life.become_ready()
         await self._follower.run()
 
     def _why_not_ready(self) -> str | None:
-        if self._http.should_exit:
+        if self._life.is_shutting_down:
             return "the server is shutting down; use another replica"
         if not self._has_loaded:
             return "the server is still loading its models; try again shortly"
         return "; ".join(self._deployer.live_problems()) or None
 
-    def _on_poisoned(self) -> None:
-        if not self._status:
-            logs.error("CUDA cannot recover in this process, which drains and exits to be restarted")
-        self._status = POISONED
-        self._stop()
+    async def _scrape(self) -> bytes:
+        return await asyncio.to_thread(self._metrics.render, await self._life.readings())
 
-    def _stop(self) -> None:
-        self._http.should_exit = True
-
-
-def _listen(config: Config) -> socket.socket:
-    try:
-        # IPv4 first, since that is what clients mean by a name such as localhost.
-        family, *_, address = min(socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM))
-        return socket.create_server(address, family=family, backlog=2048)
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise StartupError(
-            f"cannot listen on {config.host}:{config.port}: {cause}; choose another with --host and --port"
-        ) from None
+    def _unload_disabled(self) -> None:
+        for deployment in self._registry:
+            for number, batcher in list(deployment.loaded.items()):
+                if isinstance(cpu := batcher.pool.cpu, WatchedSession) and cpu.digest in self._life.watch.disabled:
+                    self._deployer.unload(deployment.name, number)

@@ -1,150 +1,90 @@
-"""Prometheus metrics. Counting is plain arithmetic on the event loop; the library only renders it."""
+"""Prometheus metrics. prometheus_client only renders them, since its own counters take a lock for each observation."""
 
-from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from service import __version__
+from service.meters import UNATTRIBUTED, Histogram, Readings, VersionMeter
 from service.runtime.session import Runtime
 from service.runtime.usage import read_usage
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
-_ROWS = tuple(2**power for power in range(13))
 _VERSION_LABELS = ("model", "version")
+_RESTART_REASONS = ("crashed", "killed", "stopped", "stuck", "sticky_error")
+_SUMMED = ("_resident_memory_bytes", "_virtual_memory_bytes", "_open_fds", "_max_fds")
 
 
-class _Histogram:
-    __slots__ = ("_bounds", "_counts", "_sum")
-
-    def __init__(self, bounds: Sequence[float] = _SECONDS) -> None:
-        self._bounds = bounds
-        self._counts = [0] * (len(bounds) + 1)
-        self._sum = 0.0
-
-    def observe(self, value: float) -> None:
-        self._counts[bisect_left(self._bounds, value)] += 1
-        self._sum += value
-
-    def add_to(self, family: HistogramMetricFamily, labels: Sequence[str]) -> None:
-        edges = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
-        family.add_metric(labels, list(zip(edges, accumulate(self._counts), strict=True)), self._sum)
-
-
-class VersionMeter:
-    def __init__(self) -> None:
-        self.queue_rows = 0
-        self.sequences = 0
-        self.state_bytes = 0
-        self.expired_sequences = 0
-        self.statuses = Counter[int]()
-        self.fallbacks = Counter[str]()
-        self.request_seconds = _Histogram()
-        self.queue_seconds = _Histogram()
-        self.run_seconds = defaultdict[str, _Histogram](_Histogram)
-        self.batch_rows = _Histogram(_ROWS)
-
-    def answered(self, status: int, seconds: float) -> None:
-        self.statuses[status] += 1
-        self.request_seconds.observe(seconds)
-
-    def waited(self, seconds: float) -> None:
-        self.queue_seconds.observe(seconds)
-
-    def ran(self, device: str, rows: int, seconds: float) -> None:
-        self.run_seconds[device].observe(seconds)
-        self.batch_rows.observe(rows)
-
-    def fell_back(self, reason: str) -> None:
-        self.fallbacks[reason] += 1
-
-    def sequence_expired(self) -> None:
-        self.expired_sequences += 1
-
-
-class Metrics(Collector):
-    def __init__(self, runtime: Runtime) -> None:
-        # For requests that never reached a version: a caller's own names must not become series.
+class Metrics:
+    def __init__(self, runtime: Runtime, started: float | None = None) -> None:
         self.unattributed = VersionMeter()
         self._runtime = runtime
+        self._started = started or time.time()
         self._meters = defaultdict[str, defaultdict[int, VersionMeter]](lambda: defaultdict(VersionMeter))
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(namespace="ortserve", registry=self._registry)
+        self._versions: dict[str, Collection[int]] = {}
+        self._gauges: dict[str, tuple[str, Callable[[], float], bool]] = {}
+        self._process = ProcessCollector(namespace="ortserve", registry=None)
 
     def meter(self, model: str, version: int) -> VersionMeter:
         return self._meters[model][version]
 
-    def retain(self, model: str, versions: Container[int]) -> None:
-        meters = self._meters[model]
+    def retain(self, model: str, versions: Collection[int]) -> None:
+        meters, self._versions[model] = self._meters[model], frozenset(versions)
         for version in [version for version in meters if version not in versions]:
             del meters[version]
         if not meters:
             del self._meters[model]
+        if not versions:
+            del self._versions[model]
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def add_gauge(self, name: str, meaning: str, read: Callable[[], float], adds_up: bool = True) -> None:
+        """One that does not add up is the same in every worker."""
+        self._gauges[f"ortserve_{name}"] = (meaning, read, adds_up)
 
-    def collect(self) -> Iterator[Metric]:
-        yield from self._version_families()
-        yield from self._sequence_families()
-        yield from self._gpu_families()
+    def read(self) -> Readings:
+        readings = Readings(cpu_seconds=time.process_time())
+        readings.meters[UNATTRIBUTED].add(self.unattributed)
+        for model, meters in self._meters.items():
+            for version, meter in meters.items():
+                readings.meters[model, version].add(meter)
+        readings.gauges.update((name, read()) for name, (_, read, adds_up) in self._gauges.items() if adds_up)
+        for family in self._process.collect():
+            if family.name.endswith(_SUMMED):
+                readings.gauges[family.name] = family.samples[0].value
+        return readings
+
+    def render(self, readings: Readings) -> bytes:
+        """Of one worker or of all. It may run on any thread."""
+        meters = [
+            ([model, str(version)], meter)
+            for (model, version), meter in readings.meters.items()
+            # A worker that has ended leaves counts of versions that may be deleted since.
+            if version in self._versions.get(model, ())
+        ]
+        families = _version_families(meters, readings.meters[UNATTRIBUTED])
+        return generate_latest(_Families([*families, *self._server_families(readings), *self._gpu_families()]))
+
+    def _server_families(self, readings: Readings) -> Iterator[Metric]:
+        for name, (meaning, read, adds_up) in self._gauges.items():
+            yield GaugeMetricFamily(name, meaning, readings.gauges[name] if adds_up else read())
+        for family in self._process.collect():
+            if family.name.endswith(_SUMMED):
+                yield GaugeMetricFamily(family.name, family.documentation, readings.gauges[family.name])
+        yield CounterMetricFamily("ortserve_process_cpu_seconds", "CPU time of all workers.", readings.cpu_seconds)
+        yield GaugeMetricFamily("ortserve_process_start_time_seconds", "When the server started.", self._started)
+        restarts = CounterMetricFamily("ortserve_worker_restarts", "Workers that were replaced.", labels=["reason"])
+        for reason in _RESTART_REASONS:
+            restarts.add_metric([reason], readings.restarts[reason])
+        yield restarts
         build = GaugeMetricFamily("ortserve_build_info", "Versions in use.", labels=["ortserve", "onnxruntime"])
         build.add_metric([__version__, self._runtime.version], 1)
         yield build
-
-    def _version_families(self) -> list[Metric]:
-        def histogram(name: str, meaning: str, *labels: str) -> HistogramMetricFamily:
-            return HistogramMetricFamily(f"ortserve_{name}", meaning, labels=[*_VERSION_LABELS, *labels])
-
-        def counter(name: str, meaning: str, label: str) -> CounterMetricFamily:
-            return CounterMetricFamily(f"ortserve_{name}", meaning, labels=[*_VERSION_LABELS, label])
-
-        requests = counter("requests", "Predictions, by HTTP status.", "status")
-        fallbacks = counter("device_fallbacks", "Loads and answers that the CPU took over from a GPU.", "reason")
-        request_seconds = histogram("request_duration_seconds", "From a prediction's headers to its reply.")
-        queue_seconds = histogram("queue_duration_seconds", "From entering the queue to the first run.")
-        run_seconds = histogram("run_duration_seconds", "The length of each session run.", "device")
-        batch_rows = histogram("batch_rows", "The rows in each session run.")
-        queue_rows = GaugeMetricFamily("ortserve_queue_rows", "Rows waiting to run.", labels=_VERSION_LABELS)
-
-        def add_requests(labels: list[str], meter: VersionMeter) -> None:
-            for status, count in meter.statuses.items():
-                requests.add_metric([*labels, str(status)], count)
-            meter.request_seconds.add_to(request_seconds, labels)
-
-        if self.unattributed.statuses:
-            add_requests(["", ""], self.unattributed)
-        for model, meters in self._meters.items():
-            for version, meter in meters.items():
-                labels = [model, str(version)]
-                add_requests(labels, meter)
-                for reason, count in meter.fallbacks.items():
-                    fallbacks.add_metric([*labels, reason], count)
-                for device, seconds in meter.run_seconds.items():
-                    seconds.add_to(run_seconds, [*labels, device])
-                meter.queue_seconds.add_to(queue_seconds, labels)
-                meter.batch_rows.add_to(batch_rows, labels)
-                queue_rows.add_metric(labels, meter.queue_rows)
-        return [requests, request_seconds, queue_seconds, run_seconds, batch_rows, queue_rows, fallbacks]
-
-    def _sequence_families(self) -> list[Metric]:
-        labels = _VERSION_LABELS
-        sequences = GaugeMetricFamily("ortserve_sequences_open", "Sequences that hold state.", labels=labels)
-        state = GaugeMetricFamily("ortserve_sequence_state_bytes", "The state of the open sequences.", labels=labels)
-        expired = CounterMetricFamily("ortserve_sequences_expired", "Sequences dropped for being idle.", labels=labels)
-        for model, meters in self._meters.items():
-            for version, meter in meters.items():
-                sequences.add_metric([model, str(version)], meter.sequences)
-                state.add_metric([model, str(version)], meter.state_bytes)
-                expired.add_metric([model, str(version)], meter.expired_sequences)
-        return [sequences, state, expired]
 
     def _gpu_families(self) -> list[Metric]:
         busy, used, total = (
@@ -161,3 +101,56 @@ class Metrics(Collector):
                 busy.add_metric([gpu.device], usage.utilization)
                 used.add_metric([gpu.device], usage.memory_used_mb * 2**20)
         return [busy, used, total]
+
+
+class _Families(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+def _version_families(meters: list[tuple[list[str], VersionMeter]], unattributed: VersionMeter) -> list[Metric]:
+    def histogram(name: str, meaning: str, *labels: str) -> HistogramMetricFamily:
+        return HistogramMetricFamily(f"ortserve_{name}", meaning, labels=[*_VERSION_LABELS, *labels])
+
+    def counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
+        return CounterMetricFamily(f"ortserve_{name}", meaning, labels=[*_VERSION_LABELS, *labels])
+
+    def gauge(name: str, meaning: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"ortserve_{name}", meaning, labels=_VERSION_LABELS)
+
+    families = [
+        requests := counter("requests", "Predictions, by HTTP status.", "status"),
+        request_seconds := histogram("request_duration_seconds", "From a prediction's headers to its reply."),
+        queue_seconds := histogram("queue_duration_seconds", "From entering the queue to the first run."),
+        run_seconds := histogram("run_duration_seconds", "The length of each session run.", "device"),
+        batch_rows := histogram("batch_rows", "The rows in each session run."),
+        queue_rows := gauge("queue_rows", "Rows waiting to run."),
+        fallbacks := counter("device_fallbacks", "Loads and answers that the CPU took over from a GPU.", "reason"),
+        sequences := gauge("sequences_open", "Sequences that hold state."),
+        state := gauge("sequence_state_bytes", "The state of the open sequences."),
+        expired := counter("sequences_expired", "Sequences dropped for being idle."),
+    ]
+    for labels, meter in [*([(["", ""], unattributed)] if unattributed.statuses else []), *meters]:
+        for status, count in meter.statuses.items():
+            requests.add_metric([*labels, str(status)], count)
+        _add_histogram(request_seconds, labels, meter.request_seconds)
+    for labels, meter in meters:
+        for reason, count in meter.fallbacks.items():
+            fallbacks.add_metric([*labels, reason], count)
+        for device, seconds in meter.run_seconds.items():
+            _add_histogram(run_seconds, [*labels, device], seconds)
+        _add_histogram(queue_seconds, labels, meter.queue_seconds)
+        _add_histogram(batch_rows, labels, meter.batch_rows)
+        queue_rows.add_metric(labels, meter.queue_rows)
+        sequences.add_metric(labels, meter.sequences)
+        state.add_metric(labels, meter.state_bytes)
+        expired.add_metric(labels, meter.expired_sequences)
+    return families
+
+
+def _add_histogram(family: HistogramMetricFamily, labels: Sequence[str], histogram: Histogram) -> None:
+    edges = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+    family.add_metric(labels, list(zip(edges, accumulate(histogram.counts), strict=True)), histogram.sum)

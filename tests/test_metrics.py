@@ -23,8 +23,9 @@ def samples_in(text):
 
 def rendered(record):
     metrics = Metrics(SimpleNamespace(version="1", hardware=SimpleNamespace(gpus=[])))
+    metrics.retain("m", [1])
     record(metrics.meter("m", 1))
-    return samples_in(metrics.render().decode())
+    return samples_in(metrics.render(metrics.read()).decode())
 
 
 def test_every_documented_metric_has_its_labels():

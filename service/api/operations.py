@@ -1,7 +1,7 @@
 """Health, readiness, devices and metrics."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from fastapi import APIRouter, Request, Response
 
@@ -14,7 +14,7 @@ from service.runtime.usage import read_usage
 
 
 def operation_routes(
-    runtime: Runtime, measured: metrics.Metrics, access: Access, why_not_ready: Callable[[], str | None]
+    runtime: Runtime, scrape: Callable[[], Awaitable[bytes]], access: Access, why_not_ready: Callable[[], str | None]
 ) -> APIRouter:
     router = APIRouter(tags=["operations"], responses=schemas.ERRORS)
 
@@ -47,7 +47,7 @@ def operation_routes(
 
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def prometheus_metrics() -> Response:
-        return Response(measured.render(), media_type=metrics.CONTENT_TYPE)
+        return Response(await scrape(), media_type=metrics.CONTENT_TYPE)
 
     return router
 

@@ -2,9 +2,10 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +13,9 @@ from service.cli.options import MODEL_SUFFIXES
 from service.cli.terminal import complain
 from service.errors import Invalid, StartupError, quote
 from service.names import check_model_name
+
+if TYPE_CHECKING:
+    from service.config import Config
 
 
 def serve(
@@ -29,6 +33,9 @@ def serve(
     store: Annotated[
         str | None, typer.Option(help="The folder that holds models.", show_default="ortserve-store")
     ] = None,
+    workers: Annotated[
+        str | None, typer.Option(metavar="N", help="Processes that share the port.", show_default="1")
+    ] = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu or gpu.", show_default="auto")] = None,
     read_only: Annotated[bool, typer.Option("--read-only", help="Turn off the routes that change state.")] = False,
 ) -> None:
@@ -36,20 +43,49 @@ def serve(
     # Imported late, so that the client commands start quickly.
     from service.config import load_config
 
-    flags = {"host": host, "port": port, "store": store, "device": device, "read_only": read_only or None}
+    flags = {
+        "host": host,
+        "port": port,
+        "store": store,
+        "workers": workers,
+        "device": device,
+        "read_only": read_only or None,
+    }
     try:
         settings, seeds = load_config(config, os.environ, flags), find_models(models or [])
     except StartupError as error:
         raise _stop(error, status=2) from None
 
-    from service import app
-
     try:
-        status = app.serve(settings, seeds)
+        status = _run(settings, seeds)
     except StartupError as error:
         raise _stop(error, status=1) from None
     # An ordinary exit would wait for any run that is stuck inside one node.
     os._exit(status)
+
+
+def _run(settings: "Config", seeds: dict[str, Path]) -> int:
+    from service import logs
+    from service.config import ignored_variables
+    from service.workers.seat import take_seat
+
+    logs.configure(settings.log_level, settings.log_format)
+    seat = take_seat(settings, bool(seeds))
+    is_first = seat.channel is None
+    for variable in ignored_variables(os.environ) if is_first else ():
+        logs.warning("a variable is not a setting, and is ignored", variable=variable)
+    try:
+        # The supervisor never imports onnxruntime.
+        if is_first and seat.workers > 1:
+            from service.workers.supervisor import supervise
+
+            return supervise(settings, seat)
+        from service import app
+
+        return app.serve(settings, seeds, seat)
+    finally:
+        if is_first and seat.temporary_store is not None:
+            shutil.rmtree(seat.temporary_store, ignore_errors=True)
 
 
 def find_models(arguments: list[str]) -> dict[str, Path]:

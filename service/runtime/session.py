@@ -94,6 +94,8 @@ class Hardware:
     cuda_problem: str | None = None
     # The newest CUDA that the driver supports.
     driver_cuda_version: str | None = None
+    # The ids that `gpus: all` means for this worker, if not all.
+    own_gpus: tuple[int, ...] = ()
 
 
 class Runtime(Protocol):

@@ -1,6 +1,6 @@
 """What serving reports about itself. Called on the event loop only."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from typing import Protocol
 
 
@@ -25,5 +25,5 @@ class Meter(Protocol):
 class Observer(Protocol):
     def meter(self, model: str, version: int) -> Meter: ...
 
-    def retain(self, model: str, versions: Container[int]) -> None:
+    def retain(self, model: str, versions: Collection[int]) -> None:
         """Forgets the model's other versions."""

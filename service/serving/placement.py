@@ -71,7 +71,7 @@ def _gpu_ids(settings: Settings, hardware: Hardware) -> list[int]:
     if hardware.cuda_problem is not None:
         raise _NoGpu("no_gpu", hardware.cuda_problem)
     if settings.gpus == "all":
-        return [gpu.id for gpu in hardware.gpus]
+        return list(hardware.own_gpus) or [gpu.id for gpu in hardware.gpus]
     if problem := _missing_gpus(settings.gpus, hardware):
         raise _NoGpu("no_gpu", problem)
     return settings.gpus

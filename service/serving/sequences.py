@@ -24,6 +24,7 @@ class Limits(NamedTuple):
     sequences: int
     idle_seconds: float
     state_bytes: int
+    workers: int
 
 
 @dataclass(slots=True)
@@ -64,6 +65,12 @@ class Sequences:
         self, call: Call, model: str | None, step: SequenceStep, timeout_ms: float | None, is_gone: Callable[[], bool]
     ) -> AsyncIterator[Turn]:
         """Waits for the id's earlier turns. The sequence changes only if the block succeeds and its caller waits."""
+        if self._limits.workers > 1:
+            raise Conflict(
+                "sequences_unavailable",
+                "state lives in one process, and this server has several workers; "
+                "serve sequences with --workers 1, or send the state among the inputs",
+            )
         ref = self._predictor.ref(model)
         async with self._slot(call, (ref.name, step.id), timeout_ms) as slot:
             if step.start:

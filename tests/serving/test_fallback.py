@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from service.app import POISONED
+from service.workers.life import POISONED
 from tests.support import faulty
 from tests.support.load import concurrently
 from tests.support.models import adding, bare_session, onnx_text

@@ -4,6 +4,7 @@
 one of the values in TRIGGERS, and as the variables FAULTY_AT_LOAD and FAULTY_MOST_ROWS say.
 """
 
+import ctypes
 import os
 from functools import partial
 
@@ -23,7 +24,7 @@ def cuda_failure(number, meaning):
     return f"CUDA failure {number}: {meaning} ; GPU=0 ; hostname={HOST_NAME} ; file=a.cc ; line=1 ; expr=f();"
 
 
-OUT_OF_MEMORY, DRIVER_ERROR, LOST, FIRST_CARD_LOST, STICKY, KERNEL_ERROR = range(9001, 9007)
+OUT_OF_MEMORY, DRIVER_ERROR, LOST, FIRST_CARD_LOST, STICKY, KERNEL_ERROR, CRASH = range(9001, 9008)
 TRIGGERS = {
     OUT_OF_MEMORY: "Available memory of 0 is smaller than requested bytes of 256",
     DRIVER_ERROR: cuda_failure(1, "invalid argument"),
@@ -50,6 +51,8 @@ class FaultyGpuSession:
 
     def run(self, outputs, feeds, cancellation=None):
         first = next(iter(feeds.values()))
+        if (first == CRASH).any():
+            ctypes.string_at(0)
         at_load = os.environ.get("FAULTY_AT_LOAD")
         if at_load == "run":
             raise _failure("cuDNN is unavailable for CUDA Execution Provider")

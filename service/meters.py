@@ -1,0 +1,99 @@
+"""What is counted, in plain arithmetic on the event loop, and how the counts of several workers add up."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_ROWS = tuple(2**power for power in range(13))
+# For requests that never reached a version: a caller's own names must not become series.
+UNATTRIBUTED = ("", 0)
+
+
+class Histogram:
+    __slots__ = ("bounds", "counts", "sum")
+
+    def __init__(self, bounds: Sequence[float] = _SECONDS) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.sum += value
+
+    def add(self, other: "Histogram") -> None:
+        self.counts = [ours + theirs for ours, theirs in zip(self.counts, other.counts, strict=True)]
+        self.sum += other.sum
+
+
+class VersionMeter:
+    def __init__(self) -> None:
+        self.queue_rows = 0
+        self.sequences = 0
+        self.state_bytes = 0
+        self.expired_sequences = 0
+        self.statuses = Counter[int]()
+        self.fallbacks = Counter[str]()
+        self.request_seconds = Histogram()
+        self.queue_seconds = Histogram()
+        self.run_seconds = defaultdict[str, Histogram](Histogram)
+        self.batch_rows = Histogram(_ROWS)
+
+    def answered(self, status: int, seconds: float) -> None:
+        self.statuses[status] += 1
+        self.request_seconds.observe(seconds)
+
+    def waited(self, seconds: float) -> None:
+        self.queue_seconds.observe(seconds)
+
+    def ran(self, device: str, rows: int, seconds: float) -> None:
+        self.run_seconds[device].observe(seconds)
+        self.batch_rows.observe(rows)
+
+    def fell_back(self, reason: str) -> None:
+        self.fallbacks[reason] += 1
+
+    def sequence_expired(self) -> None:
+        self.expired_sequences += 1
+
+    def add(self, other: "VersionMeter") -> None:
+        self.queue_rows += other.queue_rows
+        self.sequences += other.sequences
+        self.state_bytes += other.state_bytes
+        self.expired_sequences += other.expired_sequences
+        self.statuses.update(other.statuses)
+        self.fallbacks.update(other.fallbacks)
+        self.request_seconds.add(other.request_seconds)
+        self.queue_seconds.add(other.queue_seconds)
+        self.batch_rows.add(other.batch_rows)
+        for device, seconds in other.run_seconds.items():
+            self.run_seconds[device].add(seconds)
+
+
+@dataclass
+class Readings:
+    """A copy of the counts, which may go to another thread or process."""
+
+    meters: defaultdict[tuple[str, int], VersionMeter] = field(default_factory=lambda: defaultdict(VersionMeter))
+    # By the names of their metrics, those that add up over processes.
+    gauges: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    cpu_seconds: float = 0
+    restarts: Counter[str] = field(default_factory=Counter)
+
+    def add(self, other: "Readings") -> None:
+        for key, meter in other.meters.items():
+            self.meters[key].add(meter)
+        for name, value in other.gauges.items():
+            self.gauges[name] += value
+        self.cpu_seconds += other.cpu_seconds
+
+    def counters(self) -> "Readings":
+        """What is left of them once their process has ended."""
+        left = Readings()
+        left.add(self)
+        left.gauges.clear()
+        for meter in left.meters.values():
+            meter.queue_rows = meter.sequences = meter.state_bytes = 0
+        return left

@@ -1,0 +1,1 @@
+"""The life of serving processes: starting, draining, watching and replacing them."""

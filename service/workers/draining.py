@@ -1,0 +1,73 @@
+"""uvicorn's server, with a start that can wait and ends that drop no request."""
+
+import asyncio
+import signal
+import socket
+import time
+from types import FrameType
+
+import uvicorn
+
+from service import logs
+
+_POLL_SECONDS = 0.05
+# For a connection that was accepted just before the end, and whose request is still on its way.
+_LINGER_SECONDS = 1
+_CLOSE = (b"connection", b"close")
+
+
+class DrainingServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, delay_seconds: float, timeout_seconds: float) -> None:
+        super().__init__(config)
+        self.may_accept = asyncio.Event()
+        self._delay_seconds = delay_seconds
+        self._timeout_seconds = timeout_seconds
+        # Whether the socket stays open after this server, for its successor or other workers.
+        self.is_retiring = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGINT:
+            self._delay_seconds, self.force_exit = 0, self.should_exit
+        self.should_exit, self.is_retiring = True, False
+
+    def stop(self) -> None:
+        self.should_exit, self._delay_seconds = True, 0
+
+    def retire(self, timeout_seconds: float) -> None:
+        if not self.should_exit:
+            self.should_exit = self.is_retiring = True
+            self._timeout_seconds = min(self._timeout_seconds, timeout_seconds)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        while not self.may_accept.is_set():
+            if self.should_exit:
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+        await super().startup(sockets)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        logs.info("draining")
+        # Each connection that is in use ends with a reply, and so never under a request that is being sent.
+        self.config.encoded_headers.append(_CLOSE)
+        self.server_state.default_headers = [*self.server_state.default_headers, _CLOSE]
+        began = time.monotonic()
+        if not self.is_retiring:
+            await self._serve_on(began)
+        for server in self.servers:
+            server.close()
+        lingered = time.monotonic() + (_LINGER_SECONDS if self.is_retiring else _POLL_SECONDS)
+        while self.server_state.connections and time.monotonic() < lingered:
+            await asyncio.sleep(_POLL_SECONDS)
+        remaining = began + self._delay_seconds + self._timeout_seconds - time.monotonic()
+        self.config.timeout_graceful_shutdown = max(1, round(remaining))
+        await super().shutdown(sockets)
+
+    async def _serve_on(self, began: float) -> None:
+        """Load balancers need time to notice /readyz, and must be able to ask it until the accepted work is done."""
+        accepted = [cycle for each in self.server_state.connections if (cycle := getattr(each, "cycle", None))]
+        while (
+            not self.force_exit and (elapsed := time.monotonic() - began - self._delay_seconds) < self._timeout_seconds
+        ):
+            if elapsed >= 0 and all(cycle.response_complete or cycle.disconnected for cycle in accepted):
+                return
+            await asyncio.sleep(_POLL_SECONDS)

@@ -1,0 +1,84 @@
+"""What a serving process is given by the one that starts it: its socket, and its share of the machine."""
+
+import json
+import os
+import socket
+import sys
+import tempfile
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+from service.config import Config
+from service.errors import StartupError
+
+_VARIABLE = "_ORTSERVE_SEAT"
+
+
+@dataclass(frozen=True)
+class Seat:
+    # File descriptors. Only a supervisor's worker has a channel.
+    listener: int
+    channel: int | None = None
+    index: int = 0
+    workers: int = 1
+    # In place of the configured one.
+    temporary_store: str | None = None
+    plants_seeds: bool = True
+    # While other workers serve, a new one leaves the callers to them until it has loaded its models.
+    accepts_at_once: bool = True
+    started: float = field(default_factory=time.time)
+    # Of a lone worker, by reason.
+    restarts: dict[str, int] = field(default_factory=dict)
+
+    def environment(self) -> dict[str, str]:
+        return {**os.environ, _VARIABLE: json.dumps(asdict(self))}
+
+    def socket(self) -> socket.socket:
+        """One of the caller's own, which it may close."""
+        return socket.socket(fileno=os.dup(self.listener))
+
+
+def take_seat(config: Config, has_seeds: bool) -> Seat:
+    if (inherited := os.environ.pop(_VARIABLE, None)) is not None:
+        seat = Seat(**json.loads(inherited))
+        os.set_inheritable(seat.listener, False)
+        return seat
+    listener = _listen(config).detach()
+    # Such a server has nothing to keep, so a container needs no volume.
+    is_fleeting = config.read_only and has_seeds and not _exists(config.store)
+    store = tempfile.mkdtemp(prefix="ortserve-store-") if is_fleeting else None
+    return Seat(listener, workers=config.workers, temporary_store=store)
+
+
+def own_command() -> list[str]:
+    return [sys.executable, *sys.orig_argv[1:]]
+
+
+def start_afresh(seat: Seat) -> NoReturn:
+    """Ends every thread, and keeps the process id and the socket, in whose backlog callers wait."""
+    os.set_inheritable(seat.listener, True)
+    os.execve(sys.executable, own_command(), seat.environment())
+
+
+def url_of(seat: Seat, config: Config) -> str:
+    with seat.socket() as listener:
+        host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _exists(store: str) -> bool:
+    return "://" in store or any(Path(store).expanduser().glob("*"))
+
+
+def _listen(config: Config) -> socket.socket:
+    try:
+        # IPv4 first, since that is what clients mean by a name such as localhost.
+        family, *_, address = min(socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM))
+        return socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise StartupError(
+            f"cannot listen on {config.host}:{config.port}: {cause}; choose another with --host and --port"
+        ) from None

@@ -1,0 +1,175 @@
+"""Sees every call into a model, to notice a worker that is stuck and to name the model that ends one."""
+
+import asyncio
+import mmap
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from service import logs
+from service.errors import Unavailable
+from service.runtime.session import Cancellation, Fault, Hardware, Runtime, Session, SessionError
+from service.tensors import Feeds, Value
+from service.workers.incidents import FRAME_PREFIX, Incidents
+from service.workers.seat import Seat
+
+_TICK_SECONDS = 0.2
+_TICKS_BETWEEN_READS = 5
+_MUCH_MEMORY = 2**28
+
+_Run = tuple[str, Cancellation | None]
+
+
+class _Sighting(NamedTuple):
+    run: _Run
+    memory_before: int
+    ticks_overdue: int
+
+
+class Watch:
+    def __init__(self, store: str, stuck_seconds: float) -> None:
+        # By thread.
+        self.runs: dict[int, _Run] = {}
+        self._stuck_ticks = stuck_seconds / _TICK_SECONDS
+        self._loop_lag = 0
+        self._incidents: Incidents | None = None
+        try:
+            self._incidents = Incidents(store)
+        except OSError as error:
+            logs.warning("a version that crashes the server cannot be disabled; set TMPDIR", reason=str(error))
+        # The reason, by the digest of a model's file.
+        self.disabled = self._incidents.disabled() if self._incidents else {}
+
+    def start(
+        self, on_stuck_run: Callable[[], None], on_stuck_loop: Callable[[], None], on_disabled: Callable[[], None]
+    ) -> None:
+        """`on_stuck_loop` is called on the watching thread, and the others on the event loop."""
+        arguments = (asyncio.get_running_loop(), on_stuck_run, on_stuck_loop, on_disabled)
+        threading.Thread(target=self._watch, args=arguments, name="watch", daemon=True).start()
+
+    def blame(self, cause: str, digests: Sequence[str]) -> None:
+        if self._incidents:
+            self._incidents.note_growing([])
+            self._incidents.record(cause, digests)
+
+    def close(self) -> None:
+        if self._incidents:
+            self._incidents.close()
+
+    def _watch(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        on_stuck_run: Callable[[], None],
+        on_stuck_loop: Callable[[], None],
+        on_disabled: Callable[[], None],
+    ) -> None:
+        # Ticks are counted and not timed, since the whole machine may have been paused.
+        seen: dict[int, _Sighting] = {}
+        tick, is_reported, memory = 0, False, _resident_bytes()
+        try:
+            while True:
+                time.sleep(_TICK_SECONDS)
+                tick, self._loop_lag = tick + 1, self._loop_lag + 1
+                loop.call_soon_threadsafe(setattr, self, "_loop_lag", 0)
+                seen = {thread: _sight(run, seen.get(thread), memory) for thread, run in self.runs.copy().items()}
+                memory = _resident_bytes()
+                if self._loop_lag > self._stuck_ticks + 1:
+                    self._report_stuck(
+                        [each for thread, each in seen.items() if thread == threading.main_thread().ident]
+                    )
+                    on_stuck_loop()
+                overdue = [each for each in seen.values() if each.ticks_overdue > self._stuck_ticks]
+                if overdue and not is_reported:
+                    is_reported = True
+                    self._report_stuck(overdue)
+                    loop.call_soon_threadsafe(on_stuck_run)
+                if self._incidents:
+                    growing = {each.run[0] for each in seen.values() if memory - each.memory_before > _MUCH_MEMORY}
+                    self._incidents.note_growing([] if is_reported else sorted(growing))
+                    if not tick % _TICKS_BETWEEN_READS and (now := self._incidents.disabled()) != self.disabled:
+                        self.disabled = now
+                        loop.call_soon_threadsafe(on_disabled)
+        except RuntimeError:
+            if not loop.is_closed():
+                raise
+
+    def _report_stuck(self, sightings: list[_Sighting]) -> None:
+        digests = [each.run[0] for each in sightings]
+        logs.error("the worker is stuck, and is replaced", files=digests)
+        self.blame("stuck in one node", digests)
+
+
+class WatchedRuntime:
+    """The runtime as one worker may use it."""
+
+    def __init__(self, runtime: Runtime, watch: Watch, seat: Seat) -> None:
+        self.version = runtime.version
+        self._runtime = runtime
+        self._watch = watch
+        self._seat = seat
+
+    @cached_property
+    def hardware(self) -> Hardware:
+        whole, index, workers = self._runtime.hardware, self._seat.index, self._seat.workers
+        ids = [gpu.id for gpu in whole.gpus]
+        # With more workers than cards, several share one.
+        own = ids[index % len(ids) :: workers] if ids else []
+        return replace(whole, cpus=max(1, len(range(index, whole.cpus, workers))), own_gpus=tuple(own))
+
+    def open_cpu(self, model: Path, threads: int) -> Session:
+        return WatchedSession(self._watch, model.name, self._runtime.open_cpu, model, threads)
+
+    def open_gpu(self, model: Path, gpu: int, memory_mb: int | None, tf32: bool) -> Session:
+        return WatchedSession(self._watch, model.name, self._runtime.open_gpu, model, gpu, memory_mb, tf32)
+
+
+class WatchedSession:
+    def __init__(self, watch: Watch, digest: str, opener: Callable[..., Session], *arguments: Any) -> None:
+        if (reason := watch.disabled.get(digest)) is not None:
+            raise Unavailable("model_unavailable", reason)
+        self.digest = digest
+        self._watch = watch
+
+        def call(function: Callable[..., Any], cancellation: Cancellation | None, *arguments: Any) -> Any:
+            thread = threading.get_ident()
+            watch.runs[thread] = (digest, cancellation)
+            try:
+                return function(*arguments)
+            except SessionError as error:
+                if error.fault is Fault.STICKY_ERROR:
+                    watch.blame("a CUDA error", [digest])
+                raise
+            finally:
+                del watch.runs[thread]
+
+        # The stacks of a crash then name the model, at no cost to a run.
+        call.__code__ = call.__code__.replace(co_name=FRAME_PREFIX + digest, co_qualname=FRAME_PREFIX + digest)
+        self._call = call
+        self._session: Session = call(opener, None, *arguments)
+        self.device = self._session.device
+
+    @property
+    def operators_by_device(self) -> dict[str, list[str]]:
+        return self._session.operators_by_device
+
+    def run(self, outputs: Sequence[str], feeds: Feeds, cancellation: Cancellation | None = None) -> list[Value]:
+        results: list[Value] = self._call(self._session.run, cancellation, outputs, feeds, cancellation)
+        return results
+
+
+def _sight(run: _Run, earlier: _Sighting | None, memory: int) -> _Sighting:
+    if earlier is None or earlier.run is not run:
+        return _Sighting(run, memory, 0)
+    is_overdue = run[1] is not None and run[1].requested
+    return earlier._replace(ticks_overdue=earlier.ticks_overdue + is_overdue)
+
+
+def _resident_bytes() -> int:
+    try:
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0

@@ -1,0 +1,129 @@
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.cli.support import Command
+from tests.support import faulty
+from tests.support.models import adding
+from tests.support.running import SUMMING
+from tests.support.server import Server, refusal, wait_until
+
+
+def pids(server):
+    """Of the latest worker in each place."""
+    return list({event["worker"]: event["pid"] for event in server.events("worker ready")}.values())
+
+
+def is_running(pid):
+    return Path(f"/proc/{pid}").exists() and ") Z" not in Path(f"/proc/{pid}/stat").read_text()
+
+
+def through(server, pid, method, path, **request):
+    """A request that this worker must take, since the others are paused until it has."""
+    others = [other for other in pids(server) if other != pid]
+    with httpx.Client(base_url=server.url, trust_env=False, timeout=120) as client:
+        try:
+            for other in others:
+                os.kill(other, signal.SIGSTOP)
+            client.get("/healthz")
+        finally:
+            for other in others:
+                os.kill(other, signal.SIGCONT)
+        return client.request(method, path, **request)
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pair")
+    (folder / "seeded.onnxtxt").write_text(adding(1))
+    server = Server(folder, "seeded.onnxtxt", "--workers", 2)
+    yield server
+    workers = pids(server)
+    assert server.stop() == 0
+    assert not any(map(is_running, workers))
+    assert '"traceback"' not in server.log
+
+
+def test_a_model_of_the_command_line_is_published_once_and_served_by_each_worker(pair):
+    assert len(pair.events("version published")) == 1
+    for pid in pids(pair):
+        reply = through(pair, pid, "POST", "/predict", json={"model": "seeded", "inputs": [1]})
+        assert reply.json()["outputs"] == {"y": [2]}
+
+
+def test_a_change_holds_in_every_worker_once_it_is_acknowledged(pair):
+    first, second = pids(pair)
+    for amount in (1, 2):
+        assert through(pair, first, "POST", "/models/moved", content=adding(amount)).status_code == 201
+    for version in (1, 2, 1):
+        through(pair, first, "PUT", "/models/moved/aliases/live", json={"version": version}).raise_for_status()
+        assert through(pair, second, "POST", "/predict?model=moved", json={"inputs": [0]}).json()["version"] == version
+
+
+def test_metrics_add_up_and_outlive_a_killed_worker_which_is_replaced(pair):
+    pair.publish("counted", adding(1))
+    before = pids(pair)
+    for pid, count in zip(before, (2, 3), strict=True):
+        for _ in range(count):
+            through(pair, pid, "POST", "/predict?model=counted", json={"inputs": [0]}).raise_for_status()
+    for pid in before:
+        assert (
+            'ortserve_requests_total{model="counted",status="200",version="1"} 5.0'
+            in through(pair, pid, "GET", "/metrics").text
+        )
+    os.kill(before[0], signal.SIGKILL)
+    wait_until(lambda: before[0] not in pids(pair), "the worker to be replaced")
+    through(pair, pids(pair)[0], "POST", "/predict?model=counted", json={"inputs": [0]}).raise_for_status()
+    pair.http = httpx.Client(base_url=pair.url, trust_env=False, timeout=120)
+    assert pair.metric("ortserve_requests_total", model="counted") == 6
+    assert pair.metric("ortserve_batch_rows_count", model="counted") == 6
+    assert (pair.metric("ortserve_worker_restarts_total", reason="killed"), pair.metric("ortserve_workers")) == (1, 2)
+    pair.http.delete("/models/counted?all=true").raise_for_status()
+    assert "counted" not in pair.http.get("/metrics").text
+
+
+def test_sequences_are_refused(pair):
+    pair.publish("summing", SUMMING, state="sum=next")
+    reply = pair.predict("summing", [[1, 2]], sequence={"id": "a", "start": True})
+    assert "--workers 1" in refusal(reply, 409, "sequences_unavailable")
+
+
+def test_workers_divide_the_cores_and_the_cards_and_a_sticky_error_replaces_one_without_a_failed_request(start_server):
+    server = start_server("--workers", 2, command=(sys.executable, "-m", "tests.support.faulty"))
+    assert [event["cpus"] for event in server.events("worker started")] == [1, 1]
+    server.publish("m", adding(1))
+    before = pids(server)
+    devices = [through(server, pid, "POST", "/predict", json={"inputs": [1]}).json()["device"] for pid in before]
+    assert devices == ["cuda:0", "cuda:1"]
+
+    def keep_asking():
+        while pids(server) == before:
+            assert server.outputs("m", [1]) == {"y": [2]}
+
+    with ThreadPoolExecutor() as pool:
+        askers = [pool.submit(keep_asking) for _ in range(4)]
+        assert server.outputs("m", [faulty.STICKY]) == {"y": [faulty.STICKY + 1]}
+        for asker in askers:
+            asker.result(120)
+    assert server.metric("ortserve_worker_restarts_total", reason="sticky_error") == 1
+
+
+def test_a_frozen_worker_is_replaced_and_workers_end_with_their_supervisor(start_server):
+    server = start_server("--workers", 2, stuck_after_s=2)
+    frozen = pids(server)[1]
+    os.kill(frozen, signal.SIGSTOP)
+    wait_until(lambda: frozen not in pids(server), "the worker to be replaced")
+    assert server.metric("ortserve_worker_restarts_total", reason="stuck") >= 1
+    server.process.kill()
+    wait_until(lambda: not any(map(is_running, pids(server))), "the workers to end")
+
+
+def test_a_failed_start_ends_the_whole_server(tmp_path):
+    (tmp_path / "bad.onnx").write_bytes(b"\x01nothing")
+    result = Command(tmp_path, "")("serve", "bad.onnx", "--port", 0, "--workers", 3)
+    assert (result.returncode, result.stderr.count(b"cannot be served")) == (1, 1)
