@@ -21,7 +21,19 @@ admin_key_file: null       # adds to admin_key
 predict_key: []            # guards predictions and descriptions
 predict_key_file: null     # adds to predict_key
 
-# Limits
+# TLS, proxies and browsers: see docs/security.md
+tls_cert_file: null        # a certificate chain in PEM form, which turns HTTPS on
+tls_key_file: null         # its private key, unless the same file holds it
+root_path: null            # the prefix under which a proxy shows the server, such as /ml
+cors_origins: []           # sites whose pages may call the server, such as https://app.example
+allowed_hosts: []          # names besides localhost by which a server on loopback may be called without a key
+
+# Limits: see docs/limits.md
+max_output_mb: 256         # the outputs of one prediction
+max_run_memory_mb: auto    # what the runs of one CPU session may allocate; auto is 1024 for each CPU, at least 2048
+max_queued_mb: 1024        # predictions that are arriving, waiting or being sent back; past it, a 503
+max_queue_wait_s: 10       # a request whose wait would be longer, or over half the model's timeout_ms, gets a 503
+client_timeout_s: 30       # for a request's headers, and for a body or a reply that moves under 1 KB a second
 max_body_mb: 64            # a prediction's or an edit's body, and what an npz expands to
 max_upload_mb: 65536       # one upload, with its weights and samples
 admission_timeout_s: 300   # a model that takes longer to load or to edit is refused

@@ -30,6 +30,7 @@ from service.catalog.verdicts import Verdicts
 from service.config import Config, mebibytes
 from service.lab.launcher import Lab
 from service.metrics import Metrics
+from service.runtime.cpus import usable_cpus
 from service.runtime.onnxruntime_sessions import OrtRuntime
 from service.runtime.session import Runtime
 from service.serving.batcher import Worker
@@ -50,7 +51,11 @@ _MOST_CHORE_THREADS = 64
 
 def serve(config: Config, seeds: Mapping[str, Path], seat: Seat, runtime: Runtime | None = None) -> int:
     """Runs until a signal or a fault ends it, and gives the exit status."""
-    return uvloop.run(_Server(config, runtime or OrtRuntime(), seat).run(seeds if seat.plants_seeds else {}))
+    logs.hide([*config.admin_key, *config.predict_key])
+    runtime = runtime or OrtRuntime()
+    if isinstance(runtime, OrtRuntime):
+        runtime.run_bytes = config.run_memory_bytes(usable_cpus() // seat.workers)
+    return uvloop.run(_Server(config, runtime, seat).run(seeds if seat.plants_seeds else {}))
 
 
 class _Server:
@@ -74,7 +79,12 @@ class _Server:
             verdicts=verdicts,
             registry=registry,
             runtime=runtime,
-            worker=Worker(ThreadPoolExecutor(_MOST_RUN_THREADS, "run"), life.on_poisoned),
+            worker=Worker(
+                ThreadPoolExecutor(_MOST_RUN_THREADS, "run"),
+                life.on_poisoned,
+                config.max_queue_wait_s,
+                mebibytes(config.max_output_mb),
+            ),
             observer=metrics,
             defaults=config.model_defaults,
             idle_seconds=config.unload_after_s,
@@ -89,16 +99,17 @@ class _Server:
         predictor = Predictor(registry, deployer, metrics, config.default_model)
         limits = Limits(config.max_sequences, config.sequence_idle_s, mebibytes(config.max_state_mb), seat.workers)
         sequences = Sequences(predictor, limits)
-        predict = PredictRoute(predictor, sequences, access, metrics.unattributed, mebibytes(config.max_body_mb))
+        predict = PredictRoute(predictor, sequences, access, metrics.unattributed, config)
         routers = (
             model_routes(catalog, publisher, access, mebibytes(config.max_upload_mb)),
             edit_routes(Editor(store, lab, catalog, publisher), access, mebibytes(config.max_body_mb)),
             run_routes(Runner(store, lab, catalog), access, mebibytes(config.max_body_mb)),
             operation_routes(whole_runtime, self._scrape, access, self._why_not_ready),
         )
-        front, connection = Front(predict, routers, self._opened), ShortcutConnection.to(predict, self._opened)
+        front = Front(predict, routers, self._opened, config)
+        connection = ShortcutConnection.to(predict, self._opened, config)
         self._http = DrainingServer(
-            http_config(config, front, connection), config.drain_delay_s, config.drain_timeout_s
+            http_config(config, front, connection), seat.listener, config.drain_delay_s, config.drain_timeout_s
         )
         metrics.add_gauge("workers", "Serving processes.", lambda: 1)
         metrics.add_gauge(

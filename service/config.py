@@ -11,10 +11,11 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from service.errors import Invalid, NotFound, StartupError, nearest, quote
 from service.names import parse_ref
 from service.settings import Number, Settings, Word, validate
+from service.web_names import Hosts, Origins, Prefix
 
 _PREFIX = "ORTSERVE_"
 # Read by the command line itself.
-_OTHER_VARIABLES = frozenset({"config", "url"})
+_OTHER_VARIABLES = frozenset({"ca_file", "config", "url"})
 # Kubernetes sets these in every pod of a namespace that has a Service named ortserve.
 _SERVICE_LINK = re.compile(r"(\w+_)?(service_host|service_port\w*|port_\d+_(tcp|udp|sctp)\w*)")
 _NULL = frozenset({"", "~", "null"})
@@ -59,6 +60,18 @@ class Config(Settings):
     admin_key_file: Path | None = Field(None, description="the path of a file with one key on each line")
     predict_key: _Keys = Field([], description=_KEYS, repr=False)
     predict_key_file: Path | None = Field(None, description="the path of a file with one key on each line")
+    tls_cert_file: Path | None = Field(None, description="the path of a certificate chain in PEM form")
+    tls_key_file: Path | None = Field(None, description="the path of a private key in PEM form")
+    root_path: Prefix | None = Field(None, description="a path such as /ml, which does not begin as a route does")
+    cors_origins: Origins = Field([], description="* or a list of origins such as https://app.example:8443")
+    allowed_hosts: Hosts = Field([], description="* or a list of host names, without scheme or port")
+    max_output_mb: _Megabytes = Field(256, description="a number above 0")
+    max_run_memory_mb: Annotated[Literal["auto"] | _Megabytes, Word] = Field(
+        "auto", description="auto, or a number above 0"
+    )
+    max_queued_mb: _Megabytes = Field(1024, description="a number above 0")
+    max_queue_wait_s: _Seconds = Field(10, description=_SECONDS)
+    client_timeout_s: _Seconds = Field(30, description=_SECONDS)
     max_body_mb: _Megabytes = Field(64, description="a number above 0")
     max_upload_mb: _Megabytes = Field(65_536, description="a number above 0")
     admission_timeout_s: _Seconds = Field(300, description=_SECONDS)
@@ -82,6 +95,10 @@ class Config(Settings):
     @property
     def model_defaults(self) -> Settings:
         return Settings(**{key: getattr(self, key) for key in Settings.model_fields})
+
+    def run_memory_bytes(self, cpus: int) -> int:
+        """`auto` follows the CPUs, since a session has a run in progress on each."""
+        return mebibytes(1024 * max(2, cpus) if self.max_run_memory_mb == "auto" else self.max_run_memory_mb)
 
 
 def mebibytes(amount: float) -> int:

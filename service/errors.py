@@ -44,6 +44,10 @@ class NotAcceptable(ServiceError):
     """The outputs do not fit the format that was asked for."""
 
 
+class TooSlow(ServiceError):
+    """The client did not send its request in time."""
+
+
 class Conflict(ServiceError):
     """The state of the server forbids it."""
 

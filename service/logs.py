@@ -3,9 +3,15 @@
 import json
 import logging
 import sys
+from collections.abc import Iterable
 from datetime import UTC, datetime
+from urllib.parse import quote, unquote, unquote_plus
 
 _logger = logging.getLogger("ortserve")
+# Messages cut long values short, so this much of a key's start is enough to know it by.
+_TELLING_CHARACTERS = 12
+# The spellings of the keys, longest first.
+_secrets: list[str] = []
 
 
 def info(event: str, **fields: object) -> None:
@@ -18,6 +24,35 @@ def warning(event: str, **fields: object) -> None:
 
 def error(event: str, cause: BaseException | None = None, /, **fields: object) -> None:
     _logger.error(event, exc_info=cause, extra={"fields": fields})
+
+
+def hide(keys: Iterable[str]) -> None:
+    """From now on no line holds these, wherever in a request they were put by mistake."""
+    forms = {form for key in keys for form in (key, quote(key, safe=""), unquote(key), unquote_plus(key))}
+    _secrets[:] = sorted(forms | {repr(form)[1:-1] for form in forms}, key=len, reverse=True)
+
+
+def _without_keys(value: object) -> object:
+    if isinstance(value, dict):
+        return {_without_keys(key): _without_keys(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_keys(item) for item in value]
+    return _masked(value) if isinstance(value, str) else value
+
+
+def _masked(text: str) -> str:
+    for secret in _secrets:
+        text = text.replace(secret, "[key]")
+    for secret in _secrets:
+        if len(secret) > _TELLING_CHARACTERS:
+            rest = secret[_TELLING_CHARACTERS:]
+            first, *others = text.split(secret[:_TELLING_CHARACTERS])
+            text = "[key]".join([first, *(part[_common_length(part, rest) :] for part in others)])
+    return text
+
+
+def _common_length(left: str, right: str) -> int:
+    return next((n for n, (a, b) in enumerate(zip(left, right, strict=False)) if a != b), min(len(left), len(right)))
 
 
 class _Formatter(logging.Formatter):
@@ -33,6 +68,9 @@ class _Formatter(logging.Formatter):
         fields = {key: value for key, value in getattr(record, "fields", {}).items() if value is not None}
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
+        if _secrets:
+            fields = {key: _without_keys(value) for key, value in fields.items()}
+            event = event if record.name == _logger.name else _masked(event)
         if self._as_json:
             return json.dumps({"time": time, "level": level, "event": event, **fields}, default=str)
         pairs = (f"{key}={json.dumps(value, default=str)}" for key, value in fields.items())

@@ -2,14 +2,10 @@
 
 import hashlib
 import hmac
-import re
 
+from service.api.sites import RequestHeaders, Sites, foreign_host
 from service.config import Config
 from service.errors import Forbidden, Unauthenticated
-
-RequestHeaders = dict[bytes, bytes]
-
-_LOOPBACK_HOST = re.compile(rb"(localhost|[a-z0-9.-]+\.localhost|127(\.[0-9]+){3}|\[::1\])(:[0-9]+)?", re.IGNORECASE)
 
 
 class Access:
@@ -17,16 +13,27 @@ class Access:
         # Digests, so that a comparison's time does not even depend on a key's length.
         self._admin = [_digest(key.encode()) for key in config.admin_key]
         self._predict = [_digest(key.encode()) for key in config.predict_key]
+        self._any = self._predict + self._admin
+        self.sites = Sites(config, on_loopback)
         self._on_loopback = on_loopback
         self._read_only = config.read_only
 
     def require_predict(self, headers: RequestHeaders) -> None:
-        if self._predict and not _holds_key(headers, self._predict + self._admin):
+        if not self._predict:
+            self.require_site(headers)
+            return
+        self.sites.require_origin(headers, is_admin=False)
+        if not _holds_key(headers, self._any):
             raise _no_key("predict_key")
 
+    def require_site(self, headers: RequestHeaders) -> None:
+        """For what needs no key, yet is not for a page on another site to read."""
+        self.sites.require_origin(headers, is_admin=False)
+        if not self.sites.knows_host(headers) and not _holds_key(headers, self._any):
+            raise foreign_host(headers)
+
     def require_admin(self, headers: RequestHeaders) -> None:
-        if b"origin" in headers and not self._is_own_origin(headers):
-            raise Forbidden("foreign_origin", "a page on another site may not do this; call the server directly")
+        self.sites.require_origin(headers, is_admin=True)
         if self._admin:
             if _holds_key(headers, self._admin):
                 return
@@ -40,6 +47,8 @@ class Access:
                 "without an admin key this works only on a server bound to loopback, and not through a proxy; "
                 "set ORTSERVE_ADMIN_KEY on the server, and send it as `Authorization: Bearer KEY`",
             )
+        if not self.sites.knows_host(headers):
+            raise foreign_host(headers)
 
     def is_admin(self, headers: RequestHeaders) -> bool:
         try:
@@ -52,13 +61,6 @@ class Access:
         self.require_admin(headers)
         if self._read_only:
             raise Forbidden("read_only", "the server is read-only; start it without --read-only to change models")
-
-    def _is_own_origin(self, headers: RequestHeaders) -> bool:
-        host = headers.get(b"host", b"").lower()
-        if headers[b"origin"].lower() not in (b"http://" + host, b"https://" + host):
-            return False
-        # Any site can point its own name at 127.0.0.1, so where no key stands guard the name must be ours too.
-        return bool(self._admin or not self._on_loopback or _LOOPBACK_HOST.fullmatch(host))
 
 
 def _digest(key: bytes) -> bytes:

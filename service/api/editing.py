@@ -52,7 +52,7 @@ def edit_routes(editor: Editor, access: Access, max_body_bytes: int) -> APIRoute
         if wanted.dry_run:
             response.status_code = 200
         else:
-            response.headers["Location"] = f"/models/{version.name}:{version.version}"
+            response.headers["Location"] = f"{request.scope['root_path']}/models/{version.name}:{version.version}"
             response.headers["ETag"] = version.etag
         return version
 

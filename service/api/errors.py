@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import orjson
 
 from service import errors, logs
+from service.api.failure_log import FailureLog
 from service.errors import ServiceError
 
 Headers = list[tuple[bytes, bytes]]
@@ -18,6 +19,7 @@ _STATUSES: dict[type[ServiceError], int] = {
     errors.NotFound: 404,
     errors.WrongMethod: 405,
     errors.NotAcceptable: 406,
+    errors.TooSlow: 408,
     errors.Conflict: 409,
     errors.Stale: 412,
     errors.TooLarge: 413,
@@ -27,6 +29,7 @@ _STATUSES: dict[type[ServiceError], int] = {
     errors.StoreFull: 507,
 }
 _EXTRA_HEADERS = {401: (b"www-authenticate", b"Bearer"), 503: (b"retry-after", b"1")}
+_failure_log = FailureLog()
 
 
 @dataclass(slots=True)
@@ -50,8 +53,9 @@ def failure_reply(failure: Exception, request_id: bytes | None, **context: objec
         message = "the server hit a bug; its log has the details, which are worth reporting"
         return Reply(500, [JSON_TYPE], error_body("internal_error", message))
     status = _STATUSES[type(error)]
-    log = logs.warning if status >= 500 else logs.info
-    log("request failed", status=status, code=error.code, error=error.message, **context)
+    if _failure_log.admits(status, error.code):
+        log = logs.warning if status >= 500 else logs.info
+        log("request failed", status=status, code=error.code, error=error.message, **context)
     headers = [JSON_TYPE, _EXTRA_HEADERS[status]] if status in _EXTRA_HEADERS else [JSON_TYPE]
     return Reply(status, headers, error_body(error.code, error.message))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -15,44 +16,78 @@ from starlette.types import Message, Receive, Scope, Send
 
 from service import __version__
 from service.api import schemas
-from service.api.bodies import read_body
-from service.api.errors import failure_reply
+from service.api.allowance import PIECE_BYTES
+from service.api.bodies import chunks
+from service.api.errors import Headers, Reply, failure_reply
 from service.api.predict import HttpRequest, PredictRoute
-from service.errors import Invalid, NotFound, ServiceError, Unreadable, WrongMethod, quote
+from service.api.sites import RequestHeaders
+from service.config import Config
+from service.errors import Forbidden, Invalid, NotFound, ServiceError, Unreadable, WrongMethod, quote
 from service.serving.batcher import CallerGone
 
 _REQUEST_ID = b"x-request-id"
+# Another site may neither frame a page to steer a visitor's clicks, nor have a reply read as a script.
+_PAGE_GUARDS = [(b"x-frame-options", b"SAMEORIGIN"), (b"x-content-type-options", b"nosniff")]
 
 
 class Front:
-    def __init__(self, predict: PredictRoute, routers: Sequence[APIRouter], opened: asyncio.Event) -> None:
+    def __init__(
+        self, predict: PredictRoute, routers: Sequence[APIRouter], opened: asyncio.Event, config: Config
+    ) -> None:
         self._predict = predict
+        self._sites = predict.access.sites
+        self._root = config.root_path or ""
         self._control_plane = _control_plane(routers)
         # Until the store has been read, a model that exists would be a 404.
         self._opened = opened
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, path = dict(scope["headers"]), scope["path"]
-        request_id = headers.get(_REQUEST_ID)
+        if root := self._root:
+            # A proxy may strip the prefix or keep it.
+            path = (path.removeprefix(root) or "/") if f"{path}/".startswith(f"{root}/") else path
+            scope["root_path"], scope["path"] = root, root + path
+        if scope["method"] == "OPTIONS" and b"origin" in headers and b"access-control-request-method" in headers:
+            await self._send(self._preflight(headers), _adding(send, self._common_headers(headers)))
+            return
         if not self._opened.is_set() and path.startswith(("/predict", "/models", "/compare")):
             await self._opened.wait()
         if path != "/predict":
-            await self._control_plane(scope, receive, send if request_id is None else _echoing(send, request_id))
+            await self._control_plane(scope, receive, _adding(send, self._common_headers(headers)))
             return
-        body = partial(read_body, scope, receive, setting="max_body_mb")
+        body = partial(chunks, scope, receive, setting="max_body_mb")
         is_gone = scope["state"]["connection"].is_gone
         reply = await self._predict.reply(HttpRequest(scope["method"], scope["query_string"], headers, body, is_gone))
+        await self._send(reply, send)
+
+    def _preflight(self, headers: RequestHeaders) -> Reply:
+        try:
+            return self._sites.preflight(headers)
+        except Forbidden as error:
+            return failure_reply(error, headers.get(_REQUEST_ID), method="OPTIONS")
+
+    def _common_headers(self, headers: RequestHeaders) -> Headers:
+        echo = [(_REQUEST_ID, headers[_REQUEST_ID])] if _REQUEST_ID in headers else []
+        return [*_PAGE_GUARDS, *self._sites.cors_headers(headers), *echo]
+
+    async def _send(self, reply: Reply, send: Send) -> None:
         await send({"type": "http.response.start", "status": reply.status, "headers": reply.headers})
-        await send({"type": "http.response.body", "body": reply.body})
+        if len(reply.body) <= PIECE_BYTES:
+            await send({"type": "http.response.body", "body": reply.body})
+            return
+        with closing(self._predict.allowance.pieces(reply.body)) as pieces:
+            for piece in pieces:
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body"})
 
 
-def _echoing(send: Send, request_id: bytes) -> Send:
-    async def send_with_id(message: Message) -> None:
+def _adding(send: Send, headers: Headers) -> Send:
+    async def send_with_headers(message: Message) -> None:
         if message["type"] == "http.response.start":
-            message["headers"] = [*message["headers"], (_REQUEST_ID, request_id)]
+            message["headers"] = [*message["headers"], *headers]
         await send(message)
 
-    return send_with_id
+    return send_with_headers
 
 
 def _control_plane(routers: Sequence[APIRouter]) -> FastAPI:
@@ -70,7 +105,7 @@ def _control_plane(routers: Sequence[APIRouter]) -> FastAPI:
     )
     for router in routers:
         app.include_router(router)
-    app.add_api_route("/", lambda: RedirectResponse("/docs"), include_in_schema=False)
+    app.add_api_route("/", _to_docs, include_in_schema=False)
     for kind in (ServiceError, OSError, CallerGone, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, partial(_on_failure, routers))
     generate = app.openapi
@@ -86,6 +121,10 @@ def _control_plane(routers: Sequence[APIRouter]) -> FastAPI:
     return app
 
 
+async def _to_docs(request: Request) -> Response:
+    return RedirectResponse(f"{request.scope['root_path']}/docs")
+
+
 async def _on_failure(routers: Sequence[APIRouter], request: Request, failure: Exception) -> Response:
     request_id = dict(request.scope["headers"]).get(_REQUEST_ID)
     where = f"{request.method} {quote(request.scope['path'])}"
@@ -93,7 +132,9 @@ async def _on_failure(routers: Sequence[APIRouter], request: Request, failure: E
     response = Response(reply.body, reply.status)
     response.raw_headers += reply.headers
     if reply.status == 405:
-        response.headers["Allow"] = _allowed_methods(routers, request.scope["path"])
+        response.headers["Allow"] = _allowed_methods(
+            routers, request.scope["path"].removeprefix(request.scope["root_path"])
+        )
     return response
 
 

@@ -60,7 +60,7 @@ def model_routes(catalog: Catalog, publisher: Publisher, access: Access, max_upl
             files = await receive_upload(body, headers.get(b"content-type", b""), staging)
             description, is_new = await publisher.publish(intent, files)
         response.status_code = 201 if is_new else 200
-        response.headers["Location"] = f"/models/{name}:{description.version}"
+        response.headers["Location"] = f"{request.scope['root_path']}/models/{name}:{description.version}"
         return _tagged(description, response)
 
     @router.get("/{ref}", dependencies=reading)

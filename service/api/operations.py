@@ -46,7 +46,8 @@ def operation_routes(
         )
 
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-    async def prometheus_metrics() -> Response:
+    async def prometheus_metrics(request: Request) -> Response:
+        access.require_site(dict(request.scope["headers"]))
         return Response(await scrape(), media_type=metrics.CONTENT_TYPE)
 
     return router

@@ -2,28 +2,39 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from service.api.access import Access, RequestHeaders
+import numpy as np
+
+from service.api.access import Access
+from service.api.allowance import PIECE_BYTES, Allowance
 from service.api.bodies import check_headers
 from service.api.errors import JSON_TYPE, Reply, failure_reply
 from service.api.formats import media_type_of, prefers_npz
-from service.errors import Invalid, WrongMethod
-from service.serving.batcher import CallerGone
+from service.api.shedding import Shedding
+from service.api.sites import RequestHeaders
+from service.config import Config, mebibytes
+from service.errors import Invalid, Unavailable, WrongMethod
+from service.serving.batcher import CallerGone, deadline_passed
 from service.serving.execution import Answer
 from service.serving.observer import Meter
 from service.serving.predictor import Call, Predictor
 from service.serving.sequences import Sequences
-from service.tensors import Feeds, Signature, Value
+from service.tensors import Feeds, Signature
+from service.wire.glance import glance, glanced_timeout
+from service.wire.limits import output_bytes, output_too_large
 from service.wire.npy import NPZ
 from service.wire.outputs import encode_json, encode_npz, require_npz_outputs
-from service.wire.request import PredictRequest, parse_request
+from service.wire.request import PredictRequest, parse_request, parsed_bytes
 
-# Past these, converting takes long enough to be worth a thread, so that small requests can pass.
+_Result = TypeVar("_Result")
+
+# Past this, converting takes long enough to be worth a thread, so that small requests can pass.
 _LARGE_BODY_BYTES = 2**17
-_LARGE_REPLY_VALUES = 2**16
+# Parsing holds the interpreter's lock, so more at once would cost memory and gain nothing.
+_PARSES_AT_ONCE = 2
 # nginx's status for a caller that left; it appears only in metrics.
 _CALLER_GONE = 499
 
@@ -33,20 +44,26 @@ class HttpRequest:
     method: str
     query: bytes
     headers: RequestHeaders
-    # The body if it is at hand, or how to read it, given the limit.
-    body: bytes | Callable[[int], Awaitable[bytes]]
+    # The body if it is at hand, or its chunks, given the limit.
+    body: bytes | Callable[[int], AsyncIterator[bytes]]
     is_gone: Callable[[], bool]
+    # Its share of the allowance.
+    held: int = 0
 
 
 class PredictRoute:
     def __init__(
-        self, predictor: Predictor, sequences: Sequences, access: Access, unattributed: Meter, max_body_bytes: int
+        self, predictor: Predictor, sequences: Sequences, access: Access, unattributed: Meter, config: Config
     ) -> None:
+        self.access = access
+        self.allowance = Allowance(mebibytes(config.max_queued_mb))
         self._predictor = predictor
         self._sequences = sequences
-        self._access = access
         self._unattributed = unattributed
-        self._limit = max_body_bytes
+        self._limit = mebibytes(config.max_body_mb)
+        self._output_limit = mebibytes(config.max_output_mb)
+        self._shedding = Shedding(predictor)
+        self._parses = asyncio.Semaphore(_PARSES_AT_ONCE)
 
     async def reply(self, http: HttpRequest) -> Reply:
         """With all its headers."""
@@ -54,8 +71,9 @@ class PredictRoute:
         call = Call(time.perf_counter(), self._unattributed)
         try:
             reply = await self._predict(call, http)
-        except CallerGone:
+        except CallerGone as error:
             reply = Reply(_CALLER_GONE, [], b"")
+            error.__traceback__ = None
         except Exception as error:
             identity = {"model": call.model, "version": call.version} if call.version else {}
             reply = failure_reply(error, request_id, path="/predict", **identity)
@@ -63,9 +81,13 @@ class PredictRoute:
                 reply.headers.append((b"allow", b"POST"))
             # The traceback holds the request's tensors and its model, in a cycle.
             error.__traceback__ = None
+        finally:
+            self.allowance.used -= http.held
         reply.headers.append((b"content-length", b"%d" % len(reply.body)))
         if request_id is not None:
             reply.headers.append((b"x-request-id", request_id))
+        if self.access.sites.shares:
+            reply.headers += self.access.sites.cors_headers(http.headers)
         call.meter.answered(reply.status, time.perf_counter() - call.started)
         return reply
 
@@ -73,15 +95,20 @@ class PredictRoute:
         headers = http.headers
         if http.method != "POST":
             raise WrongMethod("method_not_allowed", "/predict takes only POST; send the inputs as its body")
-        self._access.require_predict(headers)
+        self.access.require_predict(headers)
         check_headers(headers, self._limit, "max_body_mb")
-        body = http.body if isinstance(http.body, bytes) else await http.body(self._limit)
         media_type = media_type_of(headers.get(b"content-type", b""))
+        body = http.body if isinstance(http.body, bytes) else await self._receive(call, http, http.body(self._limit))
+        if call.started < self._shedding.until:
+            self._shedding.require_room(call, http.query, body, media_type)
+        self._hold(http, len(body))
         # A small npz may expand to a large one.
-        is_large = len(body) > _LARGE_BODY_BYTES or media_type == NPZ
-        raw = (body, media_type, http.query, self._limit)
-        request = await asyncio.to_thread(parse_request, *raw) if is_large else parse_request(*raw)
-        del body, raw
+        if is_large := len(body) > _LARGE_BODY_BYTES or media_type == NPZ:
+            timeout_ms = glanced_timeout(glance(http.query, body))
+            request = await _in_time(call, timeout_ms, self._parse_large(http, body, media_type))
+        else:
+            request = parse_request(body, media_type, http.query, self._limit)
+        del body
         if request.sequence is not None:
             return await self._take_turn(call, http, request, is_large)
 
@@ -91,11 +118,16 @@ class PredictRoute:
         if wants_npz := prefers_npz(headers.get(b"accept", b"")):
             require_npz_outputs(names, signature)
         try:
-            feeds = (
-                await asyncio.to_thread(_take_feeds, request, signature)
-                if is_large
-                else _take_feeds(request, signature)
-            )
+            if is_large:
+                batcher.require_room()
+                timeout_ms = request.timeout_ms or batcher.settings.timeout_ms
+                feeds = await _in_time(call, timeout_ms, self._large_feeds(http, request, signature))
+            else:
+                feeds = _take_feeds(request, signature)
+            answering = batcher.submit(feeds, names, call.started, request.timeout_ms, http.is_gone)
+        except Unavailable:
+            self._shedding.begin(request.model)
+            raise
         except Invalid as error:
             if error.code == "missing_input" and batcher.settings.state:
                 raise Invalid(
@@ -103,9 +135,9 @@ class PredictRoute:
                 ) from None
             raise
 
-        answer = await batcher.submit(feeds, names, call.started, request.timeout_ms, http.is_gone)
+        answer = await answering
         encode = _npz_reply if wants_npz else _json_reply
-        if sum(map(_count_values, answer.outputs)) > _LARGE_REPLY_VALUES:
+        if self._is_large_answer(http, answer):
             return await asyncio.to_thread(encode, call, names, answer)
         return encode(call, names, answer)
 
@@ -122,15 +154,81 @@ class PredictRoute:
             # A stream may break off with no last chunk.
             if step.end and not step.start and signature.required and not request.has_inputs:
                 return encode(call, (), Answer([], tuple(turn.batcher.pool.devices)), turn.number)
-            feeds = (
-                await asyncio.to_thread(_take_feeds, request, signature)
-                if is_large
-                else _take_feeds(request, signature)
-            )
+            if is_large:
+                timeout_ms = request.timeout_ms or turn.batcher.settings.timeout_ms
+                feeds = await _in_time(call, timeout_ms, self._large_feeds(http, request, signature))
+            else:
+                feeds = _take_feeds(request, signature)
             answer = await turn.run(feeds, names, call.started, request.timeout_ms, http.is_gone)
-            if sum(map(_count_values, answer.outputs)) > _LARGE_REPLY_VALUES:
+            if self._is_large_answer(http, answer):
                 return await asyncio.to_thread(encode, call, names, answer, turn.number)
             return encode(call, names, answer, turn.number)
+
+    def _hold(self, http: HttpRequest, size: int) -> None:
+        http.held = self.allowance.resize(http.held, size)
+
+    async def _receive(self, call: Call, http: HttpRequest, chunks: AsyncIterator[bytes]) -> bytes:
+        if call.started < self._shedding.until:
+            self._shedding.require_room(call, http.query)
+        # Only what has arrived is held: a declared length costs its sender nothing.
+        self.allowance.require_room(0, int(http.headers.get(b"content-length", 0)))
+
+        async def gather() -> bytes:
+            parts = []
+            async for chunk in chunks:
+                self._hold(http, http.held + len(chunk))
+                parts.append(chunk)
+            return b"".join(parts)
+
+        return await _in_time(
+            call, glanced_timeout(glance(http.query)) if b"timeout_ms" in http.query else None, gather()
+        )
+
+    async def _parse_large(self, http: HttpRequest, body: bytes, media_type: str) -> PredictRequest:
+        await self._parses.acquire()
+        try:
+            if http.is_gone():
+                raise CallerGone
+            self._hold(http, len(body) + await asyncio.to_thread(parsed_bytes, body, media_type, self._limit))
+        except BaseException:
+            self._parses.release()
+            raise
+        loop = asyncio.get_running_loop()
+        parsing = loop.run_in_executor(None, parse_request, body, media_type, http.query, self._limit)
+        # A thread cannot be stopped, so it keeps its turn even after its caller's deadline.
+        parsing.add_done_callback(self._end_parse)
+        return await asyncio.shield(parsing)
+
+    def _end_parse(self, parsing: asyncio.Future[PredictRequest]) -> None:
+        self._parses.release()
+        # Read, or asyncio would log a failure that nobody waits for any more.
+        parsing.exception()
+
+    async def _large_feeds(self, http: HttpRequest, request: PredictRequest, signature: Signature) -> Feeds:
+        feeds = await asyncio.to_thread(_take_feeds, request, signature)
+        # Strings, maps and sequences stay Python objects, and keep the share of their parsed form.
+        if all(type(value) is np.ndarray and not value.dtype.hasobject for value in feeds.values()):
+            self._hold(http, sum(value.nbytes for value in feeds.values()))
+        return feeds
+
+    def _is_large_answer(self, http: HttpRequest, answer: Answer) -> bool:
+        """Raises if it is too large, before its text takes several times as much."""
+        size = sum(map(output_bytes, answer.outputs))
+        if size > self._output_limit:
+            raise output_too_large(self._output_limit)
+        if size > PIECE_BYTES:
+            self._hold(http, http.held + size)
+        return size > PIECE_BYTES
+
+
+async def _in_time(call: Call, timeout_ms: float | None, work: Awaitable[_Result]) -> _Result:
+    if timeout_ms is None:
+        return await work
+    try:
+        async with asyncio.timeout(call.started + timeout_ms / 1000 - time.perf_counter()):
+            return await work
+    except TimeoutError:
+        raise deadline_passed() from None
 
 
 def _take_feeds(request: PredictRequest, signature: Signature) -> Feeds:
@@ -161,10 +259,3 @@ def _npz_reply(call: Call, names: tuple[str, ...], answer: Answer, turn: int | N
     if turn is not None:
         headers.append((b"x-sequence-turn", b"%d" % turn))
     return Reply(200, headers, encode_npz(dict(zip(names, answer.outputs, strict=True))))
-
-
-def _count_values(output: Value) -> int:
-    if type(output) is not list:
-        return getattr(output, "size", 0)
-    # The first item stands for all, which spares a walk over one map for each row.
-    return len(output) * (len(output[0]) if type(output[0]) is dict else output[0].size) if output else 0

@@ -5,15 +5,18 @@ and a request that is pipelined behind an unanswered one. httptools does all the
 """
 
 import asyncio
+from contextlib import closing
 from typing import ClassVar, cast
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
 
-from service.api.access import RequestHeaders
+from service.api.allowance import PIECE_BYTES, SMALL_BYTES
 from service.api.connection import Connection
+from service.api.pace import Pace
 from service.api.predict import HttpRequest, PredictRoute
+from service.api.sites import RequestHeaders
+from service.config import Config
 
-_LARGEST_BODY = 2**16
 _UNUSUAL_HEADERS = frozenset({b"expect", b"upgrade", b"transfer-encoding"})
 
 
@@ -34,20 +37,25 @@ class _Exchange:
 class ShortcutConnection(Connection):
     _route: ClassVar[PredictRoute]
     _opened: ClassVar[asyncio.Event]
+    _paths: ClassVar[tuple[bytes, bytes]]
     # The exchange whose body is arriving.
     _arriving: _Exchange | None = None
 
     @classmethod
-    def to(cls, route: PredictRoute, opened: asyncio.Event) -> type["ShortcutConnection"]:
-        return type(cls.__name__, (cls,), {"_route": route, "_opened": opened})
+    def to(cls, route: PredictRoute, opened: asyncio.Event, config: Config) -> type["ShortcutConnection"]:
+        paths = (b"/predict", f"{config.root_path or ''}/predict".encode())
+        shared = {"_route": route, "_opened": opened, "_paths": paths, "pace": Pace(config.client_timeout_s)}
+        return type(cls.__name__, (cls,), shared)
 
     def on_message_begin(self) -> None:
         # uvicorn would build an ASGI scope here, before it is known to be needed.
         self.url, self.headers, self.expect_100_continue = b"", [], False
+        self.began()
 
     def on_headers_complete(self) -> None:
+        self.head_arrived()
         path, _, query = self.url.partition(b"?")
-        if path == b"/predict" and self._is_ordinary(headers := dict(self.headers)):
+        if path in self._paths and self._is_ordinary(headers := dict(self.headers)):
             self._arriving = _Exchange(query, headers, self.parser.should_keep_alive())
             self.cycle = cast(RequestResponseCycle, self._arriving)
             return
@@ -59,7 +67,7 @@ class ShortcutConnection(Connection):
 
     def _is_ordinary(self, headers: RequestHeaders) -> bool:
         return (
-            0 < int(headers.get(b"content-length", 0)) <= _LARGEST_BODY
+            0 < int(headers.get(b"content-length", 0)) <= SMALL_BYTES
             and _UNUSUAL_HEADERS.isdisjoint(headers)
             and (self.cycle is None or self.cycle.response_complete)
             # uvicorn's own path waits for a caller that does not read its replies.
@@ -70,12 +78,14 @@ class ShortcutConnection(Connection):
         )
 
     def on_body(self, body: bytes) -> None:
+        self.body_arrived()
         if self._arriving is None:
             super().on_body(body)
         else:
             self._arriving.body += body
 
     def on_message_complete(self) -> None:
+        self.ended()
         if self._arriving is None:
             super().on_message_complete()
             return
@@ -87,14 +97,28 @@ class ShortcutConnection(Connection):
         reply = await self._route.reply(
             HttpRequest("POST", exchange.query, exchange.headers, exchange.body, self.is_gone)
         )
-        exchange.response_started = exchange.response_complete = True
+        exchange.response_started = True
         if self.is_gone():
+            exchange.response_complete = True
             return
         fields = self.server_state.default_headers + reply.headers
         if not exchange.keep_alive:
             fields.append((b"connection", b"close"))
         head = b"\r\n".join(map(b": ".join, fields))
-        self.transport.write(b"".join((STATUS_LINE[reply.status], head, b"\r\n\r\n", reply.body)))
+        if len(reply.body) <= PIECE_BYTES:
+            self.transport.write(b"".join((STATUS_LINE[reply.status], head, b"\r\n\r\n", reply.body)))
+        else:
+            self.transport.write(b"".join((STATUS_LINE[reply.status], head, b"\r\n\r\n")))
+            await self._write_in_pieces(reply.body)
+        exchange.body, exchange.response_complete = b"", True
         if not exchange.keep_alive:
             self.transport.close()
         self.on_response_complete()
+
+    async def _write_in_pieces(self, body: bytes) -> None:
+        with closing(self._route.allowance.pieces(body)) as pieces:
+            for piece in pieces:
+                await self.flow.drain()
+                if self.is_gone():
+                    return
+                self.transport.write(piece)

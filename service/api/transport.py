@@ -1,17 +1,21 @@
 """How uvicorn is set up."""
 
 import asyncio
+import contextlib
+import resource
 
 import uvicorn
 
 from service.api.front import Front
+from service.api.tls import tls_context
 from service.config import Config
 
-# Longer than the 60 s for which proxies commonly reuse a connection.
-_KEEP_ALIVE_SECONDS = 75
+_MOST_OPEN_FILES = 2**16
 
 
 def http_config(config: Config, front: Front, connection: type[asyncio.Protocol]) -> uvicorn.Config:
+    _allow_more_connections()
+    context = tls_context(config)
     return uvicorn.Config(
         front,
         interface="asgi3",
@@ -22,5 +26,14 @@ def http_config(config: Config, front: Front, connection: type[asyncio.Protocol]
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        ssl_context_factory=None if context is None else lambda *_: context,
     )
+
+
+def _allow_more_connections() -> None:
+    """Each waiting request holds a socket. At the usual 1024, callers would be cut off before a queue is full."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -227,6 +227,7 @@ class Deployer:
     def _publish(self, record: ModelRecord, opened: dict[int, _Opened]) -> None:
         previous = self._registry.find(record.name)
         deployment = Deployment(record.name, record.revision, frozenset(record.versions), record.aliases)
+        deployment.timeout_ms = record.settings.get("timeout_ms") or self._defaults.timeout_ms
         for number in record.versions:
             if number in opened:
                 deployment.loaded[number] = self._batcher(record, number, opened[number])

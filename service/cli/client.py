@@ -1,6 +1,7 @@
 """HTTP calls to a server, with every failure turned into one line."""
 
 import os
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -38,6 +39,11 @@ class Client:
                     raise self._refusal(reply)
                 yield reply
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise Refusal(
+                    f"the certificate of {self._shown_url} is not trusted ({error}); "
+                    "call the server by a name on it, and for a private authority set ORTSERVE_CA_FILE"
+                ) from None
             raise Refusal(
                 f"cannot reach {self._shown_url} ({error}); "
                 "start it with `ortserve serve`, or name another server with --url or ORTSERVE_URL"
@@ -70,8 +76,11 @@ class Client:
         )
 
     def _open(self) -> httpx.Client:
+        trust = _private_authority() or True
         try:
-            return httpx.Client(base_url=self._base, headers=self._headers, timeout=_TIMEOUT, mounts=_NEVER_PROXIED)
+            return httpx.Client(
+                base_url=self._base, headers=self._headers, timeout=_TIMEOUT, mounts=_NEVER_PROXIED, verify=trust
+            )
         except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
             raise Refusal(f"a proxy or certificate variable is not usable ({error}); correct or unset it") from None
 
@@ -81,6 +90,18 @@ class Client:
             return self.stranger(reply)
         hint = "; this command takes it from --key or ORTSERVE_ADMIN_KEY" if reply.status_code == 401 else ""
         return Refusal(f"{document['error']}{hint} ({reply.status_code} {document['code']})")
+
+
+def _private_authority() -> ssl.SSLContext | None:
+    if not (file := os.environ.get("ORTSERVE_CA_FILE", "").strip()):
+        return None
+    try:
+        return ssl.create_default_context(cafile=file)
+    except OSError as error:
+        raise typer.BadParameter(
+            f"{quote(file)} cannot be used ({error.strerror}); give the authority's certificate in PEM form",
+            param_hint="ORTSERVE_CA_FILE",
+        ) from None
 
 
 def _json_object(reply: httpx.Response) -> dict[str, Any]:

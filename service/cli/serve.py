@@ -66,10 +66,13 @@ def serve(
 
 def _run(settings: "Config", seeds: dict[str, Path]) -> int:
     from service import logs
+    from service.api.tls import tls_context
     from service.config import ignored_variables
     from service.workers.seat import take_seat
 
     logs.configure(settings.log_level, settings.log_format)
+    # Here, so that a bad file is one clear error and not one from each worker.
+    tls_context(settings)
     seat = take_seat(settings, bool(seeds))
     is_first = seat.channel is None
     for variable in ignored_variables(os.environ) if is_first else ():

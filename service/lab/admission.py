@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from service.errors import Invalid, ServiceError, listing, quote
-from service.graph import declared, files, indices, positions, traits, walk, weights
+from service.graph import declared, files, indices, positions, size, traits, walk, weights
 from service.graph.files import Model
 from service.graph.rows.observed import Doubt
 from service.lab.lowering import StandIns, for_runtime, lowering_warning
@@ -14,6 +14,7 @@ from service.lab.probes import LOOP_PROBE_SECONDS, NoProbes, Prober, probe_threa
 from service.lab.sources import read_linked, read_samples, save, unfit_samples, weights_folder
 from service.lab.tasks import Report, Task
 from service.runtime.faults import tidy
+from service.runtime.graph_size import has_more_nodes
 from service.runtime.onnxruntime_sessions import VERSION, OrtSession, open_as_served
 from service.runtime.session import Fault, SessionError
 from service.tensors import Feeds, Signature
@@ -82,7 +83,11 @@ class Admission:
     def _prepare(self, report: Report) -> tuple[Model, Path]:
         """The model as onnxruntime is to load it: binary, not too new, and reading its weights from files of ours."""
         task = self._task
+        # Before parsing, in which a node of two bytes becomes hundreds.
+        if has_more_nodes(task.model, size.MOST_NODES):
+            raise size.too_many_nodes()
         model, was_text, matched = read_linked(task)
+        size.require_bounded(model)
         if unused := sorted(set(task.weights) - set(matched.values())):
             report.warnings.append(f"the model does not use the data files {listing(unused)}; they were dropped")
         found = {location: task.weights[name] for location, name in matched.items()}

@@ -96,6 +96,8 @@ class Lab:
         report = Report.model_validate_json(report_file.read_bytes()) if report_file.exists() else Report()
         if report.refusal is not None:
             kind, code, message = report.refusal
+            if code == "graph_too_large":
+                raise TooLarge(code, message)
             raise Invalid(code, message) if task.run is None else getattr(errors, kind)(code, message)
         if task.run is not None and not report.finished:
             raise _death_of_run(status, caps)

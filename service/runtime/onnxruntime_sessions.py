@@ -1,5 +1,6 @@
 """Sessions on the real onnxruntime."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from service.runtime import cuda
+from service.runtime import arena, cuda
 from service.runtime.faults import translate
 from service.runtime.graph_size import has_more_nodes
 from service.runtime.narrow_values import NarrowSession
@@ -83,8 +84,30 @@ class OrtSession:
         return Signature(tuple(inputs), tuple(_spec(argument) for argument in self._session.get_outputs()))
 
 
+class _CappedSession(OrtSession):
+    def run(self, outputs: Sequence[str], feeds: Feeds, cancellation: Cancellation | None = None) -> list[Value]:
+        try:
+            return OrtSession.run(self, outputs, feeds, cancellation)
+        except SessionError as error:
+            if error.fault is not Fault.OUT_OF_MEMORY:
+                raise
+        # The arena may be full of blocks that earlier runs left, each too small for this one.
+        self._empty_arena(outputs, feeds)
+        try:
+            return OrtSession.run(self, outputs, feeds, cancellation)
+        except SessionError:
+            self._empty_arena(outputs, feeds)
+            raise
+
+    def _empty_arena(self, outputs: Sequence[str], feeds: Feeds) -> None:
+        with contextlib.suppress(Exception):
+            self._runner.run(outputs, feeds, arena.emptying_options())
+
+
 class OrtRuntime:
     version = VERSION
+    # What the runs of each CPU session may allocate, if it is capped.
+    run_bytes: int | None = None
 
     @cached_property
     def hardware(self) -> Hardware:
@@ -92,7 +115,11 @@ class OrtRuntime:
 
     def open_cpu(self, model: Path, threads: int) -> OrtSession:
         # By path, which confines external weights to the model's folder.
-        return OrtSession(model, session_options(threads), CPU, [_CPU_PROVIDER])
+        options = session_options(threads)
+        if self.run_bytes is None or not model.is_file():
+            return OrtSession(model, options, CPU, [_CPU_PROVIDER])
+        with arena.own_arena(options, model, self.run_bytes):
+            return _CappedSession(model, options, CPU, [_CPU_PROVIDER])
 
     def open_gpu(self, model: Path, gpu: int, memory_mb: int | None, tf32: bool) -> OrtSession:
         providers = [(cuda.PROVIDER, cuda_options(gpu, memory_mb, tf32)), _CPU_PROVIDER]

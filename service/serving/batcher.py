@@ -1,15 +1,19 @@
 """One version's queue, feeding its pool. There is no timer by default: a free lane takes what has gathered."""
 
 import asyncio
+import math
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 from service import logs
 from service.errors import DeadlinePassed, Unavailable
 from service.runtime.session import Cancellation, Fault
+from service.serving.backlog import Backlog
 from service.serving.cost import CpuCost, input_size
 from service.serving.execution import Answer, Execution, Policy, device_unavailable, join_answers
 from service.serving.observer import Meter
@@ -21,9 +25,12 @@ from service.settings import Settings
 from service.state import with_state
 from service.tensors import Feeds
 from service.verdict import Verdict
+from service.wire.limits import output_bytes, output_too_large
 
 # How long short runs may keep the event loop before it reads its sockets again.
 _TURN_SECONDS = 0.002
+# How often a busy version looks for callers that have left.
+_SWEEP_SECONDS = 0.25
 
 
 class CallerGone(Exception):
@@ -37,6 +44,8 @@ class Worker:
     threads: Executor
     # Called when CUDA can no longer work in this process.
     on_poisoned: Callable[[], None]
+    max_queue_wait_s: float = math.inf
+    max_output_bytes: float = math.inf
 
 
 class Batcher:
@@ -67,6 +76,8 @@ class Batcher:
         self._running: dict[Cancellation, list[Piece]] = {}
         self._is_scheduled = False
         self._wait_timer: asyncio.TimerHandle | None = None
+        self._sweep_timer: asyncio.TimerHandle | None = None
+        self._backlog = Backlog()
         self._cost = CpuCost(verdict.steady_cost)
         if pool.fallback is not None:
             self._report_fallback(pool.fallback)
@@ -84,11 +95,28 @@ class Batcher:
         plan = self._planner.plan(feeds, outputs, settings, self.pool.session_count)
         deadline = started + (timeout_ms or settings.timeout_ms) / 1000
         job = Job(feeds, outputs, *plan, time.perf_counter(), deadline, is_gone, self._loop.create_future())
+        if self._running:
+            self.require_room()
         if not self._queue.add(job, settings.max_queue_rows):
-            raise Unavailable("queue_full", "the model's queue is full; try again shortly, or raise max_queue_rows")
+            raise _queue_full()
         self._unwatched.append(job)
         self._schedule()
         return job.result
+
+    def require_room(self) -> None:
+        """Raises if the queue would refuse any request at all."""
+        if self._queue.load >= self.settings.max_queue_rows:
+            raise _queue_full()
+        # A queue that outlasts its callers' patience would spend the lanes on answers that nobody reads.
+        limit = min(self._worker.max_queue_wait_s, self.settings.timeout_ms / 2000)
+        if self._queue and self._backlog.exceeds(
+            limit, self._queue.turns, time.perf_counter() - self._queue.oldest.arrived
+        ):
+            raise Unavailable(
+                "queue_full",
+                f"the model's queue holds over {limit:g} s of work; try again shortly, "
+                "or raise max_queue_wait_s and the model's timeout_ms",
+            )
 
     def _schedule(self) -> None:
         # Not at once: the requests that arrived in the same turn of the loop join the batch first.
@@ -156,6 +184,7 @@ class Batcher:
             self._running[cancellation] = pieces
             work = self._loop.run_in_executor(self._worker.threads, _timed, execution, requests, sizes)
             work.add_done_callback(partial(self._come_back, execution, size, cancellation))
+            self._plan_sweep()
 
     def _come_back(
         self,
@@ -164,7 +193,10 @@ class Batcher:
         cancellation: Cancellation,
         work: asyncio.Future[tuple[Sequence[Answer | Exception], float]],
     ) -> None:
-        self._finish(execution, self._running.pop(cancellation), size, *work.result())
+        pieces = self._running.pop(cancellation)
+        if not cancellation.requested:
+            self._backlog.observe(len(pieces), sum(run.seconds for run in execution.runs), len(self._running) + 1)
+        self._finish(execution, pieces, size, *work.result())
         self._dispatch()
 
     def _finish(
@@ -193,6 +225,10 @@ class Batcher:
                 self._report_fallback(result.fallback)
             if piece.rows < job.rows:
                 job.parts[piece.start] = result
+                job.parts_bytes += sum(map(output_bytes, result.outputs))
+                if job.parts_bytes > self._worker.max_output_bytes:
+                    self._settle(job, output_too_large(self._worker.max_output_bytes))
+                    return
                 if len(job.parts) * job.piece_rows < job.rows:
                     return
                 parts = [job.parts[start] for start in sorted(job.parts)]
@@ -221,8 +257,25 @@ class Batcher:
     def _expire(self, job: Job) -> None:
         self._settle(job, deadline_passed())
         self._report_queue()
+        self._stop_unwanted_runs()
+
+    def _plan_sweep(self) -> None:
+        if self._sweep_timer is None and self._running:
+            self._sweep_timer = self._loop.call_later(_SWEEP_SECONDS, _sweep_if_alive, weakref.ref(self))
+
+    def _sweep(self) -> None:
+        """Nothing reports a caller's leaving, and its request must not keep a lane or a place in the queue."""
+        self._sweep_timer = None
+        running = (piece.job for pieces in self._running.values() for piece in pieces)
+        for job in [job for job in chain(running, self._queue) if job.is_gone()]:
+            self._settle(job, CallerGone())
+        self._report_queue()
+        self._stop_unwanted_runs()
+        self._plan_sweep()
+
+    def _stop_unwanted_runs(self) -> None:
         for cancellation, pieces in self._running.items():
-            if all(piece.job.result.done() for piece in pieces):
+            if not cancellation.requested and all(piece.job.result.done() for piece in pieces):
                 cancellation.request()
 
     def _report_queue(self) -> None:
@@ -241,6 +294,16 @@ class Batcher:
             self.pool.lose(lost, fallback)
         if fault is Fault.STICKY_ERROR:
             self._worker.on_poisoned()
+
+
+def _sweep_if_alive(reference: weakref.ref[Batcher]) -> None:
+    # Held weakly, since a timer is no lease.
+    if (batcher := reference()) is not None:
+        batcher._sweep()
+
+
+def _queue_full() -> Unavailable:
+    return Unavailable("queue_full", "the model's queue is full; try again shortly, or raise max_queue_rows")
 
 
 def _timed(execution: Execution, requests: list[Feeds], sizes: list[int]) -> tuple[Sequence[Answer | Exception], float]:

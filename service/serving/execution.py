@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from service.errors import Invalid, ServiceError, Unavailable
+from service.errors import Invalid, ServiceError, TooLarge, Unavailable
 from service.runtime.session import CPU, Cancellation, Fault, Session, SessionError
 from service.serving import rows as row_ops
 from service.serving.pool import Fallback
@@ -156,7 +156,10 @@ def _within(indices: Value, limit: int) -> bool:
     return indices.dtype.kind != "O" and bool(-limit <= indices.min().item() and indices.max().item() < limit)
 
 
-def _run_failed(error: SessionError) -> Invalid:
+def _run_failed(error: SessionError) -> ServiceError:
     if error.fault is Fault.OUT_OF_MEMORY:
-        return Invalid("run_failed", "the model runs out of memory on these inputs; send smaller ones")
+        return TooLarge(
+            "run_too_large",
+            "the model runs out of memory on these inputs; send smaller ones, or raise max_run_memory_mb",
+        )
     return Invalid("run_failed", f"the model fails on these inputs ({error}); check their values and shapes")

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from typing import Protocol
 
-from service.errors import NotFound
+from service.errors import NotFound, ServiceError
 from service.names import Ref, parse_ref
 from service.serving.batcher import Batcher, deadline_passed
 from service.serving.observer import Meter, Observer
@@ -49,6 +49,8 @@ class Predictor:
         except NotFound:
             batcher = None
         if batcher is None:
+            if timeout_ms is None and (deployment := self._registry.find(ref.name)) is not None:
+                timeout_ms = deployment.timeout_ms
             remaining = None if timeout_ms is None else call.started + timeout_ms / 1000 - time.perf_counter()
             try:
                 async with asyncio.timeout(remaining):
@@ -58,6 +60,13 @@ class Predictor:
         if type(ref.selector) is int:
             batcher.last_pinned = call.started
         return batcher
+
+    def loaded(self, call: Call, model: str | None) -> Batcher | None:
+        """As `lease`, if the version is at hand."""
+        try:
+            return self._choose(call, self.ref(model))
+        except ServiceError:
+            return None
 
     def renew(self, call: Call, name: str, version: int, held: Batcher) -> Batcher:
         """The version's present batcher, with its present settings; if it has none any more, the one that is held."""

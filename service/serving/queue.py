@@ -2,13 +2,16 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
 from service.serving.execution import Answer
 from service.tensors import Feeds
+
+# Others take turns with a split job's pieces, so it holds them up by no more than a few.
+_MOST_TURNS = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +32,11 @@ class Job:
     rows_taken: int = 0
     # The answers of its pieces so far, by first row.
     parts: dict[int, Answer] = field(default_factory=dict)
+    parts_bytes: int = 0
+
+    @property
+    def turns(self) -> int:
+        return min(-(-self.rows // self.piece_rows), _MOST_TURNS)
 
 
 class Piece(NamedTuple):
@@ -41,12 +49,21 @@ class Queue:
     def __init__(self) -> None:
         self.rows = 0
         # What counts against the limit: see `add`.
-        self._load = 0
+        self.load = 0
+        # The turns that split jobs take beyond their first.
+        self._further_turns = 0
         self._loads: OrderedDict[Job, int] = OrderedDict()
         self._groups: dict[Hashable, OrderedDict[Job, None]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._loads)
+
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self._loads)
+
+    @property
+    def turns(self) -> int:
+        return len(self._loads) + self._further_turns
 
     @property
     def oldest(self) -> Job:
@@ -55,10 +72,12 @@ class Queue:
     def add(self, job: Job, max_rows: int) -> bool:
         """False if it is full. A job counts as at most half, so a huge one gets in and leaves room."""
         load = max(1, min(job.rows, max_rows // 2))
-        if self._load + load > max_rows:
+        if self.load + load > max_rows:
             return False
         self._loads[job] = load
-        self._load += load
+        self.load += load
+        if job.piece_rows < job.rows:
+            self._further_turns += job.turns - 1
         self.rows += job.rows
         if job.group is not None:
             if job.group not in self._groups:
@@ -70,7 +89,9 @@ class Queue:
         load = self._loads.pop(job, None)
         if load is None:
             return
-        self._load -= load
+        self.load -= load
+        if job.piece_rows < job.rows:
+            self._further_turns -= job.turns - 1
         self.rows -= job.rows - job.rows_taken
         if job.group is not None:
             group = self._groups[job.group]

@@ -20,6 +20,8 @@ class Deployment:
     loaded: dict[int, Batcher] = field(default_factory=dict)
     # Why a version did not load, and when, by time.monotonic.
     failures: dict[int, tuple[ServiceError, float]] = field(default_factory=dict)
+    # The model's setting, for requests that wait for a version to load.
+    timeout_ms: float | None = None
 
     @property
     def aliased(self) -> set[int]:

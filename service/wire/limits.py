@@ -1,9 +1,14 @@
-"""Limits on the shapes that a request may declare."""
+"""Limits on the shapes that a request may declare, and on the size of its answer."""
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
+
+import numpy as np
 
 from service.errors import TooLarge
+from service.tensors import Value
 
 MAX_RANK = 32
 # An empty tensor costs no bytes to send, yet its other dimensions can still cost memory in a run.
@@ -18,3 +23,26 @@ def check_declared_shape(shape: Sequence[int], subject: str) -> None:
             "shape_too_large",
             f"{subject} is empty but its other dimensions multiply to over {MAX_EMPTY_EXTENT}; send a smaller shape",
         )
+
+
+def output_bytes(value: Value) -> int:
+    """Elements count as at least 4 bytes, and so do the nested arrays of JSON, which even an empty tensor has."""
+    if type(value) is np.ndarray:
+        if value.ndim > 2 or not value.size:
+            arrays = sum(accumulate(value.shape[:-1], mul))
+        else:
+            arrays = len(value) if value.ndim == 2 else 0
+        text = sum(map(len, value.flat)) if value.dtype.hasobject else 0
+        return max(value.nbytes, 4 * value.size, 4 * arrays) + text
+    if type(value) is not list or not value:
+        return 0
+    # The first map stands for all, which spares a walk over one map for each row.
+    return len(value) * 16 * len(value[0]) if type(value[0]) is dict else sum(map(output_bytes, value)) + 4 * len(value)
+
+
+def output_too_large(limit: float) -> TooLarge:
+    return TooLarge(
+        "output_too_large",
+        f"the outputs are over the limit of {limit} bytes; send fewer rows, name fewer `outputs`, "
+        "or raise max_output_mb",
+    )

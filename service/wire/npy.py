@@ -29,6 +29,8 @@ _HEADER_ERRORS = (ValueError, TypeError, SyntaxError, LookupError, RecursionErro
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, OverflowError)
 # npy pads every string to the longest, at four bytes a character.
 _MOST_PADDED_CHARACTERS = 2**26
+_DIRECTORY_ENTRY = b"PK\x01\x02"
+_MOST_ARRAYS = 2**16
 
 
 def read_npy(data: bytes, subject: str = "the body") -> Tensor:
@@ -62,7 +64,7 @@ def read_npy(data: bytes, subject: str = "the body") -> Tensor:
 def read_npz(data: bytes, max_bytes: int, subject: str = "the body") -> dict[str, Tensor]:
     arrays: dict[str, Tensor] = {}
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        with _open_npz(data, subject) as archive:
             if sum(member.file_size for member in archive.infolist()) > max_bytes:
                 raise TooLarge(
                     "body_too_large",
@@ -80,6 +82,22 @@ def read_npz(data: bytes, max_bytes: int, subject: str = "the body") -> dict[str
     except _ZIP_ERRORS:
         raise Unreadable("invalid_npz", f"{subject} is not a whole npz file; write it with numpy.savez") from None
     return arrays
+
+
+def npz_bytes(data: bytes) -> int:
+    """What it says it expands to; 0 if it cannot be read."""
+    try:
+        with _open_npz(data, "the body") as archive:
+            return sum(member.file_size for member in archive.infolist())
+    except _ZIP_ERRORS:
+        return 0
+
+
+def _open_npz(data: bytes, subject: str) -> zipfile.ZipFile:
+    # zipfile makes an object for each entry of the directory, whatever number the file declares.
+    if data.count(_DIRECTORY_ENTRY) > _MOST_ARRAYS:
+        raise TooLarge("body_too_large", f"{subject} holds over {_MOST_ARRAYS} arrays; send only the model's inputs")
+    return zipfile.ZipFile(io.BytesIO(data))
 
 
 def write_npz(arrays: Mapping[str, Tensor]) -> bytes:

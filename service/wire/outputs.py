@@ -11,6 +11,7 @@ from service.tensors import Signature, Value, widened
 from service.wire.npy import write_npz
 
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+_SPELLINGS = np.array([b'"NaN"', b'"Infinity"', b'"-Infinity"'], object)
 
 
 def encode_json(envelope: dict[str, Any], outputs: dict[str, Value]) -> bytes:
@@ -58,7 +59,13 @@ def _spell_non_finite(value: Value) -> Any:
         value = widened(value)
         if value.dtype.kind != "f" or np.isfinite(value).all():
             return _native(value)
-        return _spell_non_finite(value.tolist())
+        if not value.ndim:
+            return _spell_non_finite(value.item())
+        # In the text, since a Python object for each element would take many times the array's memory.
+        odd = value[~np.isfinite(value)]
+        words = _SPELLINGS[(odd > 0) + np.uint8(2) * (odd < 0)]
+        text = orjson.dumps(_native(value), option=_OPTIONS).replace(b"null", b"%b")
+        return orjson.Fragment(text % tuple(words))
     if isinstance(value, list):
         return [_spell_non_finite(item) for item in value]
     if isinstance(value, dict):

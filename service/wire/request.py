@@ -9,7 +9,7 @@ from service.settings import LONGEST_TIMEOUT_MS
 from service.tensors import Feeds, Signature
 from service.wire.inputs import feeds_from_arrays, feeds_from_json, unsupported
 from service.wire.json_text import parse_data
-from service.wire.npy import NPY, NPZ, read_npy, read_npz
+from service.wire.npy import NPY, NPZ, npz_bytes, read_npy, read_npz
 from service.wire.sequence import QUERY_FIELDS as _SEQUENCE_FIELDS
 from service.wire.sequence import SequenceStep, from_query, parse_step
 
@@ -48,6 +48,15 @@ class PredictRequest:
             if not known[name].is_supported:
                 raise unsupported(known[name], "output")
         return names
+
+
+def parsed_bytes(body: bytes, media_type: str, max_bytes: int) -> int:
+    """About the memory that the body takes once it is parsed, beside its own."""
+    if media_type == NPY:
+        return 0
+    if media_type == NPZ:
+        return min(npz_bytes(body), max_bytes)
+    return 32 * body.count(b",") + 64 * (body.count(b"[") + body.count(b"{"))
 
 
 def parse_request(body: bytes, media_type: str, query: bytes, max_bytes: int) -> PredictRequest:

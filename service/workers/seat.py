@@ -65,7 +65,8 @@ def start_afresh(seat: Seat) -> NoReturn:
 def url_of(seat: Seat, config: Config) -> str:
     with seat.socket() as listener:
         host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "http" if config.tls_cert_file is None else "https"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def _exists(store: str) -> bool:

@@ -1,3 +1,6 @@
+import re
+from urllib.parse import quote
+
 import pytest
 
 from service.api.access import Access
@@ -15,6 +18,7 @@ CHANGES = [
     ("DELETE", "/models/m?all=true"),
 ]
 ADMIN = [*CHANGES, ("GET", "/models/m/file"), ("GET", "/models/m/graph"), ("POST", "/models/m/edit")]
+ADMIN += [("POST", "/models/m/run"), ("POST", "/compare")]
 READS = [("POST", "/predict"), ("GET", "/models"), ("GET", "/models/m"), ("GET", "/devices")]
 
 
@@ -55,6 +59,38 @@ def test_health_metrics_and_docs_need_no_key(keyed, path):
     assert keyed.http.get(path).status_code == 200
 
 
+def test_these_tests_know_every_route_in_the_schema(keyed):
+    def template(path):
+        return re.sub(r"\{\w+\}|\b[ma]\b", "_", path.partition("?")[0])
+
+    paths = keyed.http.get("/openapi.json").json()["paths"]
+    routes = {(method.upper(), template(path)) for path, methods in paths.items() for method in methods}
+    keyless = [("GET", "/healthz"), ("GET", "/readyz"), ("GET", "/metrics")]
+    assert routes == {(method, template(path)) for method, path in ADMIN + READS + keyless}
+
+
+def test_a_key_in_the_wrong_place_opens_nothing_and_is_not_logged(start_server):
+    key = "s3cret+" + "Zq/\\'%41=" * 12
+    server = start_server(admin_key=key, predict_key="sh0rt")
+    refusal(server.http.get("/models", params={"key": key, "access_token": "sh0rt"}), 401, "invalid_key")
+    server.http.headers.update(bearer(key))
+    for misplaced in (key, "sh0rt"):
+        replies = [
+            server.http.get(f"/{quote(misplaced, safe='')}"),
+            server.http.get(f"/models/{misplaced}"),
+            server.http.get(f"/{'x' * 280}/{misplaced}"),
+            server.http.get("/nowhere", headers={"X-Request-Id": misplaced}),
+            server.http.post(f"/predict?{misplaced}", json={}),
+            server.http.post(f"/predict?model={misplaced}", json={}),
+            server.http.post("/models/m", params={"device": misplaced}),
+            server.predict(misplaced, [1]),
+        ]
+        assert all(reply.is_client_error for reply in replies)
+    assert len(server.events("request failed")) == 17
+    assert all("[key]" in str(event) for event in server.events("request failed")[1:])
+    assert not re.search("s3cret|Zq|sh0rt", server.log)
+
+
 def test_the_admin_key_works_through_a_proxy(keyed):
     proxied = {"X-Forwarded-For": "192.0.2.1", "Host": "models.example", "Origin": "https://models.example"}
     assert keyed.http.get("/models/m/file", headers=bearer("old-admin") | proxied).text == adding(1)
@@ -87,7 +123,7 @@ def test_without_a_key_the_own_origin_must_be_a_loopback_name(server):
 
     for host in (f"127.0.0.1:{server.port}", "localhost:8000", "[::1]:8000"):
         refusal(download(host), 404, "model_not_found")
-    refusal(download("localhost.elsewhere.example:8000"), 403, "foreign_origin")
+    refusal(download("localhost.elsewhere.example:8000"), 403, "foreign_host")
 
 
 def test_a_read_only_server_answers_and_changes_nothing(start_server, tmp_path):

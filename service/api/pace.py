@@ -1,0 +1,58 @@
+"""When a client is too slow. All connections are looked at on one timer, so that a request needs none of its own."""
+
+import asyncio
+from collections.abc import Hashable
+from enum import Enum, auto
+from typing import Protocol
+
+# Slower than any link that works, and too costly for a client that only wants to hold a connection.
+LEAST_BYTES_PER_SECOND = 1024
+# Longer than the 60 s for which proxies commonly reuse a connection.
+KEEP_ALIVE_SECONDS = 75
+
+
+class Wait(Enum):
+    """What the server needs from the client."""
+
+    NOTHING = auto()
+    NEXT_REQUEST = auto()
+    HEAD = auto()
+    BODY = auto()
+    READER = auto()
+
+
+class Paced(Protocol):
+    def waiting(self) -> tuple[Wait, Hashable, int]:
+        """The wait, what tells it from an earlier one of its kind, and a count that moves with the client's bytes."""
+
+    def give_up(self, wait: Wait, seconds: float) -> None: ...
+
+
+class Pace:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._period = min(1, timeout / 4)
+        # Counted in looks, so that a stall of the server is not held against its clients.
+        self._now = 0.0
+        # Each connection's wait, when it began or last made progress, and its count then.
+        self._seen: dict[Paced, tuple[Hashable, float, int]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def watch(self, connection: Paced) -> None:
+        self._seen[connection] = (None, 0, 0)
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(self._period, self._look)
+
+    def forget(self, connection: Paced) -> None:
+        self._seen.pop(connection, None)
+
+    def _look(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(self._period, self._look) if self._seen else None
+        self._now += self._period
+        least = LEAST_BYTES_PER_SECOND * self._timeout
+        for connection, (before, since, counted) in list(self._seen.items()):
+            wait, instance, count = connection.waiting()
+            if wait is Wait.NOTHING or (wait, instance) != before or abs(count - counted) >= least:
+                self._seen[connection] = ((wait, instance), self._now, count)
+            elif self._now - since >= (KEEP_ALIVE_SECONDS if wait is Wait.NEXT_REQUEST else self._timeout):
+                connection.give_up(wait, self._timeout)

@@ -1,0 +1,48 @@
+"""Refuses requests for a full queue before they are parsed, so that an overload leaves the cores to the model."""
+
+import time
+
+from service.errors import Unavailable
+from service.serving.predictor import Call, Predictor
+from service.wire.glance import glance
+from service.wire.npy import NPY, NPZ
+
+# How long after a refusal requests are still glanced at.
+_WATCH_SECONDS = 1
+
+
+class Shedding:
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+        # By time.perf_counter. After it, `require_room` is not worth a call.
+        self.until = 0.0
+        # The refs that met a full queue, as their callers wrote them.
+        self._refs: set[str | None] = set()
+
+    def begin(self, model: str | None) -> None:
+        now = time.perf_counter()
+        if now > self.until:
+            self._refs.clear()
+        self._refs.add(model)
+        self.until = now + _WATCH_SECONDS
+
+    def require_room(self, call: Call, query: bytes, body: bytes | None = None, media_type: str = "") -> None:
+        """`body` is None until it has arrived. When in doubt, the request goes on to be parsed."""
+        text = b"" if body is None or media_type in (NPY, NPZ) else body
+        # A sequence stays on its own version, whatever the ref means by now.
+        if b"sequence" in query or b'"sequence"' in text:
+            return
+        names_model = b"model" in query or b'"model"' in text
+        model = glance(query, text).get("model") if names_model else None
+        if model not in self._refs or (model is None and (names_model or body is None)):
+            return
+        trial = Call(call.started, call.meter)
+        batcher = self._predictor.loaded(trial, model)
+        if batcher is None:
+            return
+        try:
+            batcher.require_room()
+        except Unavailable:
+            call.model, call.version, call.meter = trial.model, trial.version, trial.meter
+            self.until = call.started + _WATCH_SECONDS
+            raise

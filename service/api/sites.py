@@ -1,0 +1,95 @@
+"""Which web pages may reach the server through a visitor's browser, and the CORS headers that tell the browser."""
+
+import ipaddress
+import re
+
+from service.api.errors import Headers, Reply
+from service.config import Config
+from service.errors import Forbidden, quote
+
+RequestHeaders = dict[bytes, bytes]
+
+_HOST = re.compile(rb"([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]*)?")
+_HEADER_NAMES = re.compile(rb"[A-Za-z0-9_, -]{1,2000}")
+_VARY = (b"vary", b"Origin")
+_EXPOSED = (
+    b"access-control-expose-headers",
+    b"Allow, Content-Disposition, ETag, Location, Retry-After, WWW-Authenticate, X-Device, X-Failures, "
+    b"X-Fallback-Reason, X-Files-Bytes, X-Model, X-Model-Version, X-Request-Id, X-Sequence-Turn, X-Warnings",
+)
+
+
+class Sites:
+    def __init__(self, config: Config, on_loopback: bool) -> None:
+        self._origins = frozenset(origin.encode() for origin in config.cors_origins)
+        self._hosts = frozenset(host.lower().encode() for host in (*config.allowed_hosts, config.host, "localhost"))
+        self._checks_host = (on_loopback or bool(config.allowed_hosts)) and b"*" not in self._hosts
+        # Callers mostly send one name, which is then checked once.
+        self._known_host = b""
+        self.shares = bool(self._origins)
+
+    def require_origin(self, headers: RequestHeaders, is_admin: bool) -> None:
+        origin = headers.get(b"origin")
+        if origin is None:
+            # An image or a script that another site embeds has no Origin.
+            is_embedded = headers.get(b"sec-fetch-mode") == b"no-cors"
+            if not is_embedded or headers.get(b"sec-fetch-site") not in (b"cross-site", b"same-site"):
+                return
+        else:
+            origin, host = origin.lower(), headers.get(b"host", b"").lower()
+            if origin in (b"http://" + host, b"https://" + host) or self._is_listed(origin, is_admin):
+                return
+        raise Forbidden(
+            "foreign_origin", "a page on another site may not do this; name its origin in cors_origins on the server"
+        )
+
+    def knows_host(self, headers: RequestHeaders) -> bool:
+        """Any site can point its own name at this server, and its pages then count as the server's own."""
+        host = headers.get(b"host", b"")
+        if host == self._known_host or not self._checks_host:
+            return True
+        found = _HOST.fullmatch(host.lower())
+        name = found[1].removesuffix(b".") if found else b""
+        if is_known := name in self._hosts or name.endswith(b".localhost") or _is_address(name):
+            self._known_host = host
+        return is_known
+
+    def cors_headers(self, headers: RequestHeaders) -> Headers:
+        if not self.shares:
+            return []
+        origin = headers.get(b"origin")
+        if origin is None or not self._is_listed(origin.lower(), is_admin=False):
+            return [_VARY]
+        return [_VARY, (b"access-control-allow-origin", origin if origin.lower() in self._origins else b"*"), _EXPOSED]
+
+    def preflight(self, headers: RequestHeaders) -> Reply:
+        """The same for every route, since the request that follows is checked by itself."""
+        self.require_origin(headers, is_admin=False)
+        fields = [
+            (b"access-control-allow-methods", b"GET, HEAD, POST, PUT, PATCH, DELETE"),
+            (b"access-control-max-age", b"600"),
+        ]
+        if _HEADER_NAMES.fullmatch(wanted := headers.get(b"access-control-request-headers", b"")):
+            fields.append((b"access-control-allow-headers", wanted))
+        return Reply(204, fields, b"")
+
+    def _is_listed(self, origin: bytes, is_admin: bool) -> bool:
+        return (b"*" in self._origins and not is_admin) or (origin in self._origins and origin != b"*")
+
+
+def foreign_host(headers: RequestHeaders) -> Forbidden:
+    host = quote(headers[b"host"].decode("latin-1"))
+    return Forbidden(
+        "foreign_host",
+        f"the server does not answer to the Host {host} without a key; call it by its address, "
+        "or add that name to allowed_hosts",
+    )
+
+
+def _is_address(name: bytes) -> bool:
+    """Only a name can be pointed elsewhere."""
+    try:
+        ipaddress.ip_address(name.strip(b"[]").decode())
+    except ValueError:
+        return False
+    return True

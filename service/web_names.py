@@ -1,0 +1,46 @@
+"""The forms of the settings that name origins, hosts and a path prefix."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+_HOST = r"([a-z0-9_.-]+|\[[0-9a-f:.]+\])"
+# Under one of these as a prefix, a path could be read both with the prefix and without.
+_FIRST_SEGMENTS = frozenset(
+    {"predict", "models", "compare", "devices", "healthz", "readyz", "metrics", "docs", "openapi.json", "v2"}
+)
+
+
+def _as_list(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else value
+
+
+def _folded(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _as_browsers_write_it(value: object) -> object:
+    """With no final slash, and no port where it is the scheme's own."""
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", value.strip().lower().removesuffix("/"))
+
+
+def _prefix(text: str) -> str:
+    segments = text.strip("/").split("/")
+    if segments == [""]:
+        return ""
+    if segments[0] in _FIRST_SEGMENTS or not all(re.fullmatch(r"[\w~-][\w.~-]*", s, re.ASCII) for s in segments):
+        raise ValueError("not a prefix")
+    return "/" + "/".join(segments)
+
+
+_Origin = Annotated[
+    str, Field(pattern=rf"^(\*|[a-z][a-z0-9+.-]*://{_HOST}(:[0-9]{{1,5}})?)$"), BeforeValidator(_as_browsers_write_it)
+]
+_Host = Annotated[str, Field(pattern=rf"^(\*|{_HOST})$"), BeforeValidator(_folded)]
+
+Origins = Annotated[list[_Origin], BeforeValidator(_as_list)]
+Hosts = Annotated[list[_Host], BeforeValidator(_as_list)]
+Prefix = Annotated[str, AfterValidator(_prefix)]
