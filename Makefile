@@ -6,7 +6,7 @@ COMPILE := uv pip compile pyproject.toml --quiet --universal --python-version 3.
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-large test-image test-compose test-kubernetes conformance lint bench bench-edit bench-trace lock
+.PHONY: run test soak test-large test-image test-compose test-kubernetes conformance lint bench bench-edit bench-trace lock
 
 # Serve the example model. Pass further flags as ARGS="--port 9000".
 run: .venv/runtime
@@ -30,9 +30,14 @@ test-image: .venv/development
 test-compose test-kubernetes: test-%: .venv/development | build/tools
 	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/pytest -m tools tests/deploy/test_$*.py $(ARGS)
 
+# Debian's Prometheus cannot discover pods.
 build/tools:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --override-channels --channel conda-forge \
-		docker-compose etcd kubernetes-client kubernetes-server
+		docker-compose etcd kubernetes-client kubernetes-server prometheus
+
+# Ten minutes of checked requests, against two replicas that are restarted and killed. Needs nginx.
+soak: .venv/development
+	$(BIN)/python -m tests.soak $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .
