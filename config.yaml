@@ -4,7 +4,7 @@
 # The server
 host: 127.0.0.1            # on any other address, changing models needs admin_key
 port: 8000                 # 0 takes a free port and logs it
-store: ortserve-store      # the folder that holds models, created if absent
+store: ortserve-store      # the folder that holds models, created if absent, or s3://BUCKET/PREFIX
 default_model: null        # the ref that a prediction without "model" means
 read_only: false           # true turns off every route that changes state
 workers: 1                 # processes that share the port, the cores, the cards and the memory budget
@@ -14,6 +14,17 @@ stuck_after_s: 30          # a worker is replaced when a run goes on this long a
 log_level: info            # debug, info, warning or error
 log_format: auto           # json, text, or auto: text on a terminal, else json
 unload_after_s: 300        # idle time after which a version that no alias names is unloaded
+memory_budget_mb: auto     # for the loaded versions of all workers; auto is half of the cgroup's or host's memory
+gpu_budget_mb: auto        # the same on each card; auto is 70% of it
+
+# An s3:// store. The usual AWS_* variables stand in for an endpoint, a region or keys that are not set.
+s3_endpoint: null          # as https://HOST:PORT; without one, AWS in s3_region
+s3_region: null            # with an endpoint, us-east-1 if not set
+s3_credentials: keys       # keys, anonymous, or platform: the role of the pod or instance, from its metadata service
+s3_access_key_id: null     # with s3_secret_access_key
+s3_secret_access_key: null # better given as ORTSERVE_S3_SECRET_ACCESS_KEY
+cache_dir: null            # for local copies of blobs, and uploads in progress; by default in the temporary folder
+cache_mb: 10240            # past this, the least recently used copies go
 
 # Keys, sent as "Authorization: Bearer KEY": one or a list (a comma separates), and a file with one on each line
 admin_key: []              # guards changes, downloads and graphs

@@ -23,6 +23,7 @@ from service.catalog.catalog import Catalog
 from service.catalog.deployer import Deployer
 from service.catalog.editor import Editor
 from service.catalog.follower import Follower
+from service.catalog.loader import Loader
 from service.catalog.publisher import Publisher
 from service.catalog.runner import Runner
 from service.catalog.seeds import Seeder
@@ -31,13 +32,15 @@ from service.config import Config, mebibytes
 from service.lab.launcher import Lab
 from service.metrics import Metrics
 from service.runtime.cpus import usable_cpus
+from service.runtime.memory import usable_memory
 from service.runtime.onnxruntime_sessions import OrtRuntime
 from service.runtime.session import Runtime
 from service.serving.batcher import Worker
+from service.serving.budget import budgets
 from service.serving.predictor import Predictor
 from service.serving.registry import Registry
 from service.serving.sequences import Limits, Sequences
-from service.store.folder import FolderStore
+from service.store.store import open_store
 from service.workers.draining import DrainingServer
 from service.workers.life import Duties, Life
 from service.workers.seat import Seat, url_of
@@ -70,15 +73,16 @@ class _Server:
         self._opened = asyncio.Event()
         self._has_loaded = False
 
-        self._store = store = FolderStore(config.store)
+        self._store = store = open_store(config)
         lab, registry, metrics = Lab(config), Registry(), Metrics(runtime, seat.started)
         self._registry, self._metrics = registry, metrics
         verdicts = Verdicts(store, lab, runtime.version)
+        shares = budgets(config, runtime.hardware, usable_memory())
+        loader = Loader(store, verdicts, registry, runtime, shares, life.on_poisoned)
         self._deployer = deployer = Deployer(
             store=store,
-            verdicts=verdicts,
+            loader=loader,
             registry=registry,
-            runtime=runtime,
             worker=Worker(
                 ThreadPoolExecutor(_MOST_RUN_THREADS, "run"),
                 life.on_poisoned,
@@ -122,7 +126,7 @@ class _Server:
         logs.info(
             "listening" if self._seat.channel is None else "worker started",
             url=url_of(self._seat, self._config),
-            store=self._store.root,
+            store=self._store.location,
             ortserve=__version__,
             cpus=self._runtime.hardware.cpus,
             gpus=[gpu.name for gpu in self._runtime.hardware.gpus],

@@ -47,7 +47,22 @@ class Config(Settings):
 
     host: str = Field("127.0.0.1", description="an address or a host name")
     port: Annotated[int, Field(ge=0, le=65_535), Number] = Field(8000, description="a whole number from 0 to 65535")
-    store: str = Field("ortserve-store", description="the path of a folder")
+    store: str = Field("ortserve-store", description="the path of a folder, or s3://BUCKET/PREFIX")
+    s3_endpoint: str | None = Field(None, description="a URL such as https://HOST:PORT", repr=False)
+    s3_region: str | None = Field(None, description="a region such as eu-west-1")
+    s3_credentials: Annotated[Literal["keys", "platform", "anonymous"], Word] = Field(
+        "keys", description="keys, platform or anonymous"
+    )
+    s3_access_key_id: str | None = Field(None, description="one key", repr=False)
+    s3_secret_access_key: str | None = Field(None, description="one key", repr=False)
+    cache_dir: Path | None = Field(None, description="the path of a folder")
+    cache_mb: _Megabytes = Field(10_240, description="a number above 0")
+    memory_budget_mb: Annotated[Literal["auto"] | _Megabytes, Word] = Field(
+        "auto", description="auto, or a number above 0"
+    )
+    gpu_budget_mb: Annotated[Literal["auto"] | _Megabytes, Word] = Field(
+        "auto", description="auto, or a number above 0"
+    )
     default_model: Annotated[str, AfterValidator(_ref)] | None = Field(
         None, description="a model's name or ref, such as iris or iris:3"
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from fastapi.responses import Response, StreamingResponse
-from starlette.background import BackgroundTask
+from starlette.background import BackgroundTask, BackgroundTasks
 
 from service.catalog.catalog import Files
 
@@ -15,19 +15,17 @@ _READ_BYTES = 2**20
 
 
 def download(files: Files) -> Response:
-    # Fails here, with a clear error, rather than in the middle of the reply.
-    size = sum(path.stat().st_size for path in (files.model, *files.weights.values()))
     stem = f"{files.name}-{files.version}"
-    headers = {"X-Model-Version": str(files.version), "X-Files-Bytes": str(size)}
+    headers = {"X-Model-Version": str(files.version), "X-Files-Bytes": str(files.size)}
     if not files.weights:
         # Not FileResponse, which answers a bad Range header with errors that are not in our form.
-        headers |= {"Content-Disposition": f'attachment; filename="{stem}.onnx"', "Content-Length": str(size)}
-        return _streamed(_pieces(files.model), "application/octet-stream", headers)
+        headers |= {"Content-Disposition": f'attachment; filename="{stem}.onnx"', "Content-Length": str(files.size)}
+        return _streamed(files, _pieces(files.model), "application/octet-stream", headers)
     model_name = "model.onnx"
     while model_name in files.weights:
         model_name = f"_{model_name}"
     headers["Content-Disposition"] = f'attachment; filename="{stem}.zip"'
-    return _streamed(_zipped({model_name: files.model, **files.weights}), "application/zip", headers)
+    return _streamed(files, _zipped({model_name: files.model, **files.weights}), "application/zip", headers)
 
 
 def send_open_file(file: BinaryIO, media_type: str, headers: dict[str, str]) -> Response:
@@ -35,9 +33,14 @@ def send_open_file(file: BinaryIO, media_type: str, headers: dict[str, str]) -> 
     return StreamingResponse(pieces, media_type=media_type, headers=headers, background=BackgroundTask(file.close))
 
 
-def _streamed(pieces: Generator[bytes], media_type: str, headers: dict[str, str]) -> Response:
+def _streamed(files: Files, pieces: Generator[bytes], media_type: str, headers: dict[str, str]) -> Response:
     # After a caller has left, the open file would keep a deleted version's bytes on the disk.
-    return StreamingResponse(pieces, media_type=media_type, headers=headers, background=BackgroundTask(pieces.close))
+    closing = BackgroundTasks([BackgroundTask(pieces.close), BackgroundTask(_release, files)])
+    return StreamingResponse(pieces, media_type=media_type, headers=headers, background=closing)
+
+
+async def _release(files: Files) -> None:
+    await files.release()
 
 
 class _Outbox:

@@ -1,12 +1,12 @@
 """What users do with models that exist: describe, configure, alias, download and delete."""
 
+import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from service import logs
 from service.catalog import changes
 from service.catalog.deployer import Deployer
 from service.catalog.descriptions import (
@@ -21,6 +21,7 @@ from service.catalog.descriptions import (
 )
 from service.catalog.verdicts import Verdicts
 from service.errors import Conflict, Invalid, ServiceError, quote
+from service.lab.tasks import Source
 from service.names import LIVE, check_alias, parse_ref
 from service.runtime.session import Hardware
 from service.serving.placement import expected_devices, require_gpus_exist
@@ -28,8 +29,8 @@ from service.serving.planning import Planner
 from service.serving.registry import Registry, heaviest, select
 from service.settings import VERSION_SETTINGS, Overrides, parse_overrides
 from service.state import check_state
-from service.store.folder import FolderStore
 from service.store.records import ModelRecord
+from service.store.store import Blobs, Store
 from service.verdict import Verdict
 
 
@@ -39,11 +40,14 @@ class Files(NamedTuple):
     model: Path
     # By the location that the model gives for each.
     weights: dict[str, Path]
+    size: int
+    # The files stay until this is called.
+    release: Callable[[], Awaitable[None]]
 
 
 class Catalog:
     def __init__(
-        self, store: FolderStore, verdicts: Verdicts, registry: Registry, deployer: Deployer, hardware: Hardware
+        self, store: Store, verdicts: Verdicts, registry: Registry, deployer: Deployer, hardware: Hardware
     ) -> None:
         self._store = store
         self._verdicts = verdicts
@@ -61,8 +65,22 @@ class Catalog:
     async def files(self, ref: str) -> Files:
         record, number = await self.resolve(ref)
         content = record.versions[number].content
-        weights = {location: self._store.blob(digest) for location, digest in content.weights.items()}
-        return Files(record.name, number, self._store.blob(content.model), weights)
+        async with contextlib.AsyncExitStack() as stack:
+            blobs = await stack.enter_async_context(self._store.hold(lasting=False))
+            files = await self._deployer.fetch(blobs, record, number)
+            model, weights = files[content.model], {where: files[digest] for where, digest in content.weights.items()}
+            size = await asyncio.to_thread(lambda: sum(path.stat().st_size for path in (model, *weights.values())))
+            return Files(record.name, number, model, weights, size, stack.pop_all().aclose)
+
+    async def source(self, blobs: Blobs, record: ModelRecord, number: int, as_served: bool = False) -> Source:
+        """A version's checked files, for a child process."""
+        content, files = record.versions[number].content, await self._deployer.fetch(blobs, record, number)
+        if as_served:
+            return Source(
+                model=files[content.runnable], weights={each: files[each] for each in content.weights.values()}
+            )
+        weights = {location: files[digest] for location, digest in content.weights.items()}
+        return Source(model=files[content.model], weights=weights, samples=files.get(content.samples or ""))
 
     def parse_settings(self, values: Mapping[str, Any]) -> tuple[Overrides, Overrides]:
         """Those that belong to the model, and those that belong to a version."""
@@ -100,7 +118,6 @@ class Catalog:
             return changes.set_alias(extended, LIVE, {extended.last_version: 1})
 
         before, after = await self._change(name, transform)
-        logs.info("settings changed", model=name, settings=of_model | of_version)
         ended_canary = len(before.aliases[LIVE]) > len(after.aliases[LIVE])
         warnings = ["`live` had weights, and now names only the new version"] if ended_canary else []
         return await self.description(after, heaviest(after.aliases[LIVE]), warnings)
@@ -113,7 +130,6 @@ class Catalog:
             return changes.set_alias(record, alias, weights)
 
         before, after = await self._change(name, transform)
-        logs.info("alias set", model=name, alias=alias, weights=weights)
         return _change_reply(after, await self.alias_warnings(before, after, alias))
 
     async def delete_alias(self, name: str, alias: str, if_match: str | None) -> Change:
@@ -123,7 +139,6 @@ class Catalog:
             return changed
 
         _, after = await self._change(name, transform)
-        logs.info("alias deleted", model=name, alias=alias)
         return _change_reply(after)
 
     async def delete(self, ref: str, everything: bool) -> Change:
@@ -142,7 +157,6 @@ class Catalog:
             )
 
         _, after = await self._change(name, transform)
-        logs.info("deleted", model=name, version=None if everything else selector)
         return _change_reply(after)
 
     async def description(

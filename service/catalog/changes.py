@@ -64,6 +64,26 @@ def prune(record: ModelRecord, keep: int | str) -> ModelRecord:
     return _with(record, versions={n: version for n, version in record.versions.items() if n in kept})
 
 
+def summary(before: ModelRecord, after: ModelRecord) -> dict[str, object]:
+    """What a change did, for the log. An alias or a setting that was removed is None."""
+    added = {
+        number: {"sha256": version.content.model, "parent": version.parent, "settings": version.settings}
+        for number, version in after.versions.items()
+        if number not in before.versions
+    }
+    parts = {
+        "added": added,
+        "removed": sorted(before.versions.keys() - after.versions.keys()),
+        "aliases": _differences(before.aliases, after.aliases),
+        "settings": _differences(before.settings, after.settings),
+    }
+    return {key: value for key, value in parts.items() if value}
+
+
+def _differences(before: Mapping[str, object], after: Mapping[str, object]) -> dict[str, object]:
+    return {key: after.get(key) for key in {**before, **after} if before.get(key) != after.get(key)}
+
+
 def etag(record: ModelRecord) -> str:
     return f'"r{record.revision}"'
 

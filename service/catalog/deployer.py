@@ -1,50 +1,50 @@
 """Makes the registry follow the store: load and warm the new, publish it, and let go of the old."""
 
 import asyncio
+import contextlib
 import math
-import sys
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from service import logs
 from service.catalog import changes
-from service.catalog.verdicts import Verdicts
+from service.catalog.loader import Loader, Opened
 from service.errors import Conflict, ServiceError, Unavailable
 from service.names import LIVE, Ref
-from service.runtime.session import Runtime
 from service.serving.batcher import Batcher, Worker
 from service.serving.observer import Observer
-from service.serving.placement import POOL_SETTINGS, open_pool
-from service.serving.pool import Pool
+from service.serving.placement import POOL_SETTINGS
 from service.serving.registry import Deployment, Registry
 from service.settings import Settings
-from service.state import check_state, fitting
-from service.store.folder import FolderStore
+from service.state import fitting
+from service.store.calls import as_service_error
 from service.store.records import ModelRecord
+from service.store.store import Blobs, Store, is_damage, is_outage
 from service.tensors import Signature
-from service.verdict import Verdict
-from service.wire.inputs import feeds_from_arrays
-from service.wire.npy import read_npz
 
 # Until then, a version that failed to load answers with the same error at once.
 RETRY_SECONDS = 10
 
 
-class _Opened(NamedTuple):
-    verdict: Verdict
-    pool: Pool
+class _Refusal(NamedTuple):
+    """Why a stored revision could not be taken over, and when, by time.monotonic."""
+
+    revision: int
+    error: ServiceError
+    when: float
 
 
 class Deployer:
     def __init__(
         self,
         *,
-        store: FolderStore,
-        verdicts: Verdicts,
+        store: Store,
+        loader: Loader,
         registry: Registry,
-        runtime: Runtime,
         worker: Worker,
         observer: Observer,
         defaults: Settings,
@@ -54,18 +54,16 @@ class Deployer:
         # Lets the server's other workers take a change over before it is acknowledged.
         self._announce = announce
         self._store = store
-        self._verdicts = verdicts
+        self._loader = loader
         self._registry = registry
-        self._runtime = runtime
         self._worker = worker
         self._observer = observer
         self._defaults = defaults
         self._idle_seconds = idle_seconds
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        # By model, why its stored record could not be taken over.
-        self._refused: dict[str, ServiceError] = {}
-        # Set when files may have lost their last version; also at start, for what a killed process left.
-        self.has_garbage = True
+        self._refused: dict[str, _Refusal] = {}
+        # Set when files may have lost their last version.
+        self.has_garbage = False
 
     def settings(self, record: ModelRecord, number: int | None = None, signature: Signature | None = None) -> Settings:
         """Given the version's signature, the default `state` keeps only the pairs that fit it."""
@@ -94,14 +92,15 @@ class Deployer:
                     return current, current
                 wanted = wanted.model_copy(update={"revision": current.revision + 1})
                 opened = await self._open_all(wanted, self._affected(current, wanted))
-                if await asyncio.to_thread(self._commit, wanted):
+                if await self._store.commit(wanted, wanted.digests - current.digests):
+                    logs.info("model changed", model=name, revision=wanted.revision, **changes.summary(current, wanted))
                     self._publish(wanted, opened)
                     self.has_garbage |= not current.versions.keys() <= wanted.versions.keys()
                     return current, wanted
 
     async def refresh(self, name: str) -> ModelRecord:
         """The stored record, after taking over what another process may have changed."""
-        record = await asyncio.to_thread(self._store.read, name)
+        record = await self._store.read(name)
         if not self.is_behind(record):
             return record
         async with self._lock(name):
@@ -114,50 +113,93 @@ class Deployer:
     async def load(self, name: str, version: int) -> Batcher:
         """A version that is not loaded yet, on first use."""
         async with self._lock(name):
+            # Those who waited for the same load need not each ask the store.
+            if (known := self._registry.find(name)) is not None and version in known.loaded:
+                return known.loaded[version]
             record = await self._catch_up(name)
-            deployment = self._registry.get(Ref(name, version))
-            deployment.weights(version)
+            deployment = self._having(name, version)
             if version in deployment.loaded:
                 return deployment.loaded[version]
             error, when = deployment.failures.get(version, (None, 0))
-            if error is None or time.monotonic() - when > RETRY_SECONDS:
+            if error is None or _is_due(when):
                 try:
                     opened = await self._open(record, version)
                 except (ServiceError, OSError) as failure:
-                    error = _as_error(failure)
-                    deployment.failures[version] = (error, time.monotonic())
-                    logs.error("version failed to load", model=name, version=version, reason=error.message)
+                    if is_outage(error := _as_error(failure)):
+                        raise error from None
+                    # Another replica may have deleted the version, and its files with it.
+                    await self._catch_up(name)
+                    self._fail(self._having(name, version), version, error)
                 else:
                     deployment.failures.pop(version, None)
-                    deployment.loaded[version] = self._batcher(record, version, opened)
-                    return deployment.loaded[version]
+                    deployment.loaded[version] = batcher = self._batcher(record, version, opened)
+                    self._loader.make_room(name, spared=[version])
+                    return batcher
             code = "device_unavailable" if isinstance(error, Conflict) else "model_unavailable"
             raise Unavailable(code, f"{name}:{version} cannot be loaded: {error.message}")
 
-    def has_failed(self, name: str, version: int) -> bool:
-        deployment = self._registry.find(name)
-        return deployment is not None and version in deployment.failures
+    async def warm(self, name: str, alias: str | None = None) -> None:
+        """Loads what this alias or any names, as far as it fits the budget beside what is loaded."""
+        if (deployment := self._registry.find(name)) is None:
+            return
+        named = set(deployment.aliases.get(alias, ())) if alias else deployment.aliased
+        for number in sorted(named - deployment.loaded.keys()):
+            # A failed load is logged and kept for /readyz, and an outage is the follower's to report.
+            with contextlib.suppress(ServiceError):
+                record = await self._store.read(name)
+                if number not in record.versions:
+                    continue
+                if await self._loader.has_room(record.versions[number].content, self.settings(record, number)):
+                    await self.load(name, number)
+                elif number in deployment.failures and _is_due(deployment.failures[number][1]):
+                    # Its next use will tell; until then, an old failure must not keep the server unready.
+                    del deployment.failures[number]
+
+    async def fetch(self, blobs: Blobs, record: ModelRecord, number: int) -> dict[str, Path]:
+        """A version's checked files, for any use but serving."""
+        content = record.versions[number].content
+        try:
+            return await blobs.fetch(content.digests)
+        except Unavailable as error:
+            if not is_damage(error):
+                raise
+            await self.refresh(record.name)
+            deployment = self._having(record.name, number)
+            # A session holds a copy of its model file, but goes on reading weights files where they lie.
+            if content.weights:
+                self.unload(record.name, number)
+            self._fail(deployment, number, _as_error(error))
+            raise
 
     def retry_failed(self, name: str) -> None:
         """Lets the next use try again at once, since the cause may have been mended."""
         if (deployment := self._registry.find(name)) is not None:
             deployment.failures = {number: (error, -math.inf) for number, (error, _) in deployment.failures.items()}
+        if name in self._refused:
+            self._refused[name] = self._refused[name]._replace(when=-math.inf)
 
-    def unload_idle(self, deployment: Deployment) -> None:
-        """Keeps what an alias names, and what callers still ask for by number."""
-        aliased = deployment.aliased
-        for number, batcher in list(deployment.loaded.items()):
-            if number not in aliased and time.perf_counter() - batcher.last_pinned > self._idle_seconds:
-                del deployment.loaded[number]
-                logs.info("version unloaded", model=deployment.name, version=number)
+    def due_for_retry(self) -> set[str]:
+        """Models with a failure that may have passed. Reading a damaged file again and again would mend nothing."""
+        failures = [(name, each.error, each.when) for name, each in self._refused.items()]
+        for each in self._registry:
+            if each.failures:
+                failures += [(each.name, *each.failures[n]) for n in each.aliased & each.failures.keys()]
+        return {name for name, error, when in failures if _is_due(when) and not is_damage(error)}
+
+    async def tidy(self) -> None:
+        for deployment in self._registry:
+            self._unload_idle(deployment)
+        await self._loader.return_memory()
 
     def unload(self, name: str, number: int) -> None:
         """Its next use loads it again, or tells why it cannot."""
-        if (deployment := self._registry.find(name)) is not None and deployment.loaded.pop(number, None):
+        if self._registry.unload(name, number):
             logs.info("version unloaded", model=name, version=number)
 
     def live_problems(self) -> list[str]:
-        problems = [f"{name}: {error.message}" for name, error in self._refused.items() if isinstance(error, Conflict)]
+        problems = [
+            f"{name}: {each.error.message}" for name, each in self._refused.items() if isinstance(each.error, Conflict)
+        ]
         for deployment in self._registry:
             for number in deployment.aliases[LIVE]:
                 batcher = deployment.loaded.get(number)
@@ -172,22 +214,44 @@ class Deployer:
     def _lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
 
-    def _commit(self, record: ModelRecord) -> bool:
-        with self._store.hold():
-            return self._store.commit(record)
+    def _having(self, name: str, version: int) -> Deployment:
+        deployment = self._registry.get(Ref(name, version))
+        deployment.weights(version)
+        return deployment
+
+    def _fail(self, deployment: Deployment, number: int, error: ServiceError) -> None:
+        logs.error("version cannot be loaded", model=deployment.name, version=number, reason=error.message)
+        if number not in deployment.loaded:
+            deployment.failures[number] = (error, time.monotonic())
+
+    def _unload_idle(self, deployment: Deployment) -> None:
+        """Keeps what an alias names, and what callers still ask for by number."""
+        for number in deployment.loaded.keys() - deployment.aliased:
+            if time.perf_counter() - deployment.loaded[number].last_pinned > self._idle_seconds:
+                del deployment.loaded[number]
+                logs.info("version unloaded", model=deployment.name, version=number)
 
     async def _catch_up(self, name: str) -> ModelRecord:
-        record = await asyncio.to_thread(self._store.read, name)
-        if not self.is_behind(record):
+        record = await self._store.read(name)
+        refusal = self._refused.get(name)
+        if not self.is_behind(record) or (
+            refusal and refusal.revision == record.revision and not _is_due(refusal.when)
+        ):
             return record
-        # A model that is new to this process has no traffic to protect, and loads on first use.
-        needed = set[int]()
-        if (deployment := self._registry.find(name)) is not None:
-            needed = _newly_named(deployment.aliases, record) | (record.aliased & deployment.loaded.keys())
+        deployment = self._registry.find(name)
+        # A model with nothing loaded has no traffic to protect, and loads on first use.
+        if deployment is None or not deployment.loaded:
+            self._publish(record, {})
+            return record
+        needed = _newly_named(deployment.aliases, record) | (record.aliased & deployment.loaded.keys())
         try:
             self._publish(record, await self._open_all(record, [n for n in needed if not self._reusable(record, n)]))
         except (ServiceError, OSError) as failure:
-            self._refused[name] = error = _as_error(failure)
+            if is_outage(error := _as_error(failure)):
+                raise error from None
+            self._refused[name] = _Refusal(record.revision, error, time.monotonic())
+            # The aliases stay as they were, but new versions can be asked for by number.
+            deployment.versions = {*deployment.versions, *record.versions}
             logs.error("a change in the store was not taken over", model=name, reason=error.message)
         return record
 
@@ -203,28 +267,16 @@ class Deployer:
         batcher = deployment.loaded.get(number) if deployment else None
         return batcher if batcher and _same_pool(batcher.settings, self.settings(record, number)) else None
 
-    async def _open_all(self, record: ModelRecord, numbers: Collection[int]) -> dict[int, _Opened]:
+    async def _open_all(self, record: ModelRecord, numbers: Collection[int]) -> dict[int, Opened]:
         return {number: await self._open(record, number) for number in sorted(numbers)}
 
-    async def _open(self, record: ModelRecord, number: int) -> _Opened:
+    async def _open(self, record: ModelRecord, number: int) -> Opened:
         if number not in record.versions:
             raise Unavailable("model_unavailable", "the version has been deleted; use another")
         content = record.versions[number].content
-        verdict = await self._verdicts.get(content)
-        settings = self.settings(record, number, verdict.signature)
-        check_state(settings.state, verdict.signature)
+        return await self._loader.open(record.name, content, partial(self.settings, record, number))
 
-        def open_blocking() -> Pool:
-            example = None
-            if verdict.example is not None:
-                arrays = read_npz(self._store.blob(verdict.example).read_bytes(), sys.maxsize)
-                example = feeds_from_arrays(arrays, verdict.signature)
-            model = self._store.blob(content.runnable)
-            return open_pool(self._runtime, model, verdict, example, settings, self._worker.on_poisoned)
-
-        return _Opened(verdict, await asyncio.to_thread(open_blocking))
-
-    def _publish(self, record: ModelRecord, opened: dict[int, _Opened]) -> None:
+    def _publish(self, record: ModelRecord, opened: dict[int, Opened]) -> None:
         previous = self._registry.find(record.name)
         deployment = Deployment(record.name, record.revision, frozenset(record.versions), record.aliases)
         deployment.timeout_ms = record.settings.get("timeout_ms") or self._defaults.timeout_ms
@@ -238,13 +290,15 @@ class Deployer:
                 deployment.failures[number] = previous.failures[number]
         for number in opened.keys() - record.aliased:
             deployment.loaded[number].last_pinned = time.perf_counter()
-        self.unload_idle(deployment)
+        self._unload_idle(deployment)
         self._registry.put(deployment)
+        if opened:
+            self._loader.make_room(record.name, spared=opened.keys())
         self._refused.pop(record.name, None)
         self.retry_failed(record.name)
         self._observer.retain(record.name, record.versions)
 
-    def _batcher(self, record: ModelRecord, number: int, opened: _Opened) -> Batcher:
+    def _batcher(self, record: ModelRecord, number: int, opened: Opened) -> Batcher:
         logs.info("version loaded", model=record.name, version=number, devices=opened.pool.devices)
         meter = self._observer.meter(record.name, number)
         settings = self.settings(record, number, opened.verdict.signature)
@@ -255,9 +309,13 @@ def _newly_named(aliases: Mapping[str, Mapping[int, float]], record: ModelRecord
     return {n for alias, weights in record.aliases.items() for n in weights if n not in aliases.get(alias, {})}
 
 
+def _is_due(failed: float) -> bool:
+    return time.monotonic() - failed > RETRY_SECONDS
+
+
 def _as_error(failure: ServiceError | OSError) -> ServiceError:
     if isinstance(failure, OSError):
-        return Unavailable("store_unavailable", f"the store cannot be used ({failure.strerror}); check its folder")
+        return as_service_error(failure)
     # It is kept, and its traceback would keep the sessions of the failed attempt with it.
     return type(failure)(failure.code, failure.message)
 

@@ -10,13 +10,12 @@ from service.lab.launcher import Lab
 from service.lab.tasks import Source
 from service.names import check_model_name
 from service.runtime.session import CPU
-from service.store.folder import FolderStore
-from service.store.records import Content
+from service.store.store import Blobs, Store
 from service.wire.edit_request import EditRequest
 
 
 class Editor:
-    def __init__(self, store: FolderStore, lab: Lab, catalog: Catalog, publisher: Publisher) -> None:
+    def __init__(self, store: Store, lab: Lab, catalog: Catalog, publisher: Publisher) -> None:
         self._store = store
         self._lab = lab
         self._catalog = catalog
@@ -26,11 +25,12 @@ class Editor:
         if request.save_as is not None:
             check_model_name(request.save_as)
         # The parent may be deleted meanwhile, and its files must outlive that.
-        with await asyncio.to_thread(self._store.hold):
+        async with self._store.hold() as blobs:
             record, number = await self._catalog.resolve(ref)
-            parent, fragments = record.versions[number], await self._fragments(request.edits)
+            parent, fragments = record.versions[number], await self._fragments(blobs, request.edits)
+            source = await self._catalog.source(blobs, record, number)
             async with self._publisher.staging() as staging:
-                edited = await self._lab.edit(staging.folder, self._source(parent.content), request.edits, fragments)
+                edited = await self._lab.edit(staging.folder, source, request.edits, fragments)
                 state, renamed = await self._catalog.state(record, number), edited.renamed
                 state = {renamed.get(name, name): renamed.get(source, source) for name, source in state.items()}
                 intent = Intent(
@@ -51,29 +51,19 @@ class Editor:
 
     async def graph(self, ref: str, optimized: bool) -> tuple[int, bytes]:
         """The version's number, and its graph as JSON."""
-        with await asyncio.to_thread(self._store.hold):
+        async with self._store.hold() as blobs:
             record, number = await self._catalog.resolve(ref)
-            content = record.versions[number].content
-            weights = {digest: self._store.blob(digest) for digest in content.weights.values()}
-            served = Source(model=self._store.blob(content.runnable), weights=weights)
-            source = served if optimized else self._source(content)
+            source = await self._catalog.source(blobs, record, number, as_served=optimized)
             devices = (await self._catalog.description(record, number)).devices if optimized else []
             gpu = next((int(device.removeprefix("cuda:")) for device in devices if device != CPU), None)
             async with self._publisher.staging() as staging:
                 return number, await self._lab.view(staging.folder, source, optimized, gpu)
 
-    async def _fragments(self, edits: list[Edit]) -> dict[str, Source]:
+    async def _fragments(self, blobs: Blobs, edits: list[Edit]) -> dict[str, Source]:
         found: dict[str, Source] = {}
         for index, edit in enumerate(edits):
             if isinstance(edit, ApplyFragment | PrependFragment) and isinstance(edit.fragment, Stored):
                 with blamed_on(index, edit.op):
                     record, number = await self._catalog.resolve(edit.fragment.ref)
-                found.setdefault(edit.fragment.ref, self._source(record.versions[number].content))
+                    found.setdefault(edit.fragment.ref, await self._catalog.source(blobs, record, number))
         return found
-
-    def _source(self, content: Content) -> Source:
-        blob = self._store.blob
-        weights = {location: blob(digest) for location, digest in content.weights.items()}
-        return Source(
-            model=blob(content.model), weights=weights, samples=blob(content.samples) if content.samples else None
-        )

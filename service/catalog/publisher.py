@@ -1,6 +1,7 @@
 """Turns uploaded files into a version: admit, store, load, and only then make it visible."""
 
 import asyncio
+import contextlib
 import hashlib
 import json
 from collections.abc import Mapping
@@ -14,16 +15,16 @@ from service.catalog import changes
 from service.catalog.catalog import Catalog
 from service.catalog.deployer import Deployer
 from service.catalog.descriptions import Description
-from service.catalog.verdicts import Verdicts, staged
-from service.errors import Invalid, NotFound, listing, quote
+from service.catalog.verdicts import Verdicts
+from service.errors import Invalid, NotFound, Unavailable, listing, quote
 from service.graph import lfs
 from service.lab.launcher import Lab
 from service.names import LIVE, check_model_name, parse_ref
 from service.settings import Overrides
 from service.state import check_state, fitting
-from service.store.folder import FolderStore
 from service.store.records import Content, ModelRecord, VersionRecord
 from service.store.staging import Staging
+from service.store.store import Blobs, Store, is_damage
 from service.verdict import Verdict
 
 
@@ -66,7 +67,7 @@ class Upload:
 
 
 class Publisher:
-    def __init__(self, store: FolderStore, lab: Lab, verdicts: Verdicts, deployer: Deployer, catalog: Catalog) -> None:
+    def __init__(self, store: Store, lab: Lab, verdicts: Verdicts, deployer: Deployer, catalog: Catalog) -> None:
         self._store = store
         self._lab = lab
         self._verdicts = verdicts
@@ -74,7 +75,7 @@ class Publisher:
         self._catalog = catalog
 
     def staging(self) -> AbstractAsyncContextManager[Staging]:
-        return staged(self._store)
+        return self._store.staging()
 
     async def intend(self, name: str, settings: Mapping[str, Any], activate: bool) -> Intent:
         """Refuses what can be refused before gigabytes are sent."""
@@ -89,6 +90,10 @@ class Publisher:
         known = None if intent.lineage else await self._publish_known(intent, upload)
         before, after = known or await self._publish_new(intent, upload)
         self._deployer.retry_failed(intent.name)
+        if after is before:
+            # The upload may have mended a file, and other replicas are to try it again.
+            with contextlib.suppress(Unavailable):
+                await self._store.announce(intent.name)
         number, is_new = max(after.versions), after.last_version > before.last_version
         logs.info("version published" if is_new else "version unchanged", model=intent.name, version=number)
         moved = after.aliases[LIVE] != before.aliases.get(LIVE)
@@ -105,21 +110,26 @@ class Publisher:
 
     async def _publish_known(self, intent: Intent, upload: Upload) -> tuple[ModelRecord, ModelRecord] | None:
         """Spares the files of the newest version a second admission, unless they are needed to mend it."""
-        with await asyncio.to_thread(self._store.hold):
-            record = await self._deployer.refresh(intent.name)
-            number = max(record.versions, default=0)
-            newest = record.versions.get(number)
-            if newest is None or newest.upload != upload.digest or self._deployer.has_failed(intent.name, number):
+        record = await self._deployer.refresh(intent.name)
+        newest = record.versions.get(number := max(record.versions, default=0))
+        if newest is None or newest.upload != upload.digest:
+            return None
+        async with self._store.hold() as blobs:
+            try:
+                await self._deployer.fetch(blobs, record, number)
+            except NotFound:
                 return None
-            if not all(self._store.blob(digest).exists() for digest in newest.content.digests):
+            except Unavailable as error:
+                if not is_damage(error):
+                    raise
                 return None
             verdict = await self._verdicts.get(newest.content)
-            return await self._commit(intent, upload, newest.content, verdict, newest.warnings)
+            return await self._commit(blobs, intent, upload, newest.content, verdict, newest.warnings)
 
     async def _publish_new(self, intent: Intent, upload: Upload) -> tuple[ModelRecord, ModelRecord]:
         admitted = await self._admit(upload)
-        with await asyncio.to_thread(self._store.hold):
-            return await self._commit(intent, upload, *admitted)
+        async with self._store.hold() as blobs:
+            return await self._commit(blobs, intent, upload, *admitted)
 
     async def _admit(self, upload: Upload) -> tuple[Content, Verdict, list[str]]:
         await asyncio.to_thread(lfs.refuse_pointers, upload.weights)
@@ -131,12 +141,13 @@ class Publisher:
         return content, report.verdict, report.warnings
 
     async def _commit(
-        self, intent: Intent, upload: Upload, content: Content, verdict: Verdict, warnings: list[str]
+        self, blobs: Blobs, intent: Intent, upload: Upload, content: Content, verdict: Verdict, warnings: list[str]
     ) -> tuple[ModelRecord, ModelRecord]:
-        """The record before and after. The caller holds the store."""
+        """The record before and after."""
         version = _version(intent, upload, content, verdict, warnings)
         try:
-            await asyncio.to_thread(self._verdicts.keep, upload.staging, content, verdict)
+            await self._verdicts.keep(blobs, upload.staging, content, verdict)
+            self._deployer.retry_failed(intent.name)
             return await self._deployer.change(intent.name, lambda now: self._add(now, intent, version))
         except BaseException:
             self._deployer.has_garbage = True

@@ -1,14 +1,14 @@
 """Runs and compares stored versions, in a child process and apart from their sessions."""
 
 import asyncio
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from service.catalog.catalog import Catalog
-from service.catalog.verdicts import staged
 from service.lab.launcher import Lab
 from service.lab.tasks import OUTPUTS_FILE, REPLY_FILE, REQUEST_FILE, STEPS_FILE, Outcome, Run, Subject
 from service.settings import Settings
-from service.store.folder import FolderStore
+from service.store.store import Blobs, Store
 
 
 class Result(NamedTuple):
@@ -19,7 +19,7 @@ class Result(NamedTuple):
 
 
 class Runner:
-    def __init__(self, store: FolderStore, lab: Lab, catalog: Catalog) -> None:
+    def __init__(self, store: Store, lab: Lab, catalog: Catalog) -> None:
         self._store = store
         self._lab = lab
         self._catalog = catalog
@@ -28,22 +28,21 @@ class Runner:
         self, refs: tuple[str, ...], body: bytes, media_type: str = "", query: str = "", npz: bool = False
     ) -> Result:
         # A version may be deleted meanwhile, and its files must outlive that.
-        with await asyncio.to_thread(self._store.hold):
-            subjects = [await self._subject(ref) for ref in refs]
+        async with self._store.hold() as blobs:
+            subjects = [await self._subject(blobs, ref) for ref in refs]
             run = Run(subjects=subjects, media_type=media_type, query=query, results={"npz" if npz else "json"})
-            async with staged(self._store) as staging:
+            async with self._store.staging() as staging:
                 await asyncio.to_thread((staging.folder / REQUEST_FILE).write_bytes, body)
                 outcome = await self._lab.run(staging.folder, run)
-                files = (staging.folder / name for name in (REPLY_FILE, OUTPUTS_FILE, STEPS_FILE))
-                return Result(subjects[0], outcome, next(file for file in files if file.exists()).open("rb"))
+                return Result(subjects[0], outcome, await asyncio.to_thread(_open_result, staging.folder))
 
-    async def _subject(self, ref: str) -> Subject:
+    async def _subject(self, blobs: Blobs, ref: str) -> Subject:
         record, number = await self._catalog.resolve(ref)
-        content, blob = record.versions[number].content, self._store.blob
+        source = await self._catalog.source(blobs, record, number)
         settings = Settings.model_validate((await self._catalog.description(record, number)).settings)
         return Subject(
-            model=blob(content.model),
-            weights={location: blob(digest) for location, digest in content.weights.items()},
+            model=source.model,
+            weights=source.weights,
             name=record.name,
             version=number,
             state=settings.state,
@@ -51,3 +50,8 @@ class Runner:
             gpu_memory_mb=settings.gpu_memory_mb,
             tf32=settings.precision == "tf32",
         )
+
+
+def _open_result(folder: Path) -> BinaryIO:
+    files = (folder / name for name in (REPLY_FILE, OUTPUTS_FILE, STEPS_FILE))
+    return next(file for file in files if file.exists()).open("rb")

@@ -1,7 +1,6 @@
 """Models named on the command line."""
 
 import asyncio
-import hashlib
 from pathlib import Path
 
 from service import logs
@@ -10,6 +9,7 @@ from service.catalog.publisher import Intent, Publisher, Upload
 from service.errors import ServiceError, StartupError
 from service.lab.launcher import Lab
 from service.names import LIVE
+from service.store.disk import digest_of
 from service.store.records import Content
 
 
@@ -49,9 +49,4 @@ class Seeder:
 
 def _is_unchanged(file: Path, seed: Content) -> bool:
     expected = {file: seed.model} | {file.parent / location: digest for location, digest in seed.weights.items()}
-    return all(path.is_file() and _digest(path) == digest for path, digest in expected.items())
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return all(path.is_file() and digest_of(path) == digest for path, digest in expected.items())

@@ -1,60 +1,63 @@
 """Admits files into the store, and keeps their verdicts current."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 from service import logs
 from service.errors import Invalid, Unavailable
 from service.lab.launcher import Lab
-from service.store.folder import FolderStore
 from service.store.records import Content
 from service.store.staging import Staging
+from service.store.store import Blobs, Store, is_damage
 from service.verdict import CHECKS_REVISION, Verdict
 
 
-@asynccontextmanager
-async def staged(store: FolderStore) -> AsyncIterator[Staging]:
-    staging = await asyncio.to_thread(store.stage)
-    try:
-        yield staging
-    finally:
-        await asyncio.to_thread(staging.discard)
-
-
 class Verdicts:
-    def __init__(self, store: FolderStore, lab: Lab, runtime_version: str) -> None:
+    def __init__(self, store: Store, lab: Lab, runtime_version: str) -> None:
         self._store = store
         self._lab = lab
         self._checks = f"{runtime_version}-{CHECKS_REVISION}"
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    def keep(self, staging: Staging, content: Content, verdict: Verdict) -> None:
-        """Blocks. The caller holds the store."""
-        self._store.add_blobs(staging, content.digests | {*filter(None, [verdict.example])})
-        self._store.write_verdict(content, self._checks, verdict)
+    async def keep(self, blobs: Blobs, staging: Staging, content: Content, verdict: Verdict) -> None:
+        await blobs.keep(staging, content.digests, content, self._checks, verdict)
 
     async def get(self, content: Content) -> Verdict:
         """Checks the model again if this runtime and these checks have not seen it."""
         # Callers that come during a check wait for it, and do not each start their own.
-        async with self._locks.setdefault(content.runnable, asyncio.Lock()):
-            verdict = await asyncio.to_thread(self._store.read_verdict, content, self._checks)
-            try:
-                return verdict or await self._check_again(content)
-            except Invalid as error:
-                raise Unavailable("model_unavailable", f"the stored version fails now: {error.message}") from None
+        async with self._lock(content):
+            return await self._store.read_verdict(content, self._checks) or await self._check_again(content)
+
+    async def with_example(self, content: Content, blobs: Blobs) -> tuple[Verdict, Path | None]:
+        """An example was never uploaded, so a damaged one is made again."""
+        verdict = await self.get(content)
+        try:
+            return verdict, await _example(verdict, blobs)
+        except Unavailable as error:
+            if not is_damage(error):
+                raise
+        async with self._lock(content):
+            verdict = await self._check_again(content)
+        return verdict, await _example(verdict, blobs)
+
+    def _lock(self, content: Content) -> asyncio.Lock:
+        return self._locks.setdefault(content.runnable, asyncio.Lock())
 
     async def _check_again(self, content: Content) -> Verdict:
-        store = self._store
-        if not all(store.blob(digest).exists() for digest in content.digests):
-            raise Unavailable("store_unavailable", "the version's files are missing from the store; upload it again")
-        logs.info("checking a stored version again", sha256=content.model, checks=self._checks)
-        weights = {digest: store.blob(digest) for digest in content.weights.values()}
-        samples = store.blob(content.samples) if content.samples else None
-        async with staged(store) as staging:
-            report = await self._lab.admit(staging.folder, store.blob(content.runnable), weights, samples)
+        async with self._store.hold() as blobs, self._store.staging() as staging:
+            files = await blobs.fetch(content.digests)
+            logs.info("checking a stored version again", sha256=content.model, checks=self._checks)
+            weights = {digest: files[digest] for digest in content.weights.values()}
+            samples = files[content.samples] if content.samples else None
+            try:
+                report = await self._lab.admit(staging.folder, files[content.runnable], weights, samples)
+            except Invalid as error:
+                raise Unavailable("model_unavailable", f"the stored version fails now: {error.message}") from None
             assert report.verdict is not None
-            with await asyncio.to_thread(store.hold):
-                await asyncio.to_thread(self.keep, staging, content, report.verdict)
+            await blobs.keep(staging, (), content, self._checks, report.verdict)
         return report.verdict
+
+
+async def _example(verdict: Verdict, blobs: Blobs) -> Path | None:
+    return None if verdict.example is None else (await blobs.fetch([verdict.example]))[verdict.example]

@@ -31,7 +31,7 @@ def serve(
         str | None, typer.Option(metavar="PORT", help="The port; 0 takes a free one.", show_default="8000")
     ] = None,
     store: Annotated[
-        str | None, typer.Option(help="The folder that holds models.", show_default="ortserve-store")
+        str | None, typer.Option(help="A folder, or s3://BUCKET/PREFIX.", show_default="ortserve-store")
     ] = None,
     workers: Annotated[
         str | None, typer.Option(metavar="N", help="Processes that share the port.", show_default="1")

@@ -15,6 +15,10 @@ from service.verdict import Verdict
 
 # A change to any other setting keeps the sessions.
 POOL_SETTINGS = frozenset({"device", "gpus", "gpu_memory_mb", "sessions", "threads", "precision"})
+# Each session has threads of its own, and a thousand sessions must not have a thousand for each core.
+_SMALL_MODEL_BYTES = 2**24
+_THREADS_FOR_SMALL_MODELS = 256
+_THREADS_FOR_ALL_MODELS = 2048
 
 
 class CpuLayout(NamedTuple):
@@ -38,6 +42,22 @@ def cpu_layout(settings: Settings, cpus: int) -> CpuLayout:
         return CpuLayout(1, cpus if settings.threads == "auto" else 1, cpus)
     assert isinstance(settings.threads, int)
     return CpuLayout(max(1, cpus // settings.threads), settings.threads, 1)
+
+
+def within_threads(settings: Settings, model_bytes: int, threads_in_use: int, cpus: int) -> Settings:
+    """Once threads are scarce, `auto` gives a session none: a lone run takes one core, and a queue still takes all."""
+    most = max(_THREADS_FOR_SMALL_MODELS, 4 * cpus) if model_bytes < _SMALL_MODEL_BYTES else _THREADS_FOR_ALL_MODELS
+    if settings.threads == "auto" and threads_in_use + cpus - 1 > most:
+        return settings.model_copy(update={"threads": 1})
+    return settings
+
+
+def planned_gpus(settings: Settings, hardware: Hardware) -> list[int]:
+    """The card of each GPU session that a load will try to open."""
+    try:
+        return _gpu_ids(settings, hardware)
+    except _NoGpu:
+        return []
 
 
 def require_gpus_exist(ids: Sequence[int], hardware: Hardware) -> None:

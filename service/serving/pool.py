@@ -1,5 +1,6 @@
 """A version's sessions, and which of them are free."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,6 +42,10 @@ class Pool:
         self._lanes = list(gpu_lanes or cpu_lanes)
         self._free = deque(self._lanes)
         self.session_count = len(set(self._lanes))
+        # For the budget: when a request last came, by time.perf_counter; bytes by device; the sessions' own threads.
+        self.last_used = time.perf_counter()
+        self.footprint: dict[str, int] = {}
+        self.threads = 0
 
     @property
     def has_free_lane(self) -> bool:

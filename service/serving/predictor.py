@@ -57,6 +57,7 @@ class Predictor:
                     batcher = await self._fetch(call, ref)
             except TimeoutError:
                 raise deadline_passed() from None
+        batcher.pool.last_used = call.started
         if type(ref.selector) is int:
             batcher.last_pinned = call.started
         return batcher
@@ -73,7 +74,7 @@ class Predictor:
         deployment = self._registry.find(name)
         batcher = deployment.loaded.get(version, held) if deployment else held
         call.model, call.version, call.meter = name, version, batcher.meter
-        batcher.last_pinned = call.started
+        batcher.last_pinned = batcher.pool.last_used = call.started
         return batcher
 
     def _choose(self, call: Call, ref: Ref) -> Batcher | None:

@@ -83,6 +83,11 @@ class Registry:
         else:
             self._models.pop(deployment.name, None)
 
+    def unload(self, name: str, number: int) -> bool:
+        """False if the version was not loaded. Requests that hold its batcher are still answered."""
+        deployment = self._models.get(name)
+        return deployment is not None and deployment.loaded.pop(number, None) is not None
+
     def only_model(self) -> str:
         if len(self._models) == 1:
             return next(iter(self._models))

@@ -1,1 +1,1 @@
-"""Immutable files and versioned records, in a folder."""
+"""Immutable files and versioned records, in a folder or a bucket."""

@@ -1,8 +1,11 @@
-"""Writes that survive a crash, and locks that die with their process."""
+"""Writes that survive a crash, locks that die with their process, and the check of a file against its name."""
 
+import errno
 import fcntl
+import hashlib
 import os
 import uuid
+import weakref
 from pathlib import Path
 
 
@@ -33,20 +36,38 @@ def write(path: Path, content: bytes, drafts: Path, *, replace: bool) -> bool:
     return True
 
 
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_intact(blob: Path) -> bool:
+    # Read whole each time: decay changes neither a file's size nor its times.
+    try:
+        return digest_of(blob) == blob.name
+    except FileNotFoundError:
+        return False
+
+
+def missing(key: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, f"{key} was collected before its record was written")
+
+
 class Lock:
-    """An advisory lock on a file, held until `release`. Without `wait`, BlockingIOError if taken."""
+    """An advisory lock on a file, held until it is released or dropped. Without `wait`, BlockingIOError if taken."""
 
     def __init__(self, path: Path, *, shared: bool = False, wait: bool = True) -> None:
         # NFS grants an exclusive lock only on a file that is open for writing.
-        self._descriptor = os.open(path, os.O_RDONLY if shared else os.O_RDWR)
+        descriptor = os.open(path, os.O_RDONLY if shared else os.O_RDWR)
+        self._close = weakref.finalize(self, os.close, descriptor)
         try:
-            fcntl.flock(self._descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
         except OSError:
             self.release()
             raise
 
     def release(self) -> None:
-        os.close(self._descriptor)
+        self._close()
 
     def __enter__(self) -> "Lock":
         return self

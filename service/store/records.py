@@ -62,6 +62,10 @@ class ModelRecord(_Record):
     def aliased(self) -> set[int]:
         return aliased_versions(self.aliases)
 
+    @property
+    def digests(self) -> set[str]:
+        return {digest for version in self.versions.values() for digest in version.content.digests}
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.versions and LIVE not in self.aliases:

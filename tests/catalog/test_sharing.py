@@ -2,7 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from service.store.folder import FolderStore
+from service.store.folder import Folder
+from service.store.ledger import Ledger
 from tests.catalog.uploading import added, put_alias
 from tests.support.models import adding
 from tests.support.server import refusal, wait_until
@@ -34,7 +35,7 @@ def test_a_model_stored_for_a_gpu_makes_a_host_without_one_unready_until_it_is_p
     running = start_server(environment=NO_GPU)
     running.publish("m", adding(1))
     # The record that a host with a GPU would write.
-    store = FolderStore(str(running.store))
+    store = Ledger(Folder(str(running.store)))
     assert store.commit(store.read("m").model_copy(update={"revision": 2, "settings": {"device": "gpu"}}))
 
     wait_until(lambda: running.http.get("/readyz").status_code == 503, "the running server to notice")

@@ -1,0 +1,148 @@
+"""Opens a version's sessions from checked files, within the memory budget."""
+
+import asyncio
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from service import logs
+from service.catalog.verdicts import Verdicts
+from service.runtime.memory import resident_bytes, return_freed_memory
+from service.runtime.session import CPU, Runtime
+from service.serving import budget
+from service.serving.budget import Footprint, Resident
+from service.serving.placement import cpu_layout, open_pool, planned_gpus, within_threads
+from service.serving.pool import Pool
+from service.serving.registry import Registry
+from service.settings import Settings
+from service.state import check_state
+from service.store.records import Content
+from service.store.store import Store
+from service.tensors import Signature
+from service.verdict import Verdict
+from service.wire.inputs import feeds_from_arrays
+from service.wire.npy import read_npz
+
+# Less growth than this during a load may as well be the requests of other models.
+_NOISE_BYTES = 2**25
+
+
+class Opened(NamedTuple):
+    verdict: Verdict
+    pool: Pool
+
+
+class Loader:
+    def __init__(
+        self,
+        store: Store,
+        verdicts: Verdicts,
+        registry: Registry,
+        runtime: Runtime,
+        budgets: Footprint,
+        on_poisoned: Callable[[], None],
+    ) -> None:
+        self.budgets = budgets
+        self.evictions = 0
+        self._store = store
+        self._verdicts = verdicts
+        self._registry = registry
+        self._runtime = runtime
+        self._on_poisoned = on_poisoned
+        # What each load in progress is expected to take.
+        self._reserved: list[Footprint] = []
+        self._loads_begun = 0
+        self._has_freed = False
+
+    def used(self) -> Counter[str]:
+        total = Counter[str]()
+        for pool in self._pools().values():
+            total.update(pool.footprint)
+        return total
+
+    async def has_room(self, content: Content, settings: Settings) -> bool:
+        """Whether the version would load without unloading another."""
+        size = await self._store.size(_loaded_files(content))
+        return not self._excess(self._estimate(size, settings))
+
+    async def open(self, name: str, content: Content, settings_for: Callable[[Signature], Settings]) -> Opened:
+        async with self._store.hold(lasting=False) as blobs:
+            files = await blobs.fetch(content.digests)
+            verdict, example = await self._verdicts.with_example(content, blobs)
+            settings = settings_for(verdict.signature)
+            check_state(settings.state, verdict.signature)
+            size = await asyncio.to_thread(lambda: sum(files[each].stat().st_size for each in _loaded_files(content)))
+            threads = sum(pool.threads for pool in self._pools().values())
+            settings = within_threads(settings, size, threads, self._runtime.hardware.cpus)
+            expected = self._estimate(size, settings)
+            self.make_room(name, expected)
+            self._loads_begun += 1
+            turn, is_alone = self._loads_begun, not self._reserved
+            self._reserved.append(expected)
+            try:
+                pool, growth = await asyncio.to_thread(self._open, files[content.runnable], verdict, example, settings)
+            finally:
+                self._reserved.remove(expected)
+                self._note_freed()
+        layout = cpu_layout(settings, self._runtime.hardware.cpus)
+        pool.threads = layout.sessions * (layout.threads - 1)
+        pool.footprint = {device: each for device, each in expected.items() if device == CPU or device in pool.devices}
+        # Folded constants and repacked weights can dwarf the files. On a GPU, CUDA's own libraries would be counted.
+        if is_alone and turn == self._loads_begun and expected.keys() == {CPU} and growth > _NOISE_BYTES:
+            pool.footprint[CPU] = max(expected[CPU], growth)
+        if over := budget.excess(self.budgets, [pool.footprint]):
+            logs.warning("a version is larger than the memory budget", model=name, devices=list(over))
+        weakref.finalize(pool, self._note_freed)
+        return Opened(verdict, pool)
+
+    def _open(self, model: Path, verdict: Verdict, example: Path | None, settings: Settings) -> tuple[Pool, int]:
+        feeds = None
+        if example is not None:
+            feeds = feeds_from_arrays(read_npz(example.read_bytes(), sys.maxsize), verdict.signature)
+        before = resident_bytes()
+        pool = open_pool(self._runtime, model, verdict, feeds, settings, self._on_poisoned)
+        if resident_bytes() - before > _NOISE_BYTES:
+            return_freed_memory()
+        return pool, resident_bytes() - before
+
+    def make_room(self, name: str, needed: Footprint | None = None, spared: Collection[int] = ()) -> None:
+        """Unloads the least recently used versions, but of this model neither the aliased nor the spared."""
+        if not (over := self._excess(needed or {})):
+            return
+        deployment = self._registry.find(name)
+        # They answer until their successors are warm.
+        kept = {(name, number) for number in (*spared, *(deployment.aliased if deployment else ()))}
+        candidates = {
+            key: Resident(pool.last_used, pool.footprint) for key, pool in self._pools().items() if key not in kept
+        }
+        for model, number in budget.victims(over, candidates):
+            self._registry.unload(model, number)
+            self.evictions += 1
+            logs.info("version unloaded", model=model, version=number, reason="the memory budget")
+
+    async def return_memory(self) -> None:
+        if self._has_freed:
+            self._has_freed = False
+            await asyncio.to_thread(return_freed_memory)
+
+    def _note_freed(self) -> None:
+        self._has_freed = True
+
+    def _excess(self, needed: Footprint) -> dict[str, int]:
+        loaded = (pool.footprint for pool in self._pools().values())
+        return budget.excess(self.budgets, [needed, *self._reserved, *loaded])
+
+    def _estimate(self, size: int, settings: Settings) -> dict[str, int]:
+        hardware = self._runtime.hardware
+        gpus = (f"cuda:{gpu}" for gpu in planned_gpus(settings, hardware))
+        return budget.estimate(size, cpu_layout(settings, hardware.cpus).sessions, gpus, settings)
+
+    def _pools(self) -> dict[tuple[str, int], Pool]:
+        return {(each.name, number): batcher.pool for each in self._registry for number, batcher in each.loaded.items()}
+
+
+def _loaded_files(content: Content) -> set[str]:
+    return {content.runnable, *content.weights.values()}

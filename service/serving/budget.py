@@ -1,0 +1,66 @@
+"""How much memory loaded versions may take on each device, and which of them make room for another."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from typing import NamedTuple, TypeVar
+
+from service.config import Config, mebibytes
+from service.runtime.session import CPU, Hardware
+from service.settings import Settings
+
+# Bytes by device.
+Footprint = Mapping[str, int]
+
+# The rest is for requests, the working memory of runs, and admission's children.
+_HOST_SHARE = 0.5
+_CARD_SHARE = 0.7
+# What a session takes beside its weights.
+_CPU_SESSION_BYTES = 2**18
+_GPU_SESSION_BYTES = 2**25
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+class Resident(NamedTuple):
+    last_used: float
+    footprint: Footprint
+
+
+def budgets(config: Config, hardware: Hardware, host_bytes: int) -> dict[str, int]:
+    """This worker's share of each device."""
+
+    def whole(setting: float | str, automatic: float) -> int:
+        return int(automatic) if isinstance(setting, str) else mebibytes(setting)
+
+    shares = {CPU: whole(config.memory_budget_mb, host_bytes * _HOST_SHARE) // config.workers}
+    for gpu in hardware.gpus:
+        sharers = math.ceil(config.workers / len(hardware.gpus)) if gpu.id in hardware.own_gpus else config.workers
+        shares[gpu.device] = whole(config.gpu_budget_mb, mebibytes(gpu.memory_mb) * _CARD_SHARE) // sharers
+    return shares
+
+
+def estimate(file_bytes: int, cpu_sessions: int, gpu_sessions: Iterable[str], settings: Settings) -> dict[str, int]:
+    """`gpu_sessions` gives the device of each."""
+    footprint = {CPU: cpu_sessions * (file_bytes + _CPU_SESSION_BYTES)}
+    each = mebibytes(settings.gpu_memory_mb) if settings.gpu_memory_mb else file_bytes + _GPU_SESSION_BYTES
+    return footprint | {device: count * each for device, count in Counter(gpu_sessions).items()}
+
+
+def excess(limits: Footprint, footprints: Iterable[Footprint]) -> dict[str, int]:
+    """For each device that these overfill, by how much."""
+    over = {device: -limit for device, limit in limits.items()}
+    for footprint in footprints:
+        for device, size in footprint.items():
+            over[device] += size
+    return {device: size for device, size in over.items() if size > 0}
+
+
+def victims(over: Footprint, candidates: Mapping[_Key, Resident]) -> list[_Key]:
+    """The least recently used of those that hold memory on an overfull device, until none is overfull."""
+    remaining, chosen = Counter(over), []
+    for key, resident in sorted(candidates.items(), key=lambda item: item[1].last_used):
+        if not remaining.keys().isdisjoint(resident.footprint):
+            chosen.append(key)
+            remaining -= Counter(resident.footprint)
+    return chosen

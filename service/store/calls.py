@@ -1,0 +1,89 @@
+"""Runs the store's blocking calls on threads of their own, and gives up on a store that has stopped answering."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from service.errors import NO_ROOM, ServiceError, StoreFull, Unavailable
+
+# A store that leaves one small read unanswered for this long is down.
+SILENCE_SECONDS = 3
+_CHECK_SECONDS = 0.25
+_MOST_THREADS = 128
+_MOST_PINGS = 16
+
+_Result = TypeVar("_Result")
+
+
+class Calls:
+    """Used on the event loop only. A call may be slow for good reasons, so a ping judges the store instead."""
+
+    def __init__(self, ping: Callable[[], object]) -> None:
+        self._ping = ping
+        # Not the loop's own, which a hanging store would take from large predictions.
+        self._threads = ThreadPoolExecutor(_MOST_THREADS, "store")
+        self._pinger = ThreadPoolExecutor(_MOST_PINGS, "store-ping")
+        self._pinging: Future[None] | None = None
+        self._pinged = 0.0
+        self._silent_since: float | None = None
+
+    async def run(
+        self, work: Callable[[], _Result], *, silence: float = SILENCE_SECONDS, limit: float = math.inf
+    ) -> _Result:
+        """Work that has begun goes on even if this gives up on it."""
+        if self._silent_since is not None and self._silence() > SILENCE_SECONDS:
+            raise _silent()
+        future = self._threads.submit(work)
+        try:
+            return await self._wait(future, silence, limit)
+        finally:
+            future.cancel()
+
+    async def clean_up(self, work: Callable[[], None]) -> None:
+        """Runs the work in any case, and waits for it while the store answers."""
+        with contextlib.suppress(ServiceError):
+            await self._wait(self._threads.submit(work), SILENCE_SECONDS, math.inf)
+
+    async def _wait(self, future: Future[_Result], silence: float, limit: float) -> _Result:
+        deadline = time.monotonic() + limit
+        waiter = asyncio.wrap_future(future)
+        # Nobody may be left to hear of a late failure, which asyncio would log.
+        waiter.add_done_callback(lambda done: done.cancelled() or done.exception())
+        while not (await asyncio.wait([waiter], timeout=_CHECK_SECONDS))[0]:
+            if not future.done() and (self._silence() > silence or time.monotonic() > deadline):
+                raise _silent()
+        try:
+            return waiter.result()
+        except OSError as error:
+            raise as_service_error(error) from None
+
+    def _silence(self) -> float:
+        """How long pings have gone unanswered. Sends one if none is under way."""
+        now = time.monotonic()
+        # A ping that hangs may never learn that the store is back.
+        is_due = self._pinging is None or self._pinging.done() or now - self._pinged > SILENCE_SECONDS
+        since = self._silent_since or now
+        if is_due:
+            if self._pinging is not None:
+                self._pinging.cancel()
+            self._silent_since, self._pinged = since, now
+            self._pinging = self._pinger.submit(self._send_ping)
+        return now - since
+
+    def _send_ping(self) -> None:
+        self._ping()
+        self._silent_since = None
+
+
+def as_service_error(error: OSError) -> ServiceError:
+    if error.errno in NO_ROOM:
+        return StoreFull("store_full", "the store or its cache is full; delete versions, or give it more room")
+    return Unavailable("store_unavailable", f"the store cannot be used ({error.strerror}); check it, and try again")
+
+
+def _silent() -> Unavailable:
+    return Unavailable("store_unavailable", "the store does not answer; check it, and try again")

@@ -1,0 +1,65 @@
+"""The keys of a store: paths in a folder, and object names in a bucket. See docs/store.md."""
+
+import contextlib
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+
+from service.errors import StartupError
+from service.store.records import FORMAT, Content
+
+MARKER = "ortserve-store.json"
+MARKER_CONTENT = json.dumps({"format": FORMAT}).encode()
+JOURNAL = "changed"
+BLOBS, MODELS, VERDICTS = "blobs", "models", "verdicts"
+
+# A folder that cannot be listed stands for itself, with no revision.
+_RECORD = re.compile(rf"({MODELS}/[^/]+)/(?:([0-9]+)\.json)?")
+
+
+def require_format(marker: bytes, location: str) -> None:
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        if json.loads(marker)["format"] == FORMAT:
+            return
+    raise StartupError(f"{location}/{MARKER} does not name store format {FORMAT}; a newer ortserve may be needed")
+
+
+def foreign_files(location: str) -> StartupError:
+    """They would be collected as garbage."""
+    return StartupError(f"{location} holds other files than a store's; name a new place with --store")
+
+
+def blob(digest: str) -> str:
+    return f"{BLOBS}/{digest}"
+
+
+def model_folder(name: str) -> str:
+    # `Iris` and `iris` are two models, also where the file system ignores case.
+    return f"{MODELS}/{name}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def model_name(folder: str) -> str | None:
+    name = folder.removeprefix(f"{MODELS}/").rpartition("-")[0]
+    return name if model_folder(name) == folder else None
+
+
+def record(folder: str, revision: int) -> str:
+    return f"{folder}/{revision}.json"
+
+
+def newest_revisions(keys: Iterable[str]) -> dict[str, int]:
+    """By model folder; 0 for one that cannot be listed."""
+    newest: dict[str, int] = {}
+    for found in filter(None, map(_RECORD.fullmatch, keys)):
+        newest[found[1]] = max(newest.get(found[1], 0), int(found[2] or 0))
+    return newest
+
+
+def verdict_stem(content: Content) -> str:
+    digest = hashlib.sha256(f"{content.runnable} {content.samples or ''}".encode()).hexdigest()
+    return f"{VERDICTS}/{digest}"
+
+
+def verdict(content: Content, checks: str) -> str:
+    return f"{verdict_stem(content)}-{checks}.json"

@@ -1,0 +1,96 @@
+"""Reads and writes the records of models. Every method blocks."""
+
+import contextlib
+import threading
+from collections.abc import Collection
+
+from pydantic import ValidationError
+
+from service.errors import Unavailable
+from service.store import journal, layout
+from service.store.backend import Backend
+from service.store.records import ModelRecord
+
+
+class Ledger:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        # By folder, a revision that exists. It spares most reads a listing, which grows with a model's history.
+        self._hints: dict[str, int] = {}
+        self._unannounced = set[str]()
+        self._announcing = threading.Lock()
+
+    def revisions(self) -> dict[str, int]:
+        """The newest revision in each model's folder."""
+        newest = layout.newest_revisions(self._backend.keys(layout.MODELS))
+        self._hints.update(newest)
+        return newest
+
+    def read(self, name: str) -> ModelRecord:
+        """A model that never existed has an empty record at revision 0."""
+        return self.read_folder(layout.model_folder(name)) or ModelRecord(name=name)
+
+    def read_folder(self, folder: str) -> ModelRecord | None:
+        hint = self._hints.get(folder)
+        if (
+            hint
+            and self._backend.size(layout.record(folder, hint + 1)) is None
+            and (known := self._parse(folder, hint))
+        ):
+            return known
+        tried = None
+        while revision := layout.newest_revisions(self._backend.keys(folder)).get(folder):
+            if record := self._parse(folder, revision):
+                self._hints[folder] = revision
+                return record
+            # It may have been superseded and emptied since the listing.
+            if revision == tried:
+                raise Unavailable(
+                    "store_unavailable",
+                    f"the record {layout.record(folder, revision)} is damaged or from a newer ortserve; "
+                    "restore it from a backup, or upgrade",
+                )
+            tried = revision
+        return None
+
+    def _parse(self, folder: str, revision: int) -> ModelRecord | None:
+        try:
+            return ModelRecord.model_validate_json(self._backend.read(layout.record(folder, revision)) or b"")
+        except ValidationError:
+            return None
+
+    def commit(self, record: ModelRecord, new_digests: Collection[str] = ()) -> bool:
+        """False if another writer took this revision first."""
+        folder = layout.model_folder(record.name)
+        content, needs = record.model_dump_json(indent=1).encode(), [layout.blob(each) for each in new_digests]
+        try:
+            if not self._backend.create(layout.record(folder, record.revision), content, needs):
+                return False
+        except OSError:
+            # It may have been written all the same.
+            self._unannounced.add(record.name)
+            raise
+        self._hints[folder] = record.revision
+        self.announce(record.name)
+        # The change is durable by now, so a full disk must not report it as failed.
+        with contextlib.suppress(OSError):
+            # An old revision keeps its name, which stops a slow writer from taking it again.
+            if record.revision > 2:
+                self._backend.replace(layout.record(folder, record.revision - 2), b"")
+        return True
+
+    @property
+    def has_unannounced(self) -> bool:
+        return bool(self._unannounced)
+
+    def announce(self, *names: str) -> None:
+        """Tells other processes to look at these models. What fails now goes with the next call."""
+        self._unannounced.update(names)
+        with self._announcing:
+            due = self._unannounced.copy()
+            self._unannounced -= due
+            try:
+                if due:
+                    self._backend.update(layout.JOURNAL, lambda old: journal.extended(old, due))
+            except OSError:
+                self._unannounced |= due

@@ -1,0 +1,152 @@
+"""The store as the catalog uses it, from the event loop. Every failure is a ServiceError. See docs/store.md."""
+
+import os
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from service.config import Config, mebibytes
+from service.errors import ServiceError, StartupError, Unavailable
+from service.store import layout
+from service.store.backend import Backend, Hold
+from service.store.cache import Cache
+from service.store.calls import Calls
+from service.store.folder import Folder
+from service.store.garbage import Garbage
+from service.store.ledger import Ledger
+from service.store.records import Content, ModelRecord
+from service.store.s3_address import find_address
+from service.store.staging import Staging
+from service.verdict import Verdict
+
+_READ_SECONDS = 15
+# A transfer may fill the link and so delay the pings itself.
+_TRANSFER_SILENCE_SECONDS = 10
+
+
+def is_damage(error: BaseException) -> bool:
+    return isinstance(error, ServiceError) and error.code == "file_damaged"
+
+
+def is_outage(error: BaseException) -> bool:
+    return isinstance(error, ServiceError) and error.code == "store_unavailable"
+
+
+def open_store(config: Config) -> "Store":
+    """Blocks. StartupError if the store cannot be used."""
+    if "://" not in config.store:
+        return Store(Folder(config.store))
+    address = find_address(config, os.environ)
+    try:
+        from service.store.bucket import Bucket
+    except ModuleNotFoundError:
+        raise StartupError(
+            "an s3:// store needs obstore, which is not installed; "
+            "install the extra s3, as with `pip install '.[s3]'` in ortserve's folder"
+        ) from None
+    return Store(Bucket(address, Cache(config.cache_dir, mebibytes(config.cache_mb)), config.read_only))
+
+
+class Store:
+    def __init__(self, backend: Backend) -> None:
+        self.location = backend.location
+        self._backend = backend
+        self._ledger = Ledger(backend)
+        self._garbage = Garbage(backend, self._ledger)
+        self._calls = Calls(lambda: backend.read(layout.JOURNAL))
+
+    async def read(self, name: str) -> ModelRecord:
+        """A model that never existed has an empty record at revision 0."""
+        return await self._calls.run(lambda: self._ledger.read(name), limit=_READ_SECONDS)
+
+    async def commit(self, record: ModelRecord, new_digests: Collection[str] = ()) -> bool:
+        """False if another writer took this revision first. `new_digests` are kept by a hold of the caller's."""
+        return await self._calls.run(lambda: self._ledger.commit(record, new_digests))
+
+    async def announce(self, *names: str) -> None:
+        """Makes other processes look at these models, and at those whose announcement has failed before."""
+        if names or self._ledger.has_unannounced:
+            await self._calls.run(lambda: self._ledger.announce(*names))
+
+    async def journal(self) -> bytes:
+        return await self._calls.run(lambda: self._backend.read(layout.JOURNAL), limit=_READ_SECONDS) or b""
+
+    async def revisions(self) -> dict[str, int]:
+        """By model, deleted ones included. 0 where the revision cannot be told."""
+        found = await self._calls.run(self._ledger.revisions)
+        return {name: revision for folder, revision in found.items() if (name := layout.model_name(folder))}
+
+    async def size(self, digests: Collection[str]) -> int:
+        return await self._calls.run(lambda: sum(self._backend.size(layout.blob(each)) or 0 for each in digests))
+
+    async def read_verdict(self, content: Content, checks: str) -> Verdict | None:
+        text = await self._calls.run(lambda: self._backend.read(layout.verdict(content, checks)), limit=_READ_SECONDS)
+        try:
+            return Verdict.model_validate_json(text or b"")
+        except ValidationError:
+            return None
+
+    async def collect(self) -> bool:
+        """Deletes what no record needs. False if a writer is in the way, and it must be tried again."""
+        return await self._calls.run(lambda: self._backend.sweep(self._garbage.find), silence=float("inf"))
+
+    @asynccontextmanager
+    async def staging(self) -> AsyncIterator[Staging]:
+        staging = await self._calls.run(self._backend.stage)
+        try:
+            yield staging
+        finally:
+            await self._calls.clean_up(staging.discard)
+
+    @asynccontextmanager
+    async def hold(self, lasting: bool = True) -> AsyncIterator["Blobs"]:
+        """A hold that is not lasting never delays collection, and so loses the files of a deleted version."""
+        hold = await self._calls.run(lambda: self._backend.hold(lasting))
+        in_doubt = True
+        try:
+            yield Blobs(self._backend, hold, self._calls)
+            in_doubt = False
+        except ServiceError as error:
+            in_doubt = is_outage(error)
+            raise
+        finally:
+            await self._calls.clean_up(lambda: hold.release(in_doubt))
+
+
+class Blobs:
+    """The files of one task, for as long as it holds the store."""
+
+    def __init__(self, backend: Backend, hold: Hold, calls: Calls) -> None:
+        self._backend = backend
+        self._hold = hold
+        self._calls = calls
+        self._fetched: dict[str, Path] = {}
+
+    async def fetch(self, digests: Collection[str]) -> dict[str, Path]:
+        """Local files in one folder, named by their digests and checked against them."""
+        for digest in sorted(set(digests) - self._fetched.keys()):
+            self._fetched[digest] = await self._fetch(digest)
+        return {digest: self._fetched[digest] for digest in digests}
+
+    async def _fetch(self, digest: str) -> Path:
+        path = await self._calls.run(lambda: self._hold.fetch(digest), silence=_TRANSFER_SILENCE_SECONDS)
+        if path is None:
+            raise Unavailable(
+                "file_damaged", f"the stored file {digest} is missing or does not match its SHA-256; upload it again"
+            )
+        return path
+
+    async def keep(
+        self, staging: Staging, digests: Collection[str], content: Content, checks: str, verdict: Verdict
+    ) -> None:
+        """Stores these staged or fetched files, and the content's verdict with its example."""
+        files, key = {*digests, *filter(None, [verdict.example])}, layout.verdict(content, checks)
+
+        def write() -> None:
+            self._hold.claim([key, *map(layout.blob, files)])
+            self._hold.add(staging, files)
+            self._backend.replace(key, verdict.model_dump_json().encode())
+
+        await self._calls.run(write, silence=_TRANSFER_SILENCE_SECONDS)
