@@ -1,8 +1,8 @@
 """Requests to run and to compare, and their replies. The docstrings here appear in the OpenAPI schema."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from service.comparison import Difference
 from service.settings import Number, Word
@@ -36,6 +36,12 @@ class Tolerances(_Strict):
 class Fact(_Strict):
     dtype: str | None = None
     shape: list[_Size | str | None] | None = Field(None, description="Sizes, names of dimensions, or null for any.")
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.dtype is None and self.shape is None:
+            raise ValueError("a dtype or a shape is needed")
+        return self
 
 
 class Assertions(Tolerances):

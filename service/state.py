@@ -1,5 +1,6 @@
 """The `state` setting: which inputs a model takes from its own outputs of the turn before."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from service.tensors import NUMPY_DTYPES, Dimension, Feeds, Shape, Signature, Sp
 
 _ROWS = "(batch)"
 _CACHE_WORDS = ("past", "cache")
+_TIME = re.compile(r"t|s|l|time.*|seq.*|steps?|frames?|len.*", re.IGNORECASE)
 _SEND_IT = "send its first value among the inputs of the first turn, or declare its size with set_input_shapes"
 
 
@@ -102,10 +104,14 @@ def zero_shapes(state: Mapping[str, str], signature: Signature, feeds: Feeds) ->
         if isinstance(declared, str)
     }
     lead = next((spec for spec in sent if spec.name not in state), None)
-    rows = None
+    free: dict[Dimension, int] = {}
     if lead is not None and lead.shape is not None and lead.shape[0] != 1:
-        free = (size for was, size in zip(lead.shape, feeds[lead.name].shape, strict=False) if type(was) is not int)
-        rows = next(free, None)
+        for was, size in zip(lead.shape, feeds[lead.name].shape, strict=False):
+            if type(was) is not int:
+                free.setdefault(was, size)
+    # Rows that have no name in the state have none in [time, ?, features] either.
+    are_unnamed = all((signature.input_by_name[name].shape or ())[1:2] == (None,) for name in state)
+    rows = free[None] if are_unnamed and _is_time_first(lead) else next(iter(free.values()), None)
     return {
         name: _zero_shape(signature.input_by_name[name], signature.output_by_name[source], sizes, rows)
         for name, source in state.items()
@@ -126,6 +132,12 @@ def next_state(
             )
         if name in zeroed and any(was not in (0, now) for was, now in zip(before, after, strict=True)):
             raise _untold(spec, f"zeros of the shape {list(before)} came back as {list(after)}")
+    empty = [name for name, value in feeds.items() if name not in state and getattr(value, "size", 1) == 0]
+    # onnxruntime's LSTM answers a chunk of no steps with a state of zeros.
+    if empty and any(feeds[name].any() and not outputs[source].any() for name, source in state.items()):
+        raise Invalid(
+            "invalid_state", f"the input {quote(empty[0])} is empty, and the model would wipe its state; skip this turn"
+        )
     # A view would keep the whole merged batch in memory.
     return {name: outputs[source].copy() for name, source in state.items()}
 
@@ -149,6 +161,11 @@ def _zero_shape(taken: Spec, given: Spec, sizes: Mapping[str, int], rows: int | 
         else:
             raise _untold(taken, f"no other input has the dimension {quote(size)} of its axis {axis}")
     return tuple(shape)
+
+
+def _is_time_first(spec: Spec | None) -> bool:
+    shape = spec.shape or () if spec else ()
+    return len(shape) == 3 and shape[1] is None and bool(_TIME.fullmatch(str(shape[0])))
 
 
 def _is_cache(size: Dimension, after: Dimension, rows: int | None) -> bool:

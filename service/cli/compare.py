@@ -40,6 +40,9 @@ def compare(
     seed: Seed = 0,
     turns: Turns = None,
     state: State = None,
+    state_b: Annotated[
+        list[str] | None, typer.Option(metavar="INPUT=OUTPUT", help="For B, where its names differ.")
+    ] = None,
     rtol: Rtol = None,
     atol: Atol = None,
     as_json: AsJson = False,
@@ -50,8 +53,8 @@ def compare(
     if b is None and device_a == device_b:
         raise typer.BadParameter("give a second model, or another device, as in --device-b reference")
     sides = [
-        {"model": model, "device": device, "state": state_field(state)}
-        for model, device in ((a, device_a), (b or a, device_b))
+        {"model": model, "device": device, "state": state_field(pairs)}
+        for model, device, pairs in ((a, device_a, state), (b or a, device_b, state_b or state))
     ]
     are_files = [names_a_file(model) for model in (a, b or a)]
     request = input_fields(inputs, symbols, seed, turns) | {"a": sides[0], "b": sides[1], "rtol": rtol, "atol": atol}

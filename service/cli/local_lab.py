@@ -1,6 +1,8 @@
 """The capped child process, for commands that work on files."""
 
 import os
+import signal
+import sys
 
 from service.cli.terminal import Refusal
 from service.config import load_config
@@ -9,6 +11,9 @@ from service.lab.launcher import Lab
 
 
 def local_lab() -> Lab:
+    # As a cancelled CI job sends them. An exception lets the temporary copies of the weights be removed.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         return Lab(load_config(None, os.environ, {}))
     except StartupError as error:

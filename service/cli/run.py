@@ -27,7 +27,7 @@ from service.cli.run_options import (
 from service.cli.run_views import show_run
 from service.cli.saving import put_in_place, scratch_near, write_chunks
 from service.cli.terminal import say_json, warn
-from service.errors import listing, quote, suggest
+from service.errors import listing, nearest, quote
 
 if TYPE_CHECKING:
     from service.cli.client import Client
@@ -146,9 +146,10 @@ def _fact(text: str) -> dict[str, Any]:
     last = parts[-1].lower()
     if not all(parts):
         raise typer.BadParameter(f"{quote(text)} has an empty part; write {_FACT}", param_hint="--assert-output-fact")
-    if last not in NUMPY_DTYPES and not is_size(last) and last != "?":
+    # Any other last word is a named dimension.
+    if last not in NUMPY_DTYPES and (match := nearest(last, NUMPY_DTYPES)):
         raise typer.BadParameter(
-            f"{quote(parts[-1])} is not a dtype; {suggest(last, NUMPY_DTYPES)}", param_hint="--assert-output-fact"
+            f"{quote(parts[-1])} is not a dtype; did you mean {quote(match)}?", param_hint="--assert-output-fact"
         )
     dtype = parts.pop().lower() if last in NUMPY_DTYPES else None
     return {"dtype": dtype, "shape": [int(part) if is_size(part) else None if part == "?" else part for part in parts]}

@@ -41,7 +41,8 @@ def show_comparison(reply: dict[str, Any]) -> None:
     if first := reply["first_divergence"]:
         when = f", in turn {first['turn']}" if first["turn"] else ""
         node = f"{printable(first['op_type'])} {_paint(first['node'], bold=True)}"
-        _line(f"first divergence: {node}{printable(when)}")
+        other = "" if first["node_in_b"] == first["node"] else f" (in b, {first['node_in_b']})"
+        _line(f"first divergence: {node}{printable(other + when)}")
         say(f"  {first['output']}: {_extent(first)}")
         if first["position"] is not None:
             say(f"  at {first['position']}, a has {first['a']!r} and b has {first['b']!r}")

@@ -43,9 +43,11 @@ class Traceable:
         # As the file declares it, for where no session of onnxruntime can tell.
         self.signature = Signature(tuple(map(_spec, draft.graph.inputs)), tuple(map(_spec, draft.graph.outputs)))
         self.weights_folder = weights_folder
-        self.op_counts = Counter(node.op_type for node in walk.nested_nodes(named.graph.node))
+        calls = {function.name for function in named.functions}
+        written = Counter(node.op_type for node in walk.nested_nodes(named.graph.node) if node.op_type in calls)
         self.nodes: list[Node] = []
         self.model = self._inlined(named)
+        self.op_counts = written | Counter(node.op_type for node in walk.nested_nodes(self.model.graph.node))
         self._weights = {tensor.name: tensor for tensor in self.model.graph.initializer}
 
     def weight(self, name: str) -> Tensor | None:
@@ -87,6 +89,10 @@ class Traceable:
         for part in walk.nested_nodes(flat.graph.node):
             part.name = part.name or _fresh(part.op_type, taken)
         return flat
+
+
+def standard_operators() -> set[str]:
+    return {schema.name for schema in onnx.defs.get_all_schemas()}
 
 
 def exposed(model: Model) -> tuple[bytes, list[str]]:

@@ -141,7 +141,7 @@ async def _run_child(scratch: Path, seconds: float) -> int:
                 await child.wait()
         log.seek(max(0, log.seek(0, 2) - 4000))
         stderr = log.read().decode(errors="replace")
-        if status:
+        if status not in (0, -signal.SIGALRM):
             logs.warning("a child process ended early", status=status, stderr=stderr)
         elif '.py", line ' in stderr:
             logs.warning("an edit failed unexpectedly", stderr=stderr)

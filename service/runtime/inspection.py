@@ -34,6 +34,10 @@ class Kernel(NamedTuple):
     microseconds: int
 
 
+def runtime_operators() -> set[str]:
+    return {schema.name for schema in ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()}
+
+
 class InspectedSession(OrtSession):
     def __init__(self, model: bytes, setup: Setup, as_written: bool, profile_folder: Path | None = None) -> None:
         options = options_apart(setup.threads, setup.weights_folder)

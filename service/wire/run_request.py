@@ -57,14 +57,14 @@ def compared_refs(body: bytes) -> tuple[str, str]:
     return request.a.model, request.b.model
 
 
-def read_file(encoded: str, max_bytes: int, subject: str) -> list[Arrays]:
-    """The arrays of each turn. A key without `turn_N/` beside those that have it counts for every turn."""
+def read_file(encoded: str, max_bytes: int, subject: str) -> Arrays | list[dict[str, Tensor]]:
+    """A list if it has `turn_N/` keys. A key without that prefix then counts for every turn."""
     try:
         content = base64.b64decode(encoded)
     except ValueError:
         raise _wrong(f"{subject} is not base64; encode the file's bytes") from None
     if not content.startswith(b"PK"):
-        return [read_npy(content, subject)]
+        return read_npy(content, subject)
     turns: dict[int, dict[str, Tensor]] = {}
     shared: dict[str, Tensor] = {}
     for key, array in read_npz(content, max_bytes, subject).items():
@@ -75,7 +75,7 @@ def read_file(encoded: str, max_bytes: int, subject: str) -> list[Arrays]:
     if missing := [f"turn_{number}/" for number in range(len(turns)) if number not in turns]:
         raise _wrong(f"{subject} lacks {listing(missing)}; number the turns from 0, without gaps")
     _limit_turns(len(turns))
-    return [shared | turns[number] for number in range(len(turns))] or [shared]
+    return [shared | turns[number] for number in range(len(turns))] or shared
 
 
 def _object(document: Any) -> dict[str, Any]:

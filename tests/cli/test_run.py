@@ -1,11 +1,13 @@
 import json
+import subprocess
 
 import numpy as np
 import pytest
 
 from tests.cli.support import BIAS, WEIGHTS, misused, printed, refused, save_with_weights
-from tests.support.models import adding
+from tests.support.models import ENDLESS, adding
 from tests.support.running import HIDDEN_NAN, SUMMING, WITH_MAPS
+from tests.support.server import ORTSERVE, clean_environment, wait_until
 
 
 @pytest.fixture
@@ -105,3 +107,13 @@ def test_compare_takes_files_versions_and_devices(ortserve, server, tmp_path):
     assert "first divergence: Add Add_y" in result.stdout.decode()
     assert "a has 6.0 and b has 7.0" in result.stdout.decode()
     assert "second model" in misused(ortserve("compare", "one.onnxtxt"))
+
+
+def test_a_cancelled_run_leaves_no_temporary_files(tmp_path):
+    (tmp_path / "endless.onnxtxt").write_text(ENDLESS)
+    (temporary := tmp_path / "temporary").mkdir()
+    command = [*ORTSERVE, "run", tmp_path / "endless.onnxtxt"]
+    with subprocess.Popen(command, env=clean_environment(TMPDIR=str(temporary))) as run:
+        wait_until(lambda: list(temporary.glob("*/stderr")), "the run to start")
+        run.terminate()
+    assert (run.returncode, list(temporary.iterdir())) == (143, [])

@@ -33,7 +33,9 @@ def put_in_order(graph: ir.Graph) -> None:
 
 
 def _tidy(node: ir.Node) -> None:
-    while node.inputs and node.inputs[-1] is None:
+    # A Loop may leave its count and its condition empty, but not out.
+    fewest = 2 if (node.domain, node.op_type) == ("", "Loop") else 0
+    while len(node.inputs) > fewest and node.inputs[-1] is None:
         node.resize_inputs(len(node.inputs) - 1)
     if len(node.attributes) > 1:
         for name in sorted(node.attributes):

@@ -1,17 +1,21 @@
 """What a request asserts of a model and of its outputs. Floats in the nodes are in `sanity`."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from service.errors import Invalid, listing, quote, suggest
+from service.errors import Invalid, listing, nearest, quote, suggest
+from service.graph.tracing import standard_operators
 from service.lab.run.engine import Engine, Values
 from service.lab.run.mismatch import first_mismatch
 from service.lab.run.summaries import summarize
 from service.runs import Assertions, Fact, Failure
+from service.runtime.agreement import MERGED_TOLERANCE
 from service.runtime.differences import difference
+from service.runtime.inspection import runtime_operators
 from service.tensors import Value, kind_of
 from service.wire.json_values import decode_value
 from service.wire.npy import convert_array
@@ -30,6 +34,13 @@ class Judge:
         self._rtol = engine.tolerance if wanted.rtol is None else wanted.rtol
         self._atol = engine.tolerance if wanted.atol is None else wanted.atol
         self._expected = self._expected_turns(max_bytes)
+        self._op_counts = {self._operator(name, count): count for name, count in wanted.op_counts.items()}
+        self.warnings: list[str] = []
+        unchecked = [name for name in self._names if not any(name in turn for turn in self._expected)]
+        if wanted.outputs_file is not None and unchecked:
+            self.warnings.append(f"the expected file lacks the outputs {listing(unchecked)}, so they are not checked")
+        if self._expected and None in (wanted.rtol, wanted.atol) and engine.tolerance > MERGED_TOLERANCE:
+            self.warnings.append(f"for this graph and device the tolerance is rtol {self._rtol:g}, atol {self._atol:g}")
 
     def of_model(self) -> Iterator[Failure]:
         count = self._wanted.output_count
@@ -37,10 +48,7 @@ class Judge:
             message = f"expected {count} outputs, found {len(self._names)}: {listing(self._names)}"
             yield Failure(assertion="output_count", message=message, expected=count, found=len(self._names))
         counts = self._engine.graph.op_counts
-        by_folded = {name.lower(): name for name in counts}
-        for op_type, wanted in self._wanted.op_counts.items():
-            # A count of 0 for `conv` would pass for ever.
-            op_type = op_type if op_type in counts else by_folded.get(op_type.lower(), op_type)
+        for op_type, wanted in self._op_counts.items():
             if counts[op_type] != wanted:
                 message = f"expected {wanted} nodes of {quote(op_type)}, found {counts[op_type]}"
                 yield Failure(assertion="op_counts", message=message, expected=wanted, found=counts[op_type])
@@ -63,11 +71,25 @@ class Judge:
             if name in answer and (failure := self._against_value(name, expected, answer[name])):
                 yield failure
 
+    def _operator(self, name: str, count: int) -> str:
+        """As the graph spells it, since a count of 0 for `conv` or `Cnov` would pass for ever."""
+        present = self._engine.graph.op_counts
+        bare = name if name in present else re.split(r"[.:]", name)[-1]
+        if bare in present:
+            return bare
+        known = [*standard_operators(), *runtime_operators(), *present]
+        match = nearest(bare, known, cutoff=0.75)
+        if match is not None and match.lower() != bare.lower() and not count:
+            raise Invalid(
+                "invalid_request", f"there is no operator {quote(name)} to count; did you mean {quote(match)}?"
+            )
+        return match if match is not None and match.lower() == bare.lower() else name
+
     def _expected_turns(self, max_bytes: int) -> list[dict[str, Any]]:
         given = self._wanted.outputs
         if self._wanted.outputs_file is not None:
-            turns = read_file(self._wanted.outputs_file, max_bytes, "the file of expected outputs")
-            given = [self._named(turn) for turn in turns] if len(turns) > 1 else self._named(turns[0])
+            arrays = read_file(self._wanted.outputs_file, max_bytes, "the file of expected outputs")
+            given = [self._named(turn) for turn in arrays] if isinstance(arrays, list) else self._named(arrays)
         if given is None:
             return []
         if not (given if isinstance(given, dict) else any(given)):
@@ -141,6 +163,8 @@ def _shaped_like(given: Any, found: Value, name: str) -> Value:
             _shaped_like(item, found[min(at, len(found) - 1)] if found else None, name) for at, item in enumerate(given)
         ]
     if isinstance(found, dict) and isinstance(given, dict):
+        if any(isinstance(item, list | dict) for item in given.values()):
+            raise Invalid("invalid_value", f"the expected output {quote(name)} is a map; give each key one number")
         keys = {str(key): key for key in found}
         return {keys.get(key, key): _decoded(item, "float64", name).tolist() for key, item in given.items()}
     kind = kind_of(found.dtype) if isinstance(found, np.ndarray) else "f"
@@ -159,4 +183,5 @@ def _decoded(given: Any, dtype: str, name: str) -> Value:
     try:
         return decode_value(given, dtype, name)
     except Invalid as error:
-        raise Invalid(error.code, f"the expected output {error.message.removeprefix('input ')}") from None
+        problem = error.message.removeprefix("input ").replace(f" is {dtype} but", "", 1)
+        raise Invalid(error.code, f"the expected output {problem}") from None

@@ -1,5 +1,6 @@
 """A comparison: two models, or one on two devices, on the same inputs."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +13,14 @@ from service.graph.tracing import Node
 from service.lab.run.engine import Engine, Values, running
 from service.lab.run.feeding import Feeder, check_symbols, decode, given_turns
 from service.lab.run.mismatch import first_mismatch
+from service.lab.run.summaries import dtype_name
 from service.lab.tasks import Caps, Run
 from service.runs import CompareReply, CompareRequest, Divergence, Ran
 from service.runtime.differences import difference
-from service.tensors import Dimension, Feeds, Shape, Signature, Spec, Value
+from service.tensors import Dimension, Feeds, Shape, Signature, Spec, Value, kind_of
+
+# Exporters count such names up, so two graphs may share one by chance.
+_NUMBERED = re.compile(r"[A-Za-z:]*[._]?[0-9]+")
 
 
 class Comparing:
@@ -26,13 +31,16 @@ class Comparing:
             for subject, side in zip(run.subjects, (request.a, request.b), strict=True)
         ]
         check_symbols(request.symbols, a.signature, b.signature)
-        self._given = given_turns(request, a, max(caps.samples_bytes, caps.trace_bytes))
         tolerance = max(a.tolerance, b.tolerance)
         self._rtol = tolerance if request.rtol is None else request.rtol
         self._atol = tolerance if request.atol is None else request.atol
         self._warnings: list[str] = []
         self._inputs = self._pair("inputs", a.signature.inputs, b.signature.inputs)
         self._outputs = self._pair("outputs", a.signature.outputs, b.signature.outputs)
+        paired = {*self._inputs, *self._inputs.values()}
+        only_in_b = (replace(spec, has_default=True) for spec in b.signature.inputs if spec.name not in paired)
+        either = Signature((*a.signature.inputs, *only_in_b), a.signature.outputs)
+        self._given = given_turns(request, either, a.state, max(caps.samples_bytes, caps.trace_bytes))
         if a.draws_random_numbers or b.draws_random_numbers:
             self._warnings.append("random numbers are drawn, which differ between devices and between graphs")
 
@@ -44,8 +52,9 @@ class Comparing:
         for turn, given in enumerate(self._given):
             when = f" in turn {turn}" if len(self._given) > 1 else ""
             with running(f"`a`{when}"):
-                feeder_a.advance(answer_a := a.answer(feeds_a := feeder_a.feeds(given)))
-            shared = {name: value for name, value in feeds_a.items() if name in given or name not in a.state}
+                feeds_a = feeder_a.feeds({name: given[name] for name in a.signature.input_by_name if name in given})
+                feeder_a.advance(answer_a := a.answer(feeds_a))
+            shared = given | {name: value for name, value in feeds_a.items() if name not in a.state}
             with running(f"`b`{when}"):
                 feeder_b.advance(answer_b := b.answer(feeds_b := feeder_b.feeds(self._for_b(shared))))
             found = {name: self._difference(answer_a[name], answer_b[other]) for name, other in self._outputs.items()}
@@ -102,17 +111,23 @@ class Comparing:
         return tuple(b if is_set(b) and not is_set(a) else a for a, b in zip(ours, theirs, strict=True))
 
     def _for_b(self, feeds: Feeds) -> Feeds:
-        renamed = {self._inputs[name]: value for name, value in feeds.items() if name in self._inputs}
         specs = self._b.signature.input_by_name
+        renamed = {self._inputs.get(name, name): value for name, value in feeds.items()}
+        renamed = {name: value for name, value in renamed.items() if name in specs}
         arrays = {
             name: value for name, value in renamed.items() if isinstance(value, np.ndarray) and specs[name].is_tensor
         }
         try:
-            return renamed | decode(arrays, True, self._b)
+            return renamed | decode(arrays, True, self._b.signature, self._b.state)
         except Invalid as error:
             raise Invalid(error.code, f"the inputs of `a` do not fit `b`: {error.message}") from None
 
     def _difference(self, ours: Value, theirs: Value) -> Difference:
+        are_tensors = isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)
+        # Floats of two widths are compared as numbers, as after a conversion to float16.
+        if are_tensors and len({kind_of(value.dtype).replace("u", "i") for value in (ours, theirs)}) > 1:
+            reason = f"the dtypes are {dtype_name(ours)} and {dtype_name(theirs)}"
+            return Difference(max_abs_diff=None, mismatches=0, elements=0, reason=reason)
         return difference([(ours, theirs)], self._rtol, self._atol)
 
     def _diverging(self, turn: int, outputs: set[str], ours: Values, theirs: Values) -> Divergence | None:
@@ -120,7 +135,7 @@ class Comparing:
         namesakes = {node.name: node for node in self._b.graph.nodes}
         for node in self._a.graph.behind(outputs):
             for index, name in enumerate(node.outputs):
-                other = self._outputs.get(name) or (name if name in producers else _same_place(node, index, namesakes))
+                other = self._outputs.get(name) or _counterpart(node, index, producers, namesakes)
                 if name in ours and other in theirs and _differs(found := self._difference(ours[name], theirs[other])):
                     first = None if found.reason else first_mismatch(ours[name], theirs[other], self._rtol, self._atol)
                     position, in_a, in_b = first or (None, None, None)
@@ -130,8 +145,11 @@ class Comparing:
         return None
 
 
-def _same_place(node: Node, index: int, namesakes: dict[str, Node]) -> str:
-    """For a value that was renamed."""
+def _counterpart(node: Node, index: int, producers: dict[str, Node], namesakes: dict[str, Node]) -> str:
+    """The value of the same name; or if it was renamed, the same result of the node of the same name."""
+    name = node.outputs[index]
+    if name in producers and (producers[name].op_type == node.op_type or not _NUMBERED.fullmatch(name)):
+        return name
     other = namesakes.get(node.name)
     return other.outputs[index] if other and other.op_type == node.op_type and index < len(other.outputs) else ""
 

@@ -52,7 +52,14 @@ class Engine:
             return COARSE_TOLERANCE
         return MERGED_TOLERANCE if card is None else GPU_TOLERANCE
 
-    def answer(self, feeds: Feeds) -> Values:
+    def answer(self, feeds: Feeds, traced: Values | None = None) -> Values:
+        """Each session draws its own numbers, so a random model answers from the one that traces and never probes."""
+        if not self.draws_random_numbers:
+            return self.served(feeds)
+        values = traced or self.trace(feeds)
+        return {name: values[name] for name in self.signature.output_names}
+
+    def served(self, feeds: Feeds) -> Values:
         names = self.signature.output_names
         if self.device == REFERENCE:
             values = self.trace(feeds)

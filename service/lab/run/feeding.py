@@ -21,32 +21,35 @@ from service.wire.run_request import read_file
 _MOST_GENERATED_ELEMENTS = 2**24
 
 
-def given_turns(request: Inputs, engine: Engine, max_bytes: int) -> list[Feeds]:
+def given_turns(request: Inputs, signature: Signature, state: Mapping[str, str], max_bytes: int) -> list[Feeds]:
     """All are checked before the first one runs."""
     is_file = request.inputs_file is not None
-    turns = read_file(request.inputs_file or "", max_bytes, "the input file") if is_file else request.turns
+    turns: list[Any] = request.turns or [{} if request.inputs is None else request.inputs]
+    if request.inputs_file is not None:
+        arrays = read_file(request.inputs_file, max_bytes, "the input file")
+        turns = arrays if isinstance(arrays, list) else [arrays]
+        first, *later = turns
+        # A state that the file gives for no turn in particular is the first state.
+        turns = [first, *({n: a for n, a in turn.items() if n not in state or a is not first.get(n)} for turn in later)]
     found = []
-    for number, inputs in enumerate(turns or [request.inputs]):
+    for number, inputs in enumerate(turns):
         try:
-            found.append(decode({} if inputs is None else inputs, is_file, engine))
+            found.append(decode({} if inputs is None else inputs, is_file, signature, state))
         except ServiceError as error:
-            where = f"in turn {number}, " if len(turns or ()) > 1 else ""
+            where = f"in turn {number}, " if len(turns) > 1 else ""
             raise type(error)(error.code, where + error.message) from None
     return found
 
 
-def decode(inputs: Any, are_arrays: bool, engine: Engine) -> Feeds:
+def decode(inputs: Any, are_arrays: bool, signature: Signature, state: Mapping[str, str]) -> Feeds:
     read = feeds_from_arrays if are_arrays else feeds_from_json
-    signature = engine.signature
     is_named = type(inputs) is dict and (
         inputs.keys() <= signature.input_by_name.keys() or not (is_shaped_data(inputs) or inputs.keys() == {"arr_0"})
     )
-    if is_named:
-        specs = (spec if spec.name in inputs else replace(spec, has_default=True) for spec in signature.inputs)
-        signature = with_state(Signature(tuple(specs), signature.outputs), engine.state)
-    else:
-        signature = without_state(signature, engine.state)
-    return read(inputs, signature)
+    if not is_named:
+        return read(inputs, without_state(signature, state))
+    specs = (spec if spec.name in inputs else replace(spec, has_default=True) for spec in signature.inputs)
+    return read(inputs, with_state(Signature(tuple(specs), signature.outputs), state))
 
 
 def check_symbols(symbols: Mapping[str, int], *signatures: Signature) -> None:
@@ -94,7 +97,8 @@ class Feeder:
         signature = with_sizes(self._signature, self._symbols)
         known = self._carried | given
         wanted = with_sizes(without_state(signature, self._engine.state), bound).required
-        if missing := [spec for spec in wanted if spec.name not in given]:
+        # By name, so that an export which only reorders its inputs gets the same values.
+        if missing := sorted((spec for spec in wanted if spec.name not in given), key=lambda spec: spec.name):
             known |= self._generate(missing, _Completing(self._engine, signature, known))
         self._feeds = _completed(self._engine, signature, known)
         self._zeroed = self._feeds.keys() - known.keys()
@@ -157,7 +161,7 @@ class _Completing:
 
     def run(self, outputs: Sequence[str], feeds: Feeds, cancellation: Cancellation | None = None) -> list[Value]:
         try:
-            answer = self._engine.answer(_completed(self._engine, self._signature, self._known | feeds))
+            answer = self._engine.served(_completed(self._engine, self._signature, self._known | feeds))
         except SessionError as error:
             if error.fault is Fault.OUT_OF_MEMORY:
                 raise MemoryError from None

@@ -7,6 +7,8 @@ import numpy as np
 from service.lab.run.summaries import element, tensors_of
 from service.tensors import Value
 
+_LONGEST_TEXT = 2000
+
 
 class Mismatch(NamedTuple):
     position: list[int]
@@ -21,7 +23,9 @@ def first_mismatch(expected: Value, found: Value, rtol: float, atol: float) -> M
             is_same = np.isclose(right, left, rtol, atol, equal_nan=True) if left.dtype.kind == "f" else left == right
         if not np.all(is_same):
             at = np.unravel_index(np.argmin(is_same), left.shape)
-            return Mismatch([*place, *map(int, at)], element(left[at]), element(right[at]))
+            return Mismatch(
+                [*place, *map(int, at)], element(left[at], _LONGEST_TEXT), element(right[at], _LONGEST_TEXT)
+            )
     return None
 
 

@@ -33,7 +33,7 @@ class Running:
         self._engine = engine = Engine(run.subjects[0], request, request.seed, scratch, request.assertions.sane_floats)
         check_symbols(request.symbols, engine.signature)
         file_bytes = max(caps.samples_bytes, caps.trace_bytes)
-        self._given = given_turns(request, engine, file_bytes)
+        self._given = given_turns(request, engine.signature, engine.state, file_bytes)
         self._judge = Judge(request.assertions, engine, len(self._given), file_bytes)
         self._names = self._output_names()
 
@@ -63,15 +63,15 @@ class Running:
         self._failures += self._judge.of_model()
         warnings = self._warnings()
         if self._wants_json:
-            self._write_reply(list(feeder.generated), warnings)
+            self._write_reply(
+                [name for name in self._engine.signature.input_by_name if name in feeder.generated], warnings
+            )
         return Outcome(device=self._engine.device, failures=len(self._failures), warnings=warnings)
 
     def _turn(self, number: int, feeds: Feeds) -> Values:
         engine, is_sane = self._engine, self._request.assertions.sane_floats
         values = feeds | engine.trace(feeds) if is_sane or self._stepper or self._saved_steps else {}
-        # Two sessions would draw different numbers, and the steps would not lead to the outputs.
-        is_traced = values and engine.draws_random_numbers
-        answer = {name: values[name] for name in engine.signature.output_names} if is_traced else engine.answer(feeds)
+        answer = engine.answer(feeds, values)
         if is_sane:
             insane = insane_floats(engine, values, answer)
             self._insane += self._note(number, islice(insane, _MOST_INSANE_VALUES - self._insane))
@@ -140,6 +140,7 @@ class Running:
 
     def _warnings(self) -> list[str]:
         warnings = [warning for each in (self._saved_outputs, self._saved_steps) if each for warning in each.close()]
+        warnings += self._judge.warnings
         if self._insane == _MOST_INSANE_VALUES:
             warnings.append(f"only the first {_MOST_INSANE_VALUES} values with a NaN or an infinity are listed")
         if (watching := self._engine.watching) and watching.unwatched:

@@ -23,7 +23,7 @@ def dtype_name(value: Value) -> str | None:
     return None if value is None else "string" if value.dtype.kind in "OUS" else value.dtype.name
 
 
-def element(item: Any) -> Any:
+def element(item: Any, longest_text: int = _LONGEST_TEXT) -> Any:
     """One element, for strict JSON."""
     if isinstance(item, float | np.floating):
         # By way of text, so that a float32's 0.1 stays 0.1.
@@ -31,7 +31,7 @@ def element(item: Any) -> Any:
             float(str(item)) if math.isfinite(item) else {"nan": "NaN", "inf": "Infinity"}.get(str(item), "-Infinity")
         )
     item = item.item() if isinstance(item, np.generic) else item
-    return item if isinstance(item, int) else str(item)[:_LONGEST_TEXT]
+    return item if isinstance(item, int) else str(item)[:longest_text]
 
 
 def tensors_of(value: Value, position: tuple[int, ...] = ()) -> list[tuple[tuple[int, ...], Tensor]]:

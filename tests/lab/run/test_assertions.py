@@ -99,6 +99,8 @@ def test_an_object_of_outputs_is_the_last_turns():
         ({"output_facts": {"y": {"type": "float32"}}}, "invalid_request", "did you mean 'dtype'"),
         ({"output_facts": {"y": [1]}}, "invalid_request", '"dtype": "float32"'),
         ({"output_facts": {"y": {"shape": ["M"]}}}, "unknown_symbol", "'N'"),
+        ({"output_facts": {"y": {}}}, "invalid_request", "dtype"),
+        ({"op_counts": {"Rleu": 0}}, "invalid_request", "did you mean 'Relu'"),
         ({"outputs": {}}, "invalid_request", "empty"),
         ({"outputs": {"y": [[1], 2]}}, "invalid_shape", "the expected output 'y' is ragged"),
         ({"outputs_file": encoded_npz({"arr_0": [1]})}, "invalid_request", "no name"),
@@ -107,3 +109,22 @@ def test_an_object_of_outputs_is_the_last_turns():
 )
 def test_an_assertion_that_cannot_be_read_is_refused(asserting, code, words):
     assert words in refusal_of(code, run, MIXED, asserting, inputs=INPUTS)
+
+
+def test_operators_are_counted_inside_functions_and_may_be_named_with_their_domain():
+    model = """<ir_version: 10, opset_import: ["" : 21, "mine" : 1]>
+    g (float[2] x) => (float[2] y) { a = mine.f (x) y = mine.f (a) }
+    <domain: "mine", opset_import: ["" : 21]> f (v) => (w) { w = Abs (v) }"""
+    assert run(model, {"op_counts": {"Abs": 2, "f": 2, "FusedConv": 0}})["ok"]
+    assert verdicts(run(WITH_MAPS, {"op_counts": {"ai.onnx.ml::ZipMap": 0}})) == [("op_counts", 0, 1)]
+
+
+def test_a_file_of_turn_0_alone_is_not_taken_for_the_last_turn():
+    asserting = {"outputs_file": encoded_npz({"turn_0/next": [[3, 3]]})}
+    reply = run(SUMMING, asserting, turns=[[1, 1]] * 3, state={"sum": "next"})
+    assert verdicts(reply) == [("outputs", 3, 1), ("outputs", 1, 3)]
+    assert "lacks the outputs 'y'" in reply["warnings"][0]
+
+
+def test_an_expected_map_holds_numbers():
+    assert "one number" in refusal_of("invalid_value", run, WITH_MAPS, {"outputs": {"z": [{"3": [1], "7": [0]}]}})

@@ -102,3 +102,23 @@ def test_each_side_carries_its_own_state_and_the_turn_is_named():
 def test_a_gpu_agrees_with_the_cpu():
     reply = compare(old_digits_network(), old_digits_network(), "gpu")
     assert (reply["ok"], reply["b"]["device"], reply["rtol"]) == (True, "cuda:0", 1e-3)
+
+
+def test_values_that_only_share_a_number_are_not_paired():
+    a = onnx_text("g (float[2] x) => (float[2] y) { v1 = Tanh (x) [last] y = Neg (v1) }")
+    b = onnx_text("g (float[2] x) => (float[2] y) { v1 = Identity (x) v2 = Tanh (v1) y = Abs (v2) }")
+    assert compare(a, b, inputs=[1, 2])["first_divergence"]["node"] == "last"
+
+
+def test_integers_are_not_the_same_as_floats():
+    a, b = (
+        onnx_text(f"g (float[1] x) => ({t}[1] y) {{ y = Cast <to = {n}> (x) }}")
+        for t, n in (("float", 1), ("int64", 7))
+    )
+    assert compare(a, b, inputs=[1])["outputs"]["y"]["reason"] == "the dtypes are float32 and int64"
+
+
+def test_an_input_that_only_b_has_can_be_given():
+    a = onnx_text("g (float[1] x) => (float[1] y) { y = Identity (x) }")
+    b = onnx_text("g (float[1] x, float[1] k) => (float[1] y) { y = Add (x, k) }")
+    assert [compare(a, b, inputs={"x": [1], "k": [k]})["ok"] for k in (0, 1)] == [True, False]

@@ -106,3 +106,34 @@ def test_a_signal_without_its_batch_axis_is_one_row_of_an_lstm_and_not_many_rows
     whole = run(lstm(), inputs={"x": signal[:, None]}, state=state)["outputs"]
     assert run(lstm(), inputs=signal, state=state)["outputs"] == whole
     assert run(lstm(), inputs={"x": signal}, state=state)["outputs"] == whole
+
+
+def test_an_empty_chunk_does_not_wipe_the_state():
+    turns = [np.ones((2, 1, 3)), {"x": {"shape": [0, 1, 3], "data": []}}]
+    assert "'x' is empty" in refusal_of("invalid_state", run, lstm(), turns=turns, state={"h0": "hn", "c0": "cn"})
+
+
+def test_unnamed_rows_of_an_lstm_are_not_taken_from_its_time_axis():
+    model = lstm()
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[-2].Clear()
+    reply = run(model, inputs=np.ones((5, 2, 3)), state={"h0": "hn", "c0": "cn"})
+    assert shapes(reply)["h0"] == [1, 2, 4]
+
+
+def test_a_state_in_an_npz_that_names_no_turn_is_the_first_state():
+    arrays = {f"turn_{n}/x": np.ones((1, 2)) for n in range(3)} | {"sum": np.full((1, 2), 10)}
+    reply = run(SUMMING, inputs_file=encoded_npz(arrays), state={"sum": "next"})
+    assert [turn["outputs"]["next"][0][0] for turn in reply["turns"]] == [11, 12, 13]
+
+
+def test_a_seed_gives_the_same_answer_whatever_is_asked_for_and_however_the_inputs_are_ordered():
+    body = "=> (float[2] y) { r = RandomNormalLike (a) d = Sub (a, b) y = Add (d, r) }"
+    one, other = (onnx_text(f"g (float[2] {first}, float[2] {second}) {body}") for first, second in ("ab", "ba"))
+    assert run(one)["outputs"] == run(one, {"sane_floats": True})["outputs"] == run(other, steps=True)["outputs"]
+
+
+def test_a_loop_with_neither_a_condition_nor_carried_values_runs():
+    model = onnx_text("""g (int64 n) => (int64[M] y) {
+        y = Loop (n, "") <body = b (int64 i, bool c) => (bool d, int64 j) { d = Identity (c) j = Identity (i) }> }""")
+    assert run(model, inputs=3)["outputs"] == {"y": [0, 1, 2]}
