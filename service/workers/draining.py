@@ -1,9 +1,11 @@
 """uvicorn's server, with a start that can wait and ends that drop no request."""
 
 import asyncio
+import contextlib
 import signal
 import socket
 import time
+from functools import partial
 from types import FrameType
 
 import uvicorn
@@ -17,8 +19,10 @@ _CLOSE = (b"connection", b"close")
 
 
 class DrainingServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, delay_seconds: float, timeout_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, listener: int, delay_seconds: float, timeout_seconds: float) -> None:
         super().__init__(config)
+        # The socket that is served is a copy of this descriptor, which can outlast it.
+        self._listener = listener
         self.may_accept = asyncio.Event()
         self._delay_seconds = delay_seconds
         self._timeout_seconds = timeout_seconds
@@ -55,8 +59,10 @@ class DrainingServer(uvicorn.Server):
             await self._serve_on(began)
         for server in self.servers:
             server.close()
-        lingered = time.monotonic() + (_LINGER_SECONDS if self.is_retiring else _POLL_SECONDS)
-        while self.server_state.connections and time.monotonic() < lingered:
+        if not self.is_retiring:
+            await self._close_port()
+        lingered = time.monotonic() + _LINGER_SECONDS
+        while self._expects_requests() and time.monotonic() < lingered:
             await asyncio.sleep(_POLL_SECONDS)
         remaining = began + self._delay_seconds + self._timeout_seconds - time.monotonic()
         self.config.timeout_graceful_shutdown = max(1, round(remaining))
@@ -71,3 +77,22 @@ class DrainingServer(uvicorn.Server):
             if elapsed >= 0 and all(cycle.response_complete or cycle.disconnected for cycle in accepted):
                 return
             await asyncio.sleep(_POLL_SECONDS)
+
+    async def _close_port(self) -> None:
+        """Closing resets the connections that wait in the backlog, whose callers may have sent a request already."""
+        waiting = []
+        with socket.socket(fileno=self._listener) as listener, contextlib.suppress(OSError):
+            listener.setblocking(False)
+            while True:
+                waiting.append(listener.accept()[0])
+        arguments = {"config": self.config, "server_state": self.server_state, "app_state": self.lifespan.state}
+        protocol = partial(self.config.http_protocol_class, **arguments)
+        connect = partial(asyncio.get_running_loop().connect_accepted_socket, protocol, ssl=self.config.ssl)
+        if waiting:
+            attempts = asyncio.gather(*map(connect, waiting), return_exceptions=True)
+            await asyncio.wait([attempts], timeout=_LINGER_SECONDS)
+
+    def _expects_requests(self) -> bool:
+        """Without the delay that a shutdown had, any connection may be in use, and not only a new one."""
+        connections = self.server_state.connections
+        return any(self.is_retiring or getattr(each, "cycle", None) is None for each in connections)

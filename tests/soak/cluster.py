@@ -1,0 +1,88 @@
+"""Two replicas on one store, behind nginx."""
+
+import contextlib
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+from tests.support.server import Server, wait_until
+
+# nginx sends a POST to the other replica only if none of it has reached the first, so it hides no failure.
+_NGINX = """
+daemon off; master_process off; pid nginx.pid; error_log nginx.log;
+events {{ worker_connections 1024; }}
+http {{
+    access_log off;
+    client_body_temp_path temporary; proxy_temp_path temporary;
+    fastcgi_temp_path temporary; uwsgi_temp_path temporary; scgi_temp_path temporary;
+    upstream replicas {{ server 127.0.0.1:{1} max_fails=0; server 127.0.0.1:{2} max_fails=0; keepalive 32; }}
+    server {{
+        listen 127.0.0.1:{0};
+        client_max_body_size 0;
+        add_header X-Upstream $upstream_addr always;
+        location / {{ proxy_pass http://replicas; proxy_http_version 1.1; proxy_set_header Connection ""; }}
+    }}
+}}
+"""
+KEY = "soak"
+
+
+def _free_ports(count):
+    """Below those that connections take for their own end, so that each is still free after a restart."""
+    found = []
+    for port in range(21_000, 22_000):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            found.append(port)
+        if len(found) == count:
+            return found
+    raise OSError("no free ports")
+
+
+def _is_listening(port):
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        return True
+    return False
+
+
+class Cluster:
+    def __init__(self, folder, stack):
+        self._folder = folder
+        self.port, *self.ports = _free_ports(3)
+        # The port of each killed replica, and the times just before and after its death.
+        self.kills = []
+        self.replicas = []
+        self.started = []
+        stack.callback(lambda: [replica.process.kill() for replica in self.started])
+        self.replicas = [self._start(port) for port in self.ports]
+        (folder / "nginx.conf").write_text(_NGINX.format(self.port, *self.ports))
+        nginx = shutil.which("nginx") or "/usr/sbin/nginx"
+        proxy = stack.enter_context(subprocess.Popen([nginx, "-p", folder, "-c", "nginx.conf", "-e", "nginx.log"]))
+        stack.callback(proxy.terminate)
+        wait_until(lambda: _is_listening(self.port), "nginx to listen")
+
+    def _start(self, port):
+        self.started.append(Server(self._folder, "--port", port, admin_key=KEY, drain_delay_s=1))
+        return self.started[-1]
+
+    def restart(self, index):
+        """The exit status."""
+        status = self.replicas[index].stop()
+        self.replicas[index] = self._start(self.ports[index])
+        return status
+
+    def kill(self, index):
+        self.kills.append(kill := [self.ports[index], time.monotonic(), float("inf")])
+        self.replicas[index].stop(signal.SIGKILL)
+        kill[2] = time.monotonic()
+        self.replicas[index] = self._start(self.ports[index])
+
+    def was_in_killed_process(self, upstream, began):
+        """For a request that has just failed, given the addresses that nginx tried."""
+        return any(upstream.endswith(f":{port}") and began <= after for port, _, after in self.kills)
+
+    def resident_bytes(self):
+        statuses = (Path(f"/proc/{replica.process.pid}/status").read_text() for replica in self.replicas)
+        return [int(status.partition("VmRSS:")[2].split()[0]) * 1024 for status in statuses]
