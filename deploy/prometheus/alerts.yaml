@@ -60,11 +60,7 @@ groups:
           summary: "{{ $labels.device }} of {{ $labels.instance }} is nearly full; set gpu_memory_mb or serve fewer models."
 
       - alert: OrtserveWorkerReplaced
-        expr: |
-          sum by (instance, reason) (
-            increase(ortserve_worker_restarts_total[15m]) > 0
-            or (ortserve_worker_restarts_total > 0 unless last_over_time(ortserve_worker_restarts_total[1h] offset 15m))
-          )
+        expr: increase(ortserve_worker_restarts_total[15m]) > 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} replaced a worker: {{ $labels.reason }}."

@@ -53,3 +53,15 @@ def answers(http, path):
         return http.get(path).is_success
     except httpx.TransportError:
         return False
+
+
+@contextmanager
+def prometheus_with(config):
+    """Gives a client of its API. Its data and its log go beside the config file."""
+    address = f"127.0.0.1:{free_port()}"
+    flags = (f"--config.file={config}", f"--storage.tsdb.path={config.parent}/data", f"--web.listen-address={address}")
+    with (
+        httpx.Client(base_url=f"http://{address}", timeout=PATIENCE_SECONDS, trust_env=False) as http,
+        running(config.with_name("prometheus.log"), "prometheus", *flags, ready=lambda: answers(http, "/-/ready")),
+    ):
+        yield http
