@@ -142,7 +142,7 @@ def test_a_turn_whose_caller_has_left_changes_nothing(server):
     server.http.patch("/models/abandoned", json={"max_wait_ms": 60_000, "max_batch_rows": 2})
     body = json.dumps({"model": "abandoned", "inputs": [100], "sequence": {"id": "a"}}).encode()
     with socket.create_connection(("127.0.0.1", server.port)) as caller:
-        caller.sendall(b"POST /predict HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
+        caller.sendall(b"POST /predict HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
         wait_until(lambda: server.metric("ortserve_queue_rows", model="abandoned"), "the turn to be queued")
         refusal(turn(server, "abandoned", "a", [1000], timeout_ms=20), 504, "deadline_exceeded")
     server.http.patch("/models/abandoned", json={"max_wait_ms": 0})
