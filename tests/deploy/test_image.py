@@ -24,6 +24,8 @@ IRIS = ROOT / "docs/examples/iris.onnxtxt"
 SETOSA = {"model": "iris", "inputs": [[5.1, 3.5, 1.4, 0.2]], "outputs": ["label"]}
 LOWER_CASE = onnx_text('g (string[N] x) => (string[N] y) { y = StringNormalizer <case_change_action = "LOWER"> (x) }')
 USER = 10001
+# vfs is slower, and works where overlay does not, as inside a container.
+DRIVER = os.environ.get("STORAGE_DRIVER", "overlay")
 
 
 class Buildah:
@@ -31,7 +33,7 @@ class Buildah:
 
     def __init__(self, folder):
         self.folder = folder
-        self.command = ("buildah", "--root", folder / "root", "--runroot", folder / "run", "--storage-driver", "vfs")
+        self.command = ("buildah", "--root", folder / "root", "--runroot", folder / "run", "--storage-driver", DRIVER)
 
     def __call__(self, *arguments):
         return output_of(*self.command, *arguments).strip()
@@ -43,6 +45,8 @@ class Container:
         self._buildah = buildah
         self._name = buildah("from", "--pull-never", target)
         self.config = json.loads(buildah("inspect", "--type", "image", target))["Docker"]["config"]
+        # buildah would mount a volume of its own in place of the one that a test gives.
+        buildah("config", *(f"--volume={path}-" for path in self.config["Volumes"]), self._name)
         self.root = Path(buildah("mount", self._name))
 
     def command(self, *command, volumes=(), **settings):
@@ -63,9 +67,11 @@ class Container:
             httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE_SECONDS, trust_env=False) as http,
             running(log, *command, ready=lambda: answers(http, "/readyz")) as process,
         ):
-            yield http
-            # As `docker stop` does: a signal to the entry point alone.
-            os.kill(descendant_named("tini", process.pid), signal.SIGTERM)
+            try:
+                yield http
+            finally:
+                # As `docker stop` does: a signal to the entry point alone.
+                os.kill(descendant_named("tini", process.pid), signal.SIGTERM)
             assert process.wait(PATIENCE_SECONDS) == 0, log.read_text()
 
 
@@ -103,6 +109,7 @@ def buildah(tmp_path_factory):
         buildah("commit", "--rm", empty, "base")
         yield buildah
     finally:
+        buildah("rm", "--all")
         output_of("rm", "-rf", "--one-file-system", buildah.folder)
 
 
@@ -113,6 +120,8 @@ def container(request, buildah):
         "build",
         "--isolation=chroot",
         "--pull-never",
+        # The targets then share their first stages. With vfs, each layer would be a whole copy.
+        f"--layers={DRIVER != 'vfs'}",
         # The OCI format has no place for a health check.
         "--format=docker",
         "--build-arg=BASE_IMAGE=localhost/base",
@@ -122,10 +131,9 @@ def container(request, buildah):
         f"--tag={target}",
         ROOT,
     )
-    print("\n" + buildah("images", "--format", "{{.Name}} {{.Size}}"))
+    print("\n" + buildah("images", "--format", "{{.Name}} {{.Size}}"), flush=True)
     yield Container(buildah, target)
     buildah("rm", "--all")
-    buildah("rmi", target)
 
 
 def test_an_upload_is_served_and_outlasts_a_restart_in_the_volume(container, tmp_path):
@@ -144,7 +152,7 @@ def test_an_upload_is_served_and_outlasts_a_restart_in_the_volume(container, tmp
     assert not container.is_healthy(port=port)
     assert {path.stat().st_uid for path in volume.rglob("*")} == {USER}
 
-    with container.serving(tmp_path / "second.log", **options) as http:
+    with container.serving(tmp_path / "second.log", workers=2, **options) as http:
         assert http.post("/predict", json=SETOSA).json()["outputs"] == {"label": [0]}
         reply = http.post("/predict", json={"model": "lower", "inputs": ["ÉCOLE", "Iris"]})
         assert reply.json()["outputs"] == {"y": ["école", "iris"]}
