@@ -6,7 +6,7 @@ COMPILE := uv pip compile pyproject.toml --quiet --universal --python-version 3.
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test soak test-large test-image test-compose test-kubernetes conformance lint bench bench-edit bench-trace lock
+.PHONY: run test soak test-large test-image test-compose test-kubernetes conformance lint bench bench-edit bench-trace bench-store bench-overload fuzz lock
 
 # Serve the example model. Pass further flags as ARGS="--port 9000".
 run: .venv/runtime
@@ -52,8 +52,19 @@ bench: .venv/development
 bench-edit: .venv/development
 	$(BIN)/python -m benchmarks.editing $(ARGS)
 
+# Many models, and load and delete cycles. The figures for S3 need seaweedfs.
+bench-store: .venv/development
+	$(BIN)/python -m benchmarks.store $(ARGS)
+
 bench-trace: .venv/development
 	$(BIN)/python -m benchmarks.tracing
+
+bench-overload: .venv/development
+	$(BIN)/python -m benchmarks.overload $(ARGS)
+
+# The fuzz tests, for longer and with a new seed. FUZZ_EXAMPLES=5000 sets the length, and FUZZ_SEED repeats a run.
+fuzz: .venv/development
+	FUZZ_EXAMPLES=$${FUZZ_EXAMPLES:-1000} FUZZ_SEED=$${FUZZ_SEED:-$$$$} $(BIN)/pytest tests/fuzz $(ARGS)
 
 # Needs uv.
 lock:
