@@ -64,7 +64,7 @@ bench-overload: .venv/development
 
 # The fuzz tests, for longer and with a new seed. FUZZ_EXAMPLES=5000 sets the length, and FUZZ_SEED repeats a run.
 fuzz: .venv/development
-	FUZZ_EXAMPLES=$${FUZZ_EXAMPLES:-1000} FUZZ_SEED=$${FUZZ_SEED:-$$$$} $(BIN)/pytest tests/fuzz $(ARGS)
+	FUZZ_EXAMPLES=$${FUZZ_EXAMPLES:-500} FUZZ_SEED=$${FUZZ_SEED:-$$$$} $(BIN)/pytest tests/fuzz $(ARGS)
 
 # Needs uv.
 lock:

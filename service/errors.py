@@ -82,7 +82,10 @@ class StartupError(Exception):
 
 def quote(value: object) -> str:
     """A user's value for a message: escaped, and cut short."""
-    text = repr(value[:_LONGEST_QUOTE] if isinstance(value, str | list) else value)
+    try:
+        text = repr(value[:_LONGEST_QUOTE] if isinstance(value, str | list) else value)
+    except RecursionError:
+        return "a deeply nested value"
     return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
 
 

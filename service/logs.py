@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote, unquote_plus
 _logger = logging.getLogger("ortserve")
 # Messages cut long values short, so this much of a key's start is enough to know it by.
 _TELLING_CHARACTERS = 12
+_MASK = "[key]"
 # The spellings of the keys, longest first.
 _secrets: list[str] = []
 
@@ -41,13 +42,13 @@ def _without_keys(value: object) -> object:
 
 
 def _masked(text: str) -> str:
-    for secret in _secrets:
-        text = text.replace(secret, "[key]")
-    for secret in _secrets:
-        if len(secret) > _TELLING_CHARACTERS:
-            rest = secret[_TELLING_CHARACTERS:]
-            first, *others = text.split(secret[:_TELLING_CHARACTERS])
-            text = "[key]".join([first, *(part[_common_length(part, rest) :] for part in others)])
+    for head in {secret[:_TELLING_CHARACTERS]: None for secret in _secrets}:
+        rests = [secret[len(head) :] for secret in _secrets if secret.startswith(head)]
+        start = 0
+        while (start := text.find(head, start)) >= 0:
+            after = text[start + len(head) :]
+            text = text[:start] + _MASK + after[max(_common_length(after, rest) for rest in rests) :]
+            start += len(_MASK)
     return text
 
 

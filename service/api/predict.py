@@ -83,6 +83,8 @@ class PredictRoute:
             error.__traceback__ = None
         finally:
             self.allowance.used -= http.held
+        if reply.status == 503:
+            await self._shedding.take_turn()
         reply.headers.append((b"content-length", b"%d" % len(reply.body)))
         if request_id is not None:
             reply.headers.append((b"x-request-id", request_id))

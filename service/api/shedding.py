@@ -1,5 +1,6 @@
 """Refuses requests for a full queue before they are parsed, so that an overload leaves the cores to the model."""
 
+import asyncio
 import time
 
 from service.errors import Unavailable
@@ -9,6 +10,9 @@ from service.wire.npy import NPY, NPZ
 
 # How long after a refusal requests are still glanced at.
 _WATCH_SECONDS = 1
+# In each round, refusals past this many are sent at its end. Callers that retry at once would otherwise fill a core.
+_ROUND_SECONDS = 0.1
+_PROMPT_REFUSALS = 20
 
 
 class Shedding:
@@ -18,6 +22,21 @@ class Shedding:
         self.until = 0.0
         # The refs that met a full queue, as their callers wrote them.
         self._refs: set[str | None] = set()
+        self._refusals = 0
+        self._round_over = asyncio.Event()
+
+    async def take_turn(self) -> None:
+        """Comes before each refusal."""
+        if not self._refusals:
+            self._round_over.clear()
+            asyncio.get_running_loop().call_later(_ROUND_SECONDS, self._end_round)
+        self._refusals += 1
+        if self._refusals > _PROMPT_REFUSALS:
+            await self._round_over.wait()
+
+    def _end_round(self) -> None:
+        self._refusals = 0
+        self._round_over.set()
 
     def begin(self, model: str | None) -> None:
         now = time.perf_counter()

@@ -7,12 +7,17 @@ from typing import Any
 import orjson
 
 from service.errors import Invalid, Unreadable, quote
+from service.wire.json_pieces import PIECE_BYTES, parse_in_pieces
 
 _BINARY_BODIES = {b"\x93NUMPY": "application/x-npy", b"PK\x03\x04": "application/x-npz"}
 
 
 def parse_data(body: bytes) -> Any:
     """For tensor data: fast, and accepts the NaN and Infinity tokens that Python's clients send."""
+    return parse_in_pieces(body, _parse_fast) if len(body) > 4 * PIECE_BYTES else _parse_fast(body)
+
+
+def _parse_fast(body: bytes) -> Any:
     try:
         return orjson.loads(body)
     except orjson.JSONDecodeError:

@@ -36,6 +36,8 @@ _NON_FINITE = {None: math.nan, "NaN": math.nan, "Infinity": math.inf, "-Infinity
 _PLAIN_TYPES: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "u": {int}, "b": {bool}, "O": {str}}
 # From here on, a float may be the rounded form of another integer.
 _EXACT_FLOATS = 2**53
+# Between slices, the thread that converts a large input lets the event loop run.
+_ITEMS_AT_ONCE = 2**16
 _INTEGER_KEY = re.compile(r"-?[0-9]{1,19}")
 
 
@@ -130,6 +132,9 @@ def _flatten(data: Any, name: str) -> tuple[list[int], list[Any]]:
 
 
 def _flat_tensor(items: list[Any], dtype: str, name: str) -> Tensor:
+    if len(items) > _ITEMS_AT_ONCE:
+        starts = range(0, len(items), _ITEMS_AT_ONCE)
+        return np.concatenate([_flat_tensor(items[start : start + _ITEMS_AT_ONCE], dtype, name) for start in starts])
     if not set(map(type, items)) <= _PLAIN_TYPES[_KINDS[dtype]]:
         items = [_convert(item, dtype, name) for item in items]
     if dtype == "string":

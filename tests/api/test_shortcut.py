@@ -2,13 +2,12 @@
 
 import json
 import signal
-import socket
-from http.client import HTTPResponse
 
 import pytest
 
 from tests.support.models import adding
 from tests.support.server import wait_until
+from tests.support.wire import Wire
 
 
 def request(body, *headers, target="/predict?model=shortcut", chunked=False, version="1.1"):
@@ -17,31 +16,6 @@ def request(body, *headers, target="/predict?model=shortcut", chunked=False, ver
     framing = "Transfer-Encoding: chunked" if chunked else f"Content-Length: {len(body)}"
     content = f"{len(body):x}\r\n{body}\r\n0\r\n\r\n" if chunked else body
     return "\r\n".join((f"POST {target} HTTP/{version}", "Host: localhost", framing, *headers, "", content)).encode()
-
-
-class Wire:
-    def __init__(self, server):
-        self.socket = socket.create_connection(("127.0.0.1", server.port), timeout=60)
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.send = self.socket.sendall
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.socket.close()
-
-    def makefile(self, mode):
-        # Unbuffered, so that reading one reply takes nothing of the next.
-        return self.socket.makefile(mode, buffering=0)
-
-    def reply(self):
-        response = HTTPResponse(self)
-        response.begin()
-        return response.status, {**response.headers, "date": bool(response.headers["date"])}, response.read()
-
-    def answer(self):
-        return json.loads(self.reply()[2])["outputs"]["y"]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -42,10 +42,10 @@ class Gated:
 
 
 class Rig:
-    def __init__(self, folder, graph=SCALED, **settings):
+    def __init__(self, folder, graph=SCALED, max_queue_wait_s=10, **settings):
         verdict, file = admit(folder, parse(graph))
         self.session, self.meter = Gated(OrtRuntime().open_cpu(file, 1)), VersionMeter()
-        worker = Worker(ThreadPoolExecutor(1), on_poisoned=pytest.fail)
+        worker = Worker(ThreadPoolExecutor(1), on_poisoned=pytest.fail, max_queue_wait_s=max_queue_wait_s)
         self.batcher = Batcher("m", 1, verdict, Pool([self.session]), Settings(**settings), self.meter, worker)
 
     def submit(self, x, t=2, timeout_ms=None, is_gone=bool):

@@ -1,0 +1,102 @@
+"""Parses the long arrays of a body piece by piece.
+
+One call of a parser holds the interpreter's lock to its end, even on a thread. For a large body that would keep the
+event loop from every other request, and from this one's deadline.
+"""
+
+import re
+import secrets
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from service.errors import ServiceError
+from service.wire.limits import MAX_RANK
+
+PIECE_BYTES = 2**18
+
+_Parse = Callable[[bytes], Any]
+
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
+_MOST_STRINGS = 10_000
+
+
+class _Unusual(Exception):
+    """The body is malformed, or its bulk is something other than arrays of numbers."""
+
+
+def parse_in_pieces(body: bytes, parse: _Parse, piece_bytes: int = PIECE_BYTES) -> Any:
+    """What `parse` gives for the whole body, or raises."""
+    try:
+        return _parse_around_arrays(body, parse, piece_bytes)
+    except (_Unusual, ServiceError, RecursionError):
+        pass
+    return parse(body)
+
+
+def _parse_around_arrays(body: bytes, parse: _Parse, piece_bytes: int) -> Any:
+    arrays: dict[str, list[Any]] = {}
+    frame, position = [], 0
+    for start, end in list(_long_arrays(body, piece_bytes)):
+        marker = secrets.token_hex(16)
+        arrays[marker] = _parse_array(body, start, end, parse, piece_bytes)
+        frame += [body[position:start], b'"%b"' % marker.encode()]
+        position = end
+    if not arrays:
+        raise _Unusual
+    document = _filled(parse(b"".join([*frame, body[position:]])), arrays)
+    # A marker is left if its array stood where only a key may.
+    if arrays:
+        raise _Unusual
+    return document
+
+
+def _long_arrays(body: bytes, piece_bytes: int) -> Iterator[tuple[int, int]]:
+    """From the first bracket to the last, in each long stretch between two strings."""
+    position = 0
+    for _ in range(_MOST_STRINGS):
+        stretch_end = quote if (quote := body.find(b'"', position)) >= 0 else len(body)
+        start, end = body.find(b"[", position, stretch_end), body.rfind(b"]", position, stretch_end) + 1
+        if start >= 0 and end - start > piece_bytes:
+            yield start, end
+        if quote < 0:
+            return
+        if (string := _STRING.match(body, quote)) is None:
+            break
+        position = string.end()
+    raise _Unusual
+
+
+def _parse_array(body: bytes, start: int, end: int, parse: _Parse, piece_bytes: int) -> list[Any]:
+    """Cuts at commas. Each piece gets the brackets that are open at its two ends, and is joined on at that depth."""
+    whole: list[Any] = []
+    depth = 0
+    while start < end:
+        cut = comma if (comma := body.find(b",", start + piece_bytes, end)) >= 0 else end
+        piece = body[start:cut]
+        left_open = depth + piece.count(b"[") - piece.count(b"]")
+        if b"{" in piece or not (left_open == 0 if cut == end else 0 < left_open <= MAX_RANK):
+            raise _Unusual
+        part = parse(b"".join((b"[" * depth, piece, b"]" * left_open)))
+        if depth:
+            _join(whole, part, depth)
+        else:
+            whole = part
+        start, depth = cut + 1, left_open
+    return whole
+
+
+def _join(whole: list[Any], part: list[Any], depth: int) -> None:
+    # A comma needs a value on both sides.
+    if not whole or not part:
+        raise _Unusual
+    if depth > 1:
+        _join(whole[-1], part.pop(0), depth - 1)
+    whole += part
+
+
+def _filled(value: Any, arrays: dict[str, list[Any]]) -> Any:
+    if type(value) is dict:
+        return {key: _filled(item, arrays) for key, item in value.items()}
+    if type(value) is list:
+        return [_filled(item, arrays) for item in value]
+    return arrays.pop(value, value) if type(value) is str else value

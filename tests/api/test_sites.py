@@ -1,0 +1,135 @@
+"""What pages on other sites can do through a browser, and the server behind a proxy."""
+
+import re
+
+import pytest
+
+from service.api.access import Access
+from service.config import Config, load_config
+from service.errors import Forbidden, StartupError
+from tests.support.models import adding
+from tests.support.server import Server, refusal
+
+APP, ELSEWHERE = "https://app.example", "https://elsewhere.example"
+BODY = b'{"model": "m", "inputs": [1]}'
+READS = ["/models", "/models/m", "/devices", "/metrics", "/models/m/file"]
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    settings = {"cors_origins": "HTTPS://App.example:443/", "allowed_hosts": "models.example", "root_path": "/ml/a/"}
+    server = Server(tmp_path_factory.mktemp("site"), **settings)
+    server.publish("m", adding(1))
+    yield server
+    server.stop()
+    assert '"traceback"' not in server.log
+
+
+def everything(server, headers):
+    """A chunked body takes the ASGI path, and the other the shortcut."""
+    predictions = [server.http.post("/predict", content=body, headers=headers) for body in (BODY, iter([BODY]))]
+    return predictions + [server.http.get(path, headers=headers) for path in READS]
+
+
+@pytest.mark.parametrize("origin", [ELSEWHERE, "null", "*", "http://app.example", f"{APP}.elsewhere.example"])
+def test_a_page_on_another_site_gets_nothing(site, origin):
+    for reply in everything(site, {"Origin": origin}):
+        assert "cors_origins" in refusal(reply, 403, "foreign_origin")
+        assert "access-control-allow-origin" not in reply.headers
+
+
+def test_a_page_cannot_embed_a_route_but_may_link_to_it(site):
+    for reply in everything(site, {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "no-cors"}):
+        refusal(reply, 403, "foreign_origin")
+    assert site.http.get("/models", headers={"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"}).is_success
+    assert site.http.get("/docs").headers["x-frame-options"] == "SAMEORIGIN"
+
+
+@pytest.mark.parametrize("host", ["rebound.example:8000", "localhost.rebound.example", "127.0.0.1.rebound.example"])
+def test_a_name_that_was_pointed_at_loopback_gets_only_health(site, host):
+    for headers in ({"Host": host}, {"Host": host, "Origin": f"http://{host}"}):
+        for reply in everything(site, headers):
+            assert "allowed_hosts" in refusal(reply, 403, "foreign_host")
+    # Such a page can set any header of a proxy's.
+    refusal(site.http.get("/models", headers={"Host": host, "X-Forwarded-Host": "localhost"}), 403, "foreign_host")
+    assert [site.http.get(path, headers={"Host": host}).status_code for path in ("/healthz", "/readyz")] == [200, 200]
+
+
+@pytest.mark.parametrize("host", ["localhost", "a.localhost:1", "[::1]:80", "192.0.2.7:8000", "Models.Example:443"])
+def test_addresses_and_allowed_names_are_answered(site, host):
+    assert {reply.status_code for reply in everything(site, {"Host": host, "Origin": f"https://{host}"})} == {200}
+
+
+def test_a_key_or_a_public_address_spares_the_check_of_host():
+    foreign = {b"host": b"rebound.example"}
+    guarded = Access(Config(admin_key=["k"]), on_loopback=True)
+    guarded.require_predict(foreign | {b"authorization": b"Bearer k"})
+    Access(Config(), on_loopback=False).require_predict(foreign)
+    Access(Config(allowed_hosts=["*"]), on_loopback=True).require_predict(foreign)
+    for access in (guarded, Access(Config(allowed_hosts=["models.example"]), on_loopback=False)):
+        with pytest.raises(Forbidden, match="allowed_hosts"):
+            access.require_predict(foreign)
+
+
+def test_a_listed_origin_may_read_replies_errors_and_their_headers(site):
+    failures = [site.http.post(path, content="{", headers={"Origin": APP}) for path in ("/predict", "/nowhere")]
+    answers = everything(site, {"Origin": APP, "Accept": "application/x-npz", "X-Request-Id": "7"})
+    assert {reply.status_code for reply in answers} == {200}
+    for reply in answers + failures:
+        assert (reply.headers["access-control-allow-origin"], reply.headers["vary"]) == (APP, "Origin")
+        ours = {name for name in reply.headers if name.startswith("x-") and not name.endswith("-options")}
+        assert ours | {"etag"} <= set(reply.headers["access-control-expose-headers"].lower().split(", "))
+    assert {reply.headers["vary"] for reply in everything(site, {})} == {"Origin"}
+
+
+@pytest.mark.parametrize("path", ["/predict", "/ml/a/predict", "/models/m/aliases/live"])
+def test_a_preflight_is_granted_to_listed_origins_only(site, path):
+    asking = {"Access-Control-Request-Method": "PUT", "Access-Control-Request-Headers": "authorization,content-type"}
+    granted = site.http.options(path, headers=asking | {"Origin": APP})
+    assert (granted.status_code, granted.headers["access-control-allow-origin"]) == (204, APP)
+    assert granted.headers["access-control-allow-headers"] == "authorization,content-type"
+    assert "PUT" in granted.headers["access-control-allow-methods"]
+    refusal(site.http.options(path, headers=asking | {"Origin": ELSEWHERE}), 403, "foreign_origin")
+
+
+def test_a_star_opens_predictions_to_all_sites_and_never_changes():
+    access, headers = Access(Config(cors_origins=["*"]), on_loopback=True), {b"origin": ELSEWHERE.encode()}
+    access.require_predict(headers)
+    assert (b"access-control-allow-origin", b"*") in access.sites.cors_headers(headers)
+    with pytest.raises(Forbidden, match="another site"):
+        access.require_admin(headers)
+
+
+@pytest.mark.parametrize("prefix", ["", "/ml/a"])
+def test_a_proxy_may_strip_the_prefix_or_keep_it(site, prefix):
+    http, name = site.http, f"under{len(prefix)}"
+    for body in (BODY, iter([BODY])):
+        assert http.post(f"{prefix}/predict", content=body).json()["outputs"] == {"y": [2]}
+    assert http.post(f"{prefix}/models/{name}", content=adding(2)).headers["location"] == f"/ml/a/models/{name}:1"
+    assert http.post(f"{prefix}/models/{name}/edit", json={"edits": []}).headers["location"] == f"/ml/a/models/{name}:2"
+    assert http.get(prefix or "/").headers["location"] == "/ml/a/docs"
+    assert http.put(f"{prefix}/models/m").headers["allow"] == "DELETE, GET, PATCH, POST"
+    assert http.get(f"{prefix}/openapi.json").json()["servers"] == [{"url": "/ml/a"}]
+    links = re.findall(r"""["'](/[\w./-]+\.(?:js|css|json|png))["']""", http.get(f"{prefix}/docs").text)
+    assert len(links) == 4
+    for link in links:
+        assert link.startswith("/ml/a/")
+        assert http.get(prefix + link.removeprefix("/ml/a")).status_code == 200
+    refusal(http.get("/ml/ahealthz"), 404, "route_not_found")
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [
+        ("root_path", "/models"),
+        ("root_path", "/a b"),
+        ("root_path", "https://models.example/ml"),
+        ("cors_origins", "app.example"),
+        ("cors_origins", "null,https://app.example"),
+        ("cors_origins", "https://app.example/page"),
+        ("allowed_hosts", "models.example:8000"),
+    ],
+)
+def test_a_value_that_could_never_match_is_refused_at_start(setting, value):
+    with pytest.raises(StartupError, match=setting):
+        load_config(None, {f"ORTSERVE_{setting.upper()}": value}, {})

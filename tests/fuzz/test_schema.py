@@ -1,0 +1,62 @@
+"""schemathesis, on every route of the schema that the server itself gives."""
+
+import pytest
+import schemathesis
+from hypothesis import given
+from hypothesis import strategies as st
+from schemathesis import GenerationMode
+
+from tests.support.fuzzing import fuzzing, require_no_bug
+from tests.support.models import adding
+
+# A valid request to one of these starts a child process.
+COSTLY = ("/graph", "/edit", "/run", "/compare")
+METHODS = {
+    "/predict": "post",
+    "/models": "get",
+    "/models/{name}": "post patch",
+    "/models/{ref}": "get delete",
+    "/models/{ref}/file": "get",
+    "/models/{name}/aliases/{alias}": "put delete",
+    "/models/{ref}/graph": "get",
+    "/models/{ref}/edit": "post",
+    "/models/{ref}/run": "post",
+    "/compare": "post",
+    **dict.fromkeys(("/healthz", "/readyz", "/devices", "/metrics"), "get"),
+}
+ROUTES = [(path, method) for path, methods in METHODS.items() for method in methods.split()]
+
+
+@pytest.fixture(scope="module")
+def schema(target):
+    document = target.http.get("/openapi.json").json()
+    assert set(ROUTES) == {(path, method) for path, methods in document["paths"].items() for method in methods}
+    for media_type in ("application/x-npy", "application/x-npz"):
+        schemathesis.serializer.alias(media_type, "application/octet-stream")
+    return schemathesis.openapi.from_dict(document)
+
+
+@pytest.mark.parametrize(("path", "method"), ROUTES)
+def test_no_generated_request_meets_a_bug(target, schema, path, method):
+    operation = schema[path][method]
+    if target.http.get("/models/spare").status_code == 404:
+        target.publish("spare", adding(1))
+    has_input = "{" in path or method == "post"
+    modes = list(GenerationMode) if has_input else [GenerationMode.POSITIVE]
+    cases = st.one_of([operation.as_strategy(generation_mode=mode) for mode in modes])
+    is_costly = path.endswith(COSTLY) or (path, method) == ("/models/{name}", "post")
+
+    @fuzzing(0.1 if is_costly else 0.5)
+    @given(cases, st.sampled_from(["spare", "spare:1", None]))
+    def check(case, ref):
+        # A made-up name would nearly always end at the 404.
+        if ref is not None:
+            known = {"ref": ref, "name": "spare"}
+            case.path_parameters = {key: known.get(key, value) for key, value in (case.path_parameters or {}).items()}
+            for side in ("a", "b") if path == "/compare" and isinstance(case.body, dict) else ():
+                if isinstance(case.body.get(side), dict):
+                    case.body[side]["model"] = ref
+        reply = case.call(base_url=target.url, proxies={"all": None, "http": None})
+        require_no_bug(reply.status_code, reply.headers, reply.json)
+
+    check()

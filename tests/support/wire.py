@@ -1,0 +1,66 @@
+"""HTTP on a bare socket, for what a client library would not send."""
+
+import io
+import json
+import socket
+from http.client import HTTPResponse
+
+from tests.support.server import PATIENCE_SECONDS
+
+
+def head(target, *headers, method="POST"):
+    return "\r\n".join((f"{method} {target} HTTP/1.1", "Host: localhost", *headers, "", "")).encode()
+
+
+def post(target, body, *headers):
+    return head(target, f"Content-Length: {len(body)}", *headers) + body
+
+
+class _Reader(io.RawIOBase):
+    """Unbuffered, so that reading one reply takes nothing of the next."""
+
+    def __init__(self, source):
+        self._source = source
+
+    def read(self, size):
+        content = bytearray()
+        while len(content) < size and (more := self._source.recv(min(size - len(content), 2**20))):
+            content += more
+        return bytes(content)
+
+
+class Wire:
+    def __init__(self, server, receive_buffer=None):
+        self.socket = socket.socket()
+        self.socket.settimeout(PATIENCE_SECONDS)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if receive_buffer:
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
+        self.socket.connect(("127.0.0.1", server.port))
+        self.send = self.socket.sendall
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.socket.close()
+
+    def makefile(self, mode):
+        return _Reader(self.socket)
+
+    def response(self):
+        """With its body still to be read."""
+        response = HTTPResponse(self)
+        response.begin()
+        return response
+
+    def reply(self):
+        response = self.response()
+        return response.status, {**response.headers, "date": bool(response.headers["date"])}, response.read()
+
+    def answer(self):
+        return json.loads(self.reply()[2])["outputs"]["y"]
+
+    def refusal(self):
+        status, _, body = self.reply()
+        return status, json.loads(body).get("code")
