@@ -153,8 +153,9 @@ def test_the_notes_of_killed_processes_expire(s3, monkeypatch):
     s3.objects.put("claims/killed.sweep", key.encode())
     for name in ("CLAIM_SECONDS", "SWEEP_SECONDS"):
         monkeypatch.setattr(claims, name, -1)
-    add_blob(bucket, b"model")
-    wait_until(lambda: collect(bucket) and not s3.names("claims"), "the store's clock to move on")
+    wait_until(
+        lambda: add_blob(bucket, b"model") and collect(bucket) and not s3.names("claims"), "the store's clock to move"
+    )
     assert not blobs_in(bucket)
 
 

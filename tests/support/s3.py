@@ -9,6 +9,7 @@ import subprocess
 import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from obstore.exceptions import BaseError
@@ -41,7 +42,7 @@ class Seaweed:
         identities = [_identity(KEYS, ["Admin", "Read", "Write", "List"]), _identity(READING_KEYS, ["Read", "List"])]
         (folder / "s3.json").write_text(json.dumps({"identities": identities}))
         ports = dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
-        self.port = ports["s3.port"]
+        self.port, self._ports = ports["s3.port"], ports.values()
         flags = ports | {
             "dir": folder,
             "ip": "127.0.0.1",
@@ -64,8 +65,8 @@ class Seaweed:
         def takes_objects():
             assert self.process.poll() is None, log.read_text()
             with contextlib.suppress(BaseError, FileNotFoundError):
-                # An administrator's first write makes the bucket.
-                return self.objects("start").put("probe", b"x" * 4096)
+                # An administrator's first write makes the bucket. Those after it stall for the first 15 seconds.
+                return all(self.objects("start").put(uuid.uuid4().hex, b"x", mode="create") for _ in range(3))
 
         try:
             wait_until(takes_objects, "seaweedfs to start")
@@ -88,6 +89,9 @@ class Seaweed:
     def stop(self):
         self.process.kill()
         self.process.wait()
+        for port in self._ports:
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                leftover.unlink()
 
 
 class Relay(ThreadingHTTPServer):
