@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import httptools
 
@@ -23,8 +25,9 @@ class Tally:
     faults: Counter[str] = field(default_factory=Counter)
     # By status, from the moment at which the request was due.
     latencies: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
-    # The generator's own share of one CPU.
+    # The CPUs that the generator and the server kept busy.
     busy: float = 0
+    server_busy: float = 0
 
     def rate(self, status: int) -> float:
         return len(self.latencies[status]) / self.seconds
@@ -67,13 +70,14 @@ class _Caller(asyncio.Protocol):
 class Crowd:
     """Each is used for one load."""
 
-    def __init__(self, port: int, body: bytes) -> None:
+    def __init__(self, port: int, body: bytes, server_pid: int) -> None:
         self.request = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
         self.callers: set[_Caller] = set()
         self.idle: list[_Caller] = []
         self.tally = Tally(0)
         self.is_closed = False
         self._port = port
+        self._server_pid = server_pid
         self._connecting: set[asyncio.Task[None]] = set()
 
     async def closed_loop(self, connections: int, warm_up: float, seconds: float) -> Tally:
@@ -115,13 +119,19 @@ class Crowd:
     async def _measure(self, warm_up: float, seconds: float) -> Tally:
         await asyncio.sleep(warm_up)
         self.tally = tally = Tally(seconds)
-        began, used = time.perf_counter(), time.process_time()
+        began, used, server_used = time.perf_counter(), time.process_time(), _cpu_seconds(self._server_pid)
         await asyncio.sleep(seconds)
         tally.seconds = time.perf_counter() - began
         tally.busy = (time.process_time() - used) / tally.seconds
+        tally.server_busy = (_cpu_seconds(self._server_pid) - server_used) / tally.seconds
         self.tally, self.is_closed = Tally(0), False
         for task in self._connecting:
             task.cancel()
         for caller in list(self.callers):
             caller.transport.abort()
         return tally
+
+
+def _cpu_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")

@@ -2,7 +2,8 @@
 
 Capacity is the better of two closed loops that the queue can hold, measured before the overload and again after it.
 The overload is measured once the queue has filled. The server and the generator each get half of the CPUs, so that
-the generator's work is not taken for the server's.
+the generator's work is not taken for the server's. If the server's CPU differs between the loads, other work on the
+machine has spoiled the figures.
 """
 
 import argparse
@@ -28,7 +29,8 @@ _CONNECTIONS = (64, 256)
 _QUEUE_SECONDS = 10
 _COLUMNS = (
     *("Model", "Load", "Capacity/s, before and after", "Offered/s", "200/s", "Share of capacity", "503/s"),
-    *("Other statuses and faults", "p99 of 200, s", "p99 of 503, s", "Server, MiB", "Generator's CPU"),
+    *("Other statuses and faults", "p99 of 200, s", "p99 of 503, s", "Server, MiB"),
+    *("Server's CPU before, during and after", "Generator's CPU"),
 )
 
 
@@ -36,14 +38,16 @@ def _crowd(server: Running) -> Crowd:
     # The last load's requests have to leave the queue first.
     time.sleep(1)
     server.predict()
-    return Crowd(httpx.URL(server.url).port, server.body.encode())
+    return Crowd(httpx.URL(server.url).port, server.body.encode(), server.process.pid)
 
 
-def _capacity(server: Running, seconds: float) -> float:
-    return max(uvloop.run(_crowd(server).closed_loop(count, 3, seconds / 2)).rate(200) for count in _CONNECTIONS)
+def _capacity(server: Running, seconds: float) -> Tally:
+    tallies = (uvloop.run(_crowd(server).closed_loop(count, 3, seconds / 2)) for count in _CONNECTIONS)
+    return max(tallies, key=lambda tally: tally.rate(200))
 
 
-def _row(load: str, tally: Tally, capacities: list[float], resident_mib: float) -> list[str]:
+def _row(load: str, tally: Tally, baselines: list[Tally], resident_mib: float) -> list[str]:
+    capacities = [baseline.rate(200) for baseline in baselines]
     others = {status: len(found) for status, found in tally.latencies.items() if status not in (200, 503)}
     return [
         load,
@@ -55,6 +59,7 @@ def _row(load: str, tally: Tally, capacities: list[float], resident_mib: float) 
         ", ".join(f"{count} {what}" for what, count in (others | tally.faults).items()) or "none",
         *(f"{np.quantile(found, 0.99):.2f}" if (found := tally.latencies[status]) else "" for status in (200, 503)),
         f"{resident_mib:.0f}",
+        ", ".join(f"{each.server_busy:.0%}" for each in (baselines[0], tally, baselines[1])),
         f"{tally.busy:.0%}",
     ]
 
@@ -69,8 +74,8 @@ def measure(workload: Workload, folder: Path, multiple: float, seconds: float) -
         with running("ortserve", workload.file, body, folder) as server:
             os.sched_setaffinity(0, cpus[half:] or cpus)
             before, warm_up = _capacity(server, seconds), _QUEUE_SECONDS + 5
-            scheduled = uvloop.run(_crowd(server).open_loop(multiple * before, warm_up, seconds))
-            connections = min(MOST_CONNECTIONS, round(2 * _QUEUE_SECONDS * before))
+            scheduled = uvloop.run(_crowd(server).open_loop(multiple * before.rate(200), warm_up, seconds))
+            connections = min(MOST_CONNECTIONS, round(2 * _QUEUE_SECONDS * before.rate(200)))
             retrying = uvloop.run(_crowd(server).closed_loop(connections, warm_up, seconds))
             resident_mib, capacities = server.resident_mib(), [before, _capacity(server, seconds)]
     finally:

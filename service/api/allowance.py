@@ -1,4 +1,4 @@
-"""The bytes that predictions hold while they arrive, wait and are sent back, over all models."""
+"""The bytes that requests hold while they arrive, wait and are sent back, over all models."""
 
 from collections.abc import Generator
 

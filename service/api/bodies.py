@@ -13,9 +13,14 @@ def too_large(limit: int, setting: str | None) -> TooLarge:
     return TooLarge("body_too_large", f"the body is over the limit of {limit} bytes; {remedy}")
 
 
+def declared_length(headers: dict[bytes, bytes]) -> int:
+    # The parser allows any number of leading zeros, and `int` does not.
+    return int(headers.get(b"content-length", b"").lstrip(b"0") or 0)
+
+
 def check_headers(headers: dict[bytes, bytes], limit: int, setting: str | None) -> None:
     """Refuses a body before it is sent."""
-    if int(headers.get(b"content-length", 0)) > limit:
+    if declared_length(headers) > limit:
         raise too_large(limit, setting)
     if headers.get(b"content-encoding", b"identity").lower() != b"identity":
         raise Unreadable("invalid_request", "the body has a Content-Encoding; send it uncompressed")

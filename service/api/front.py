@@ -1,6 +1,7 @@
 """The ASGI application: predictions go straight to their handler, and the rest through FastAPI."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
@@ -26,6 +27,8 @@ from service.errors import Forbidden, Invalid, NotFound, ServiceError, Unreadabl
 from service.serving.batcher import CallerGone
 
 _REQUEST_ID = b"x-request-id"
+# Besides predictions, these keep their bodies in memory. An upload's goes to the disk.
+_HOLDS_BODY = re.compile(r"/compare|/models/[^/]+/(run|edit)")
 # Another site may neither frame a page to steer a visitor's clicks, nor have a reply read as a script.
 _PAGE_GUARDS = [(b"x-frame-options", b"SAMEORIGIN"), (b"x-content-type-options", b"nosniff")]
 
@@ -53,12 +56,30 @@ class Front:
         if not self._opened.is_set() and path.startswith(("/predict", "/models", "/compare")):
             await self._opened.wait()
         if path != "/predict":
-            await self._control_plane(scope, receive, _adding(send, self._common_headers(headers)))
+            if b"range" in headers:
+                # Only the assets of /docs would heed it, and they refuse a bad one in a form that is not ours.
+                scope["headers"] = [field for field in scope["headers"] if field[0] != b"range"]
+            route = self._counting_body if _HOLDS_BODY.fullmatch(path) else self._control_plane
+            await route(scope, receive, _adding(send, self._common_headers(headers)))
             return
         body = partial(chunks, scope, receive, setting="max_body_mb")
         is_gone = scope["state"]["connection"].is_gone
         reply = await self._predict.reply(HttpRequest(scope["method"], scope["query_string"], headers, body, is_gone))
         await self._send(reply, send)
+
+    async def _counting_body(self, scope: Scope, receive: Receive, send: Send) -> None:
+        allowance, held = self._predict.allowance, 0
+
+        async def receive_counted() -> Message:
+            nonlocal held
+            message = await receive()
+            held = allowance.resize(held, held + len(message.get("body", b"")))
+            return message
+
+        try:
+            await self._control_plane(scope, receive_counted, send)
+        finally:
+            allowance.resize(held, 0)
 
     def _preflight(self, headers: RequestHeaders) -> Reply:
         try:

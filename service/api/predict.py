@@ -10,7 +10,7 @@ import numpy as np
 
 from service.api.access import Access
 from service.api.allowance import PIECE_BYTES, Allowance
-from service.api.bodies import check_headers
+from service.api.bodies import check_headers, declared_length
 from service.api.errors import JSON_TYPE, Reply, failure_reply
 from service.api.formats import media_type_of, prefers_npz
 from service.api.shedding import Shedding
@@ -173,7 +173,7 @@ class PredictRoute:
         if call.started < self._shedding.until:
             self._shedding.require_room(call, http.query)
         # Only what has arrived is held: a declared length costs its sender nothing.
-        self.allowance.require_room(0, int(http.headers.get(b"content-length", 0)))
+        self.allowance.require_room(0, declared_length(http.headers))
 
         async def gather() -> bytes:
             parts = []

@@ -11,6 +11,7 @@ from typing import ClassVar, cast
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
 
 from service.api.allowance import PIECE_BYTES, SMALL_BYTES
+from service.api.bodies import declared_length
 from service.api.connection import Connection
 from service.api.pace import Pace
 from service.api.predict import HttpRequest, PredictRoute
@@ -67,7 +68,7 @@ class ShortcutConnection(Connection):
 
     def _is_ordinary(self, headers: RequestHeaders) -> bool:
         return (
-            0 < int(headers.get(b"content-length", 0)) <= SMALL_BYTES
+            0 < declared_length(headers) <= SMALL_BYTES
             and _UNUSUAL_HEADERS.isdisjoint(headers)
             and (self.cycle is None or self.cycle.response_complete)
             # uvicorn's own path waits for a caller that does not read its replies.

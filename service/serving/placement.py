@@ -15,6 +15,8 @@ from service.verdict import Verdict
 
 # A change to any other setting keeps the sessions.
 POOL_SETTINGS = frozenset({"device", "gpus", "gpu_memory_mb", "sessions", "threads", "precision"})
+# Of one version. Tens of thousands would use up what the host allows for all its processes.
+_MOST_THREADS = 1024
 # Each session has threads of its own, and a thousand sessions must not have a thousand for each core.
 _SMALL_MODEL_BYTES = 2**24
 _THREADS_FOR_SMALL_MODELS = 256
@@ -140,6 +142,10 @@ class _Opening:
 
     def _cpu_lanes(self) -> list[Session]:
         layout = cpu_layout(self._settings, self._runtime.hardware.cpus)
+        if (threads := layout.sessions * layout.threads) > max(_MOST_THREADS, self._runtime.hardware.cpus):
+            raise Invalid(
+                "invalid_setting", f"`sessions` times `threads` is {threads}, over {_MOST_THREADS}; lower one of them"
+            )
         try:
             sessions = [self._runtime.open_cpu(self._model, layout.threads) for _ in range(layout.sessions)]
         except SessionError as error:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl
 
-from service.errors import Invalid, quote, suggest
+from service.errors import Invalid, TooLarge, quote, suggest
 from service.settings import LONGEST_TIMEOUT_MS
 from service.tensors import Feeds, Signature
 from service.wire.inputs import feeds_from_arrays, feeds_from_json, unsupported
@@ -15,6 +15,7 @@ from service.wire.sequence import SequenceStep, from_query, parse_step
 
 _QUERY_FIELDS = ("model", "outputs", "timeout_ms", *_SEQUENCE_FIELDS)
 _BODY_FIELDS = frozenset({"inputs", "model", "outputs", "timeout_ms", "sequence"})
+_MOST_EXPANSION = 16
 
 
 @dataclass(slots=True)
@@ -51,12 +52,21 @@ class PredictRequest:
 
 
 def parsed_bytes(body: bytes, media_type: str, max_bytes: int) -> int:
-    """About the memory that the body takes once it is parsed, beside its own."""
+    """About the memory that the body takes once it is parsed, beside its own. Raises if that is too much."""
     if media_type == NPY:
         return 0
     if media_type == NPZ:
         return min(npz_bytes(body), max_bytes)
-    return 32 * body.count(b",") + 64 * (body.count(b"[") + body.count(b"{"))
+    values, containers = body.count(b","), body.count(b"[") + body.count(b"{")
+    # A number that takes an object of its own also takes four bytes of text.
+    size = 8 * values + min(24 * values, 6 * len(body)) + 64 * containers
+    if size > _MOST_EXPANSION * max_bytes:
+        raise TooLarge(
+            "body_too_large",
+            f"the JSON has so many arrays that it would take over {_MOST_EXPANSION * max_bytes} bytes once parsed; "
+            "send it as npy, or raise max_body_mb",
+        )
+    return size
 
 
 def parse_request(body: bytes, media_type: str, query: bytes, max_bytes: int) -> PredictRequest:

@@ -95,6 +95,11 @@ def test_an_npz_is_judged_by_what_it_expands_to(small):
     assert "arrays" in refusal(send(small, "add", buffer.getvalue(), NPZ), 413, "body_too_large")
 
 
+def test_json_is_judged_by_what_it_takes_once_parsed(small):
+    body = b'{"inputs": [' + b"[]," * 2_500_000 + b"[]]}"
+    assert "once parsed" in refusal(send(small, "add", body, "application/json"), 413, "body_too_large")
+
+
 def test_a_few_bytes_cannot_make_a_model_allocate_gigabytes(small):
     for megabytes in (100, 4000, 10**9):
         assert "max_run_memory_mb" in refusal(small.predict("sum", [megabytes * FLOATS_IN_MB]), 413, "run_too_large")
@@ -127,22 +132,21 @@ def test_the_pieces_of_a_split_request_add_up_to_the_limit(small):
     assert small.metric("ortserve_batch_rows_sum", model="add") - before < 7 * FLOATS_IN_MB
 
 
-def test_arriving_bodies_fill_the_allowance_for_large_requests_only_and_give_it_back(small):
+@pytest.mark.parametrize("target", ["/predict", "/models/add/run"])
+def test_arriving_bodies_fill_the_allowance_for_large_requests_only_and_give_it_back(small, target):
     def status():
         return send(small, "sum", b'{"inputs": [1]' + b" " * 2**21 + b"}", "application/json").status_code
 
     with ExitStack() as stack:
         wires = [stack.enter_context(Wire(small)) for _ in range(2)]
         for wire in wires:
-            wire.send(head("/predict", f"Content-Length: {3 * 2**20 + 1}"))
+            wire.send(head(target, f"Content-Length: {3 * 2**20 + 1}"))
         assert status() == 200
         for wire in wires:
             wire.send(bytes(3 * 2**20))
-        with Wire(small) as late:
-            # Each try sends only a head, and so cannot take the room of the bodies that are still being read.
-            wait_until(lambda: _is_refused_unread(small), "the allowance to fill")
-            late.send(post("/predict?model=add", b'{"inputs": [1]}'))
-            assert late.answer() == [2]
+        # Each try sends only a head, and so cannot take the room of the bodies that are still being read.
+        wait_until(lambda: _is_refused_unread(small), "the allowance to fill")
+        assert small.outputs("add", [1]) == {"y": [2]}
     wait_until(lambda: status() == 200, "the allowance to be given back")
 
 
@@ -187,6 +191,11 @@ def test_a_graph_is_limited_in_nodes_and_in_nesting(small):
         assert words in refusal(small.upload("large", model), 413, "graph_too_large")
     small.publish("nested", nested_ifs(24))
     assert small.outputs("nested", {"x": [1], "c": True}) == {"y24": [-1]}
+
+
+def test_settings_cannot_ask_for_a_host_full_of_threads(small):
+    reply = small.http.patch("/models/add", json={"sessions": 33, "threads": 32})
+    assert "1024" in refusal(reply, 422, "invalid_setting")
 
 
 def test_names_from_callers_make_no_series(small):

@@ -6,7 +6,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -153,6 +153,8 @@ def with_odd_header(draw):
 
 @fuzzing(5)
 @given(damaged(st.sampled_from(REQUESTS)) | with_odd_header())
+@example(head("/docs/assets/favicon.png", "Range: x", method="GET"))
+@example(head("/models/iris", f"Content-Length: {'0' * 5000}", method="PATCH"))
 def test_http_itself(target, content):
     with Wire(target) as wire:
         wire.send(content)

@@ -8,6 +8,7 @@ from schemathesis import GenerationMode
 
 from tests.support.fuzzing import fuzzing, require_no_bug
 from tests.support.models import adding
+from tests.support.server import PATIENCE_SECONDS
 
 # A valid request to one of these starts a child process.
 COSTLY = ("/graph", "/edit", "/run", "/compare")
@@ -56,7 +57,7 @@ def test_no_generated_request_meets_a_bug(target, schema, path, method):
             for side in ("a", "b") if path == "/compare" and isinstance(case.body, dict) else ():
                 if isinstance(case.body.get(side), dict):
                     case.body[side]["model"] = ref
-        reply = case.call(base_url=target.url, proxies={"all": None, "http": None})
+        reply = case.call(base_url=target.url, timeout=PATIENCE_SECONDS, proxies={"all": None, "http": None})
         require_no_bug(reply.status_code, reply.headers, reply.json)
 
     check()
