@@ -7,7 +7,7 @@ from collections.abc import Coroutine
 
 from service import logs
 from service.catalog.deployer import Deployer
-from service.errors import ServiceError
+from service.errors import ServiceError, StartupError
 from service.names import LIVE
 from service.serving.registry import Registry
 from service.store import journal
@@ -44,8 +44,11 @@ class Follower:
 
     async def read_store(self) -> None:
         """Learns of every model, and loads none."""
-        self._journal = await self._store.journal()
-        revisions = await self._store.revisions()
+        try:
+            self._journal = await self._store.journal()
+            revisions = await self._store.revisions()
+        except ServiceError as error:
+            raise StartupError(error.message) from None
         self._next_scan = time.monotonic() + _RESCAN_SECONDS
         names = iter(sorted(revisions))
 
@@ -164,7 +167,7 @@ class Follower:
                 await self._deployer.warm(name)
 
     async def _keep_collecting(self) -> None:
-        # Soon, in case a writer was in the way at start.
+        # Not a whole period, since a writer may have been in the way at start.
         pause, due = _CHORE_SECONDS, time.monotonic() + _RESCAN_SECONDS
         while True:
             await asyncio.sleep(_CHORE_SECONDS)

@@ -59,7 +59,7 @@ class Loader:
 
     def used(self) -> Counter[str]:
         total = Counter[str]()
-        for pool in self._pools().values():
+        for pool in self._pools():
             total.update(pool.footprint)
         return total
 
@@ -75,7 +75,7 @@ class Loader:
             settings = settings_for(verdict.signature)
             check_state(settings.state, verdict.signature)
             size = await asyncio.to_thread(lambda: sum(files[each].stat().st_size for each in _loaded_files(content)))
-            threads = sum(pool.threads for pool in self._pools().values())
+            threads = sum(pool.threads for pool in self._pools())
             settings = within_threads(settings, size, threads, self._runtime.hardware.cpus)
             expected = self._estimate(size, settings)
             self.make_room(name, expected)
@@ -116,7 +116,10 @@ class Loader:
         # They answer until their successors are warm.
         kept = {(name, number) for number in (*spared, *(deployment.aliased if deployment else ()))}
         candidates = {
-            key: Resident(pool.last_used, pool.footprint) for key, pool in self._pools().items() if key not in kept
+            (each.name, number): Resident(batcher.pool.last_used, batcher.pool.footprint)
+            for each in self._registry
+            for number, batcher in each.loaded.items()
+            if (each.name, number) not in kept
         }
         for model, number in budget.victims(over, candidates):
             self._registry.unload(model, number)
@@ -132,7 +135,7 @@ class Loader:
         self._has_freed = True
 
     def _excess(self, needed: Footprint) -> dict[str, int]:
-        loaded = (pool.footprint for pool in self._pools().values())
+        loaded = (pool.footprint for pool in self._pools())
         return budget.excess(self.budgets, [needed, *self._reserved, *loaded])
 
     def _estimate(self, size: int, settings: Settings) -> dict[str, int]:
@@ -140,8 +143,8 @@ class Loader:
         gpus = (f"cuda:{gpu}" for gpu in planned_gpus(settings, hardware))
         return budget.estimate(size, cpu_layout(settings, hardware.cpus).sessions, gpus, settings)
 
-    def _pools(self) -> dict[tuple[str, int], Pool]:
-        return {(each.name, number): batcher.pool for each in self._registry for number, batcher in each.loaded.items()}
+    def _pools(self) -> list[Pool]:
+        return [batcher.pool for each in self._registry for batcher in each.loaded.values()]
 
 
 def _loaded_files(content: Content) -> set[str]:

@@ -126,13 +126,14 @@ class Blobs:
 
     async def fetch(self, digests: Collection[str]) -> dict[str, Path]:
         """Local files in one folder, named by their digests and checked against them."""
-        for digest in sorted(set(digests) - self._fetched.keys()):
-            self._fetched[digest] = await self._fetch(digest)
+        if wanted := sorted(set(digests) - self._fetched.keys()):
+            self._fetched |= await self._calls.run(
+                lambda: {digest: self._fetch(digest) for digest in wanted}, silence=_TRANSFER_SILENCE_SECONDS
+            )
         return {digest: self._fetched[digest] for digest in digests}
 
-    async def _fetch(self, digest: str) -> Path:
-        path = await self._calls.run(lambda: self._hold.fetch(digest), silence=_TRANSFER_SILENCE_SECONDS)
-        if path is None:
+    def _fetch(self, digest: str) -> Path:
+        if (path := self._hold.fetch(digest)) is None:
             raise Unavailable(
                 "file_damaged", f"the stored file {digest} is missing or does not match its SHA-256; upload it again"
             )

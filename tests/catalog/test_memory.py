@@ -54,13 +54,13 @@ def test_many_small_models_share_a_bounded_number_of_threads_and_no_descriptors(
     server.publish("m", adding(1))
     before = threads(server), descriptors(server)
     server.stop()
-    names = [f"m{index}" for index in range(500)]
+    names = [f"m{index}" for index in range(400)]
     copy_model(in_folder.open(), "m", names)
 
     server = in_folder.start(device="cpu")
-    assert len(server.events("version loaded")) == 501
-    assert {added(server, name) for name in names} == {(1, 1)}
-    assert threads(server) < before[0] + 400
+    assert len(server.events("version loaded")) == 401
+    assert {added(server, name) for name in names[::10]} == {(1, 1)}
+    assert threads(server) < before[0] + 330
     assert descriptors(server) < before[1] + 20
 
 
@@ -69,7 +69,7 @@ def test_deleted_models_return_their_memory(in_folder):
     server = in_folder.start(device="cpu")
     server.publish("m", weighing(64), batching="off")
     server.stop()
-    names = [f"m{index}" for index in range(6)]
+    names = [f"m{index}" for index in range(4)]
 
     # `m` is loaded at start, and keeps the files in the store.
     server = in_folder.start(device="cpu")

@@ -28,3 +28,11 @@ def test_a_format_1_store_opens_whole_and_answers(start_server, tmp_path):
     assert files == {"weights/k.bin": floats(5)}
     assert upload_parts(server, "deleted", model, files).json()["versions"] == [2]
     assert {blob.name for blob in (FIXTURE / "blobs").iterdir()} <= {b.name for b in server.store.glob("blobs/*")}
+
+
+def test_a_folder_copied_to_a_bucket_opens_there(s3, start_server):
+    for file in FIXTURE.rglob("*"):
+        if file.is_file():
+            s3.objects.put(str(file.relative_to(FIXTURE)), file.read_bytes())
+    server = start_server(**s3.settings())
+    assert [added(server, ref) for ref in ("Text", "Text:3", "external")] == [(1, 1), (3, 2), (1, 5)]
