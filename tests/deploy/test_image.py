@@ -131,7 +131,7 @@ def container(request, buildah):
         f"--tag={target}",
         ROOT,
     )
-    print("\n" + buildah("images", "--format", "{{.Name}} {{.Size}}"), flush=True)
+    print("\n" + buildah("images", "--format", "{{.Name}} {{.Size}}", target), flush=True)
     yield Container(buildah, target)
     buildah("rm", "--all")
 
