@@ -48,16 +48,14 @@ class Shedding:
     def require_room(self, call: Call, query: bytes, body: bytes | None = None, media_type: str = "") -> None:
         """`body` is None until it has arrived. When in doubt, the request goes on to be parsed."""
         text = b"" if body is None or media_type in (NPY, NPZ) else body
-        # A sequence stays on its own version, whatever the ref means by now.
-        if b"sequence" in query or b'"sequence"' in text:
-            return
         names_model = b"model" in query or b'"model"' in text
         model = glance(query, text).get("model") if names_model else None
         if model not in self._refs or (model is None and (names_model or body is None)):
             return
         trial = Call(call.started, call.meter)
         batcher = self._predictor.loaded(trial, model)
-        if batcher is None:
+        # A sequence stays on its own version, whatever the ref means by now.
+        if batcher is None or (batcher.settings.state and (b"sequence" in query or b'"sequence"' in text)):
             return
         try:
             batcher.require_room()
