@@ -110,7 +110,7 @@ class Deployer:
         deployment = self._registry.find(record.name)
         return bool(record.versions) if deployment is None else deployment.revision < record.revision
 
-    async def load(self, name: str, version: int) -> Batcher:
+    async def load(self, name: str, version: int, in_background: bool = False) -> Batcher:
         """A version that is not loaded yet, on first use."""
         async with self._lock(name):
             # Those who waited for the same load need not each ask the store.
@@ -123,7 +123,7 @@ class Deployer:
             error, when = deployment.failures.get(version, (None, 0))
             if error is None or _is_due(when):
                 try:
-                    opened = await self._open(record, version)
+                    opened = await self._open(record, version, in_background)
                 except (ServiceError, OSError) as failure:
                     if is_outage(error := _as_error(failure)):
                         raise error from None
@@ -149,9 +149,11 @@ class Deployer:
                 record = await self._store.read(name)
                 if number not in record.versions:
                     continue
-                if await self._loader.has_room(record.versions[number].content, self.settings(record, number)):
-                    await self.load(name, number)
-                elif number in deployment.failures and _is_due(deployment.failures[number][1]):
+                content, settings = record.versions[number].content, self.settings(record, number)
+                async with self._loader.free_room(content, settings) as fits:
+                    if fits:
+                        await self.load(name, number, in_background=True)
+                if not fits and number in deployment.failures and _is_due(deployment.failures[number][1]):
                     # Its next use will tell; until then, an old failure must not keep the server unready.
                     del deployment.failures[number]
 
@@ -270,11 +272,11 @@ class Deployer:
     async def _open_all(self, record: ModelRecord, numbers: Collection[int]) -> dict[int, Opened]:
         return {number: await self._open(record, number) for number in sorted(numbers)}
 
-    async def _open(self, record: ModelRecord, number: int) -> Opened:
+    async def _open(self, record: ModelRecord, number: int, in_background: bool = False) -> Opened:
         if number not in record.versions:
             raise Unavailable("model_unavailable", "the version has been deleted; use another")
         content = record.versions[number].content
-        return await self._loader.open(record.name, content, partial(self.settings, record, number))
+        return await self._loader.open(record.name, content, partial(self.settings, record, number), in_background)
 
     def _publish(self, record: ModelRecord, opened: dict[int, Opened]) -> None:
         previous = self._registry.find(record.name)

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from functools import partial
 
 from service import logs
 from service.catalog.deployer import Deployer
@@ -19,7 +20,7 @@ _CHORE_SECONDS = 1
 _RESCAN_SECONDS = 60
 # Another process may have been killed with garbage to its name.
 _COLLECT_SECONDS = 3600
-_READS_AT_ONCE = 16
+_MODELS_AT_ONCE = 16
 _TRIES = 3
 
 
@@ -50,27 +51,23 @@ class Follower:
         except ServiceError as error:
             raise StartupError(error.message) from None
         self._next_scan = time.monotonic() + _RESCAN_SECONDS
-        names = iter(sorted(revisions))
 
-        async def read() -> None:
-            for name in names:
-                try:
-                    await self._deployer.refresh(name)
-                    self._scanned[name] = revisions[name]
-                except ServiceError as error:
-                    logs.error("a model was skipped", model=name, reason=error.message)
+        async def read(name: str) -> None:
+            try:
+                await self._deployer.refresh(name)
+                self._scanned[name] = revisions[name]
+            except ServiceError as error:
+                logs.error("a model was skipped", model=name, reason=error.message)
 
-        await asyncio.gather(*(read() for _ in range(_READS_AT_ONCE)))
+        await _for_each(revisions, read)
 
     async def load_aliased(self) -> None:
         """As many as fit the budget, and the live ones first. Polls meanwhile, since this may take long."""
         polling = asyncio.create_task(self._keep_polling())
         try:
             names = sorted(deployment.name for deployment in self._registry)
-            for name in names:
-                await self._deployer.warm(name, LIVE)
-            for name in names:
-                await self._deployer.warm(name)
+            await _for_each(names, partial(self._deployer.warm, alias=LIVE))
+            await _for_each(names, self._deployer.warm)
         finally:
             polling.cancel()
 
@@ -189,3 +186,14 @@ class Follower:
         # A server that has stopped following would serve old versions for ever, so a bug ends it.
         if not task.cancelled():
             self._bug = self._bug or task.exception()
+
+
+async def _for_each(names: Iterable[str], work: Callable[[str], Awaitable[None]]) -> None:
+    """Several at a time, since most of the work is waiting for the store."""
+    remaining = iter(names)
+
+    async def take_turns() -> None:
+        for name in remaining:
+            await work(name)
+
+    await asyncio.gather(*(take_turns() for _ in range(_MODELS_AT_ONCE)))

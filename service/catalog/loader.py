@@ -1,10 +1,11 @@
 """Opens a version's sessions from checked files, within the memory budget."""
 
 import asyncio
+import contextlib
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,6 +55,9 @@ class Loader:
         self._on_poisoned = on_poisoned
         # What each load in progress is expected to take.
         self._reserved: list[Footprint] = []
+        # The same for loads that nobody waits for, from the moment that they were found to fit.
+        self._promised: list[Footprint] = []
+        self._background_turn = asyncio.Lock()
         self._loads_begun = 0
         self._has_freed = False
 
@@ -63,30 +67,48 @@ class Loader:
             total.update(pool.footprint)
         return total
 
-    async def has_room(self, content: Content, settings: Settings) -> bool:
-        """Whether the version would load without unloading another."""
-        size = await self._store.size(_loaded_files(content))
-        return not self._excess(self._estimate(size, settings))
+    @contextlib.asynccontextmanager
+    async def free_room(self, content: Content, settings: Settings) -> AsyncIterator[bool]:
+        """Whether the version would load without unloading another. If so, no other caller is offered its room."""
+        expected = self._estimate(await self._store.size(_loaded_files(content)), settings)
+        if budget.excess(self.budgets, [expected, *self._promised, *(pool.footprint for pool in self._pools())]):
+            yield False
+            return
+        self._promised.append(expected)
+        try:
+            yield True
+        finally:
+            self._promised.remove(expected)
 
-    async def open(self, name: str, content: Content, settings_for: Callable[[Signature], Settings]) -> Opened:
+    async def open(
+        self, name: str, content: Content, settings_for: Callable[[Signature], Settings], in_background: bool = False
+    ) -> Opened:
+        """Background loads fetch their files together, but open one at a time, so that each can be measured."""
         async with self._store.hold(lasting=False) as blobs:
             files = await blobs.fetch(content.digests)
             verdict, example = await self._verdicts.with_example(content, blobs)
             settings = settings_for(verdict.signature)
             check_state(settings.state, verdict.signature)
             size = await asyncio.to_thread(lambda: sum(files[each].stat().st_size for each in _loaded_files(content)))
-            threads = sum(pool.threads for pool in self._pools())
-            settings = within_threads(settings, size, threads, self._runtime.hardware.cpus)
-            expected = self._estimate(size, settings)
-            self.make_room(name, expected)
-            self._loads_begun += 1
-            turn, is_alone = self._loads_begun, not self._reserved
-            self._reserved.append(expected)
-            try:
-                pool, growth = await asyncio.to_thread(self._open, files[content.runnable], verdict, example, settings)
-            finally:
-                self._reserved.remove(expected)
-                self._note_freed()
+            async with self._background_turn if in_background else contextlib.nullcontext():
+                pool = await self._fit(name, files[content.runnable], size, verdict, example, settings)
+        return Opened(verdict, pool)
+
+    async def _fit(
+        self, name: str, model: Path, size: int, verdict: Verdict, example: Path | None, settings: Settings
+    ) -> Pool:
+        threads = sum(pool.threads for pool in self._pools())
+        settings = within_threads(settings, size, threads, self._runtime.hardware.cpus)
+        expected = self._estimate(size, settings)
+        self.make_room(name, expected)
+        self._loads_begun += 1
+        turn, is_alone = self._loads_begun, not self._reserved
+        self._reserved.append(expected)
+        try:
+            pool, growth = await asyncio.to_thread(self._open, model, verdict, example, settings)
+        finally:
+            self._reserved.remove(expected)
+            self._note_freed()
         layout = cpu_layout(settings, self._runtime.hardware.cpus)
         pool.threads = layout.sessions * (layout.threads - 1)
         pool.footprint = {device: each for device, each in expected.items() if device == CPU or device in pool.devices}
@@ -96,7 +118,7 @@ class Loader:
         if over := budget.excess(self.budgets, [pool.footprint]):
             logs.warning("a version is larger than the memory budget", model=name, devices=list(over))
         weakref.finalize(pool, self._note_freed)
-        return Opened(verdict, pool)
+        return pool
 
     def _open(self, model: Path, verdict: Verdict, example: Path | None, settings: Settings) -> tuple[Pool, int]:
         feeds = None

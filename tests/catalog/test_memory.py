@@ -28,8 +28,9 @@ def test_models_load_up_to_the_budget_and_the_least_recently_used_make_room(in_f
     copy_model(in_folder.open(), "a", "bcd")
 
     server = in_folder.start(memory_budget_mb=10, device="cpu")
-    assert loaded(server, "abcd") == "ab"
+    assert len(loaded(server, "abcd")) == len(server.events("version loaded")) == 2
     assert server.http.get("/readyz").status_code == 200
+    assert added(server, "a") == added(server, "b") == (1, 1)
     for name, after in zip("acdcb", ("ab", "ac", "cd", "cd", "bc"), strict=True):
         assert added(server, name) == (1, 1)
         assert loaded(server, "abcd") == after
@@ -60,7 +61,7 @@ def test_many_small_models_share_a_bounded_number_of_threads_and_no_descriptors(
     server = in_folder.start(device="cpu")
     assert len(server.events("version loaded")) == 401
     assert {added(server, name) for name in names[::10]} == {(1, 1)}
-    assert threads(server) < before[0] + 330
+    assert threads(server) < before[0] + 350
     assert descriptors(server) < before[1] + 20
 
 
