@@ -18,10 +18,12 @@ from service.store.backend import Backend
 from service.store.folder import Folder
 from tests.store.filling import copy_model
 from tests.support.footprint import descriptors, resident_mb, threads
+from tests.support.load import concurrently
 from tests.support.s3 import Place, Seaweed, find_weed
 from tests.support.server import ROOT, Server, wait_until
 
 _MODELS = 1000
+_MOST_START_SECONDS = 600
 _ALIAS_MOVES = 20
 _MOST_NOTICE_SECONDS = 2
 _CYCLES = 200
@@ -43,18 +45,19 @@ def _server(folder: Path, **settings: Any) -> Iterator[Server]:
 
 def _many_models(folder: Path, backend: Backend, settings: Callable[[], dict[str, Any]]) -> bool:
     names = [f"iris-{index}" for index in range(_MODELS - 1)]
-    with _server(folder, **settings()) as writer:
+    with _server(folder, memory_budget_mb=1, **settings()) as writer:
         writer.publish("iris", (ROOT / "docs/examples/iris.onnxtxt").read_text())
         writer.http.patch("/models/iris", json={"batching": "off"})
         print(f"  one model: {resident_mb(writer):.0f} MiB, {threads(writer)} threads, {descriptors(writer)} files")
-    copy_model(backend, "iris", names)
-    started = time.perf_counter()
-    with _server(folder, **settings()) as reader:
-        print(f"  ready after {time.perf_counter() - started:.1f} s, {len(reader.events('version loaded'))} loaded")
-        for name in names:
-            reader.outputs(name, _FLOWER)
-        print(f"  all used: {resident_mb(reader):.0f} MiB, {threads(reader)} threads, {descriptors(reader)} files")
-        with _server(folder, **settings()) as writer:
+        copy_model(backend, "iris", names)
+        started = time.perf_counter()
+        with _server(folder, wait_ready=False, **settings()) as reader:
+            while not reader.http.get("/readyz").is_success and time.perf_counter() < started + _MOST_START_SECONDS:
+                time.sleep(0.5)
+            loaded, cpu = len(reader.events("version loaded")), reader.metric("ortserve_process_cpu_seconds_total")
+            print(f"  {loaded} loaded after {time.perf_counter() - started:.1f} s, with {cpu:.1f} s of CPU")
+            concurrently(lambda name: reader.outputs(name, _FLOWER), names)
+            print(f"  all used: {resident_mb(reader):.0f} MiB, {threads(reader)} threads, {descriptors(reader)} files")
             delays = [_notice_seconds(writer, reader, name) for name in names[:_ALIAS_MOVES]]
     print(f"  an alias takes effect on another replica: median {median(delays):.2f} s, longest {max(delays):.2f} s")
     return max(delays) < _MOST_NOTICE_SECONDS
