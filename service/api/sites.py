@@ -50,7 +50,9 @@ class Sites:
             return True
         found = _HOST.fullmatch(host.lower())
         name = found[1].removesuffix(b".") if found else b""
-        if is_known := name in self._hosts or name.endswith(b".localhost") or _is_address(name):
+        # No site on the internet owns a name without a dot, such as that of an nginx upstream.
+        is_local = name.endswith(b".localhost") or (bool(name) and b"." not in name)
+        if is_known := is_local or name in self._hosts or _is_address(name):
             self._known_host = host
         return is_known
 

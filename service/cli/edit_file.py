@@ -9,7 +9,6 @@ import yaml
 
 from service.cli.terminal import Refusal
 from service.errors import ServiceError, quote
-from service.wire.json_text import parse_document
 
 # Scalars are read as YAML 1.2 reads them. PyYAML's own rules would make `on` true, and leave `1e-3` text.
 _WORDS: dict[str, Any] = {
@@ -29,6 +28,8 @@ _MOST_GROWTH_BY_ALIASES = 100
 
 def read_edit_file(file: Path) -> Any:
     """As the body of a request, though the file may be the bare list."""
+    from service.wire.json_text import parse_document
+
     content = file.read_bytes()
     try:
         document = parse_document(content) if file.suffix.lower() == ".json" else _Yaml(file, content).document()

@@ -11,7 +11,6 @@ import typer
 
 from service.cli.terminal import Refusal
 from service.errors import Unreadable, quote
-from service.wire.json_text import parse_data
 
 NPZ = "application/x-npz"
 
@@ -21,6 +20,8 @@ _REQUEST_FIELDS = {"inputs", "model", "outputs", "timeout_ms", "sequence"}
 
 def request_body(source: str, overridden: Collection[str]) -> tuple[bytes, str]:
     """The body and its media type. Fields that the command line gives are left out of it."""
+    from service.wire.json_text import parse_data
+
     # Path.exists would raise for inline JSON that is longer than a file's name can be.
     is_inline = source != "-" and not os.path.exists(source)  # noqa: PTH110
     content = os.fsencode(source) if is_inline else _read(source)

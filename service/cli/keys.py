@@ -24,9 +24,10 @@ def find_key(flag: str | None, environment: Mapping[str, str]) -> str | None:
 
 def _first_in_file(path: Path, source: str) -> str:
     try:
-        keys = path.read_text(encoding="utf-8-sig").split()
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeDecodeError) as error:
         raise typer.BadParameter(f"the key file cannot be read: {error}", param_hint=source) from None
+    keys = [key for line in lines if (key := line.strip()) and not key.startswith("#")]
     if not keys:
         raise typer.BadParameter("the key file is empty; write one key on each line", param_hint=source)
     return keys[0]

@@ -133,3 +133,7 @@ def test_a_proxy_may_strip_the_prefix_or_keep_it(site, prefix):
 def test_a_value_that_could_never_match_is_refused_at_start(setting, value):
     with pytest.raises(StartupError, match=setting):
         load_config(None, {f"ORTSERVE_{setting.upper()}": value}, {})
+
+
+def test_the_name_of_a_proxys_upstream_needs_no_setting(site):
+    assert site.http.get("/models", headers={"Host": "replicas:8000"}).is_success

@@ -12,7 +12,7 @@ from tests.support.server import ORTSERVE, Server
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("guarded")
-    (folder / "admin.keys").write_text("admin\nolder\n")
+    (folder / "admin.keys").write_text("# The newest key\nadmin\nolder\n")
     (folder / "predict.keys").write_text("reader\n")
     server = Server(folder, admin_key="admin", predict_key="reader")
     yield Command(folder, server.url)
