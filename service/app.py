@@ -34,7 +34,7 @@ from service.metrics import Metrics
 from service.runtime.cpus import usable_cpus
 from service.runtime.memory import usable_memory
 from service.runtime.onnxruntime_sessions import OrtRuntime
-from service.runtime.session import Runtime
+from service.runtime.session import CPU, Runtime
 from service.serving.batcher import Worker
 from service.serving.budget import budgets
 from service.serving.predictor import Predictor
@@ -115,7 +115,15 @@ class _Server:
         self._http = DrainingServer(
             http_config(config, front, connection), seat.listener, config.drain_delay_s, config.drain_timeout_s
         )
+        self._add_gauges(loader)
+
+    def _add_gauges(self, loader: Loader) -> None:
+        metrics, life = self._metrics, self._life
         metrics.add_gauge("workers", "Serving processes.", lambda: 1)
+        metrics.add_gauge("store_up", "Whether the store answers.", lambda: int(self._follower.store_is_up), False)
+        metrics.add_gauge("loaded_versions", "Versions in memory.", lambda: sum(len(d.loaded) for d in self._registry))
+        metrics.add_gauge("loaded_bytes", "Main memory that loaded versions count as.", lambda: loader.used()[CPU])
+        metrics.add_gauge("memory_budget_bytes", "The budget of main memory.", lambda: loader.budgets[CPU])
         metrics.add_gauge(
             "disabled_versions", "Model files disabled for ending workers.", lambda: len(life.watch.disabled), False
         )

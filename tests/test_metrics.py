@@ -86,3 +86,11 @@ def test_a_callers_own_names_make_no_series(server):
     assert server.metric("ortserve_requests_total", model="", status=404) == before + 3
     series = [(sample.name, *sorted(sample.labels.items())) for sample in samples_in(reply.text)]
     assert len(series) == len(set(series))
+
+
+def test_the_store_and_what_is_loaded_have_gauges(start_server):
+    server = start_server(memory_budget_mb=100)
+    server.publish("m", adding(1))
+    names = ("store_up", "loaded_versions", "memory_budget_bytes")
+    assert [server.metric(f"ortserve_{name}") for name in names] == [1, 1, 100 * 2**20]
+    assert 0 < server.metric("ortserve_loaded_bytes") < 100 * 2**20

@@ -72,6 +72,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} restarted {{ $value }} times in 30 minutes; read its log."
 
+      - alert: OrtserveStoreDown
+        expr: ortserve_store_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach its store, so only its loaded models answer."
+
       - alert: OrtserveVersionDisabled
         expr: ortserve_disabled_versions > 0
         labels: {severity: critical}

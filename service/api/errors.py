@@ -53,7 +53,8 @@ def failure_reply(failure: Exception, request_id: bytes | None, **context: objec
         message = "the server hit a bug; its log has the details, which are worth reporting"
         return Reply(500, [JSON_TYPE], error_body("internal_error", message))
     status = _STATUSES[type(error)]
-    if _failure_log.admits(status, error.code):
+    # Whoever sends an id means to look it up. Only shedding is too frequent for that.
+    if (request_id is not None and status != 503) or _failure_log.admits(status, error.code):
         log = logs.warning if status >= 500 else logs.info
         log("request failed", status=status, code=error.code, error=error.message, **context)
     headers = [JSON_TYPE, _EXTRA_HEADERS[status]] if status in _EXTRA_HEADERS else [JSON_TYPE]

@@ -129,7 +129,14 @@ tests:
     interval: 1m
     input_series:
       - {series: 'ortserve_disabled_versions{instance="a"}', values: 0 0 1}
+      - {series: 'ortserve_store_up{instance="a"}', values: 1 0 0 0}
     alert_rule_test:
+      - {eval_time: 2m, alertname: OrtserveStoreDown}
+      - eval_time: 3m
+        alertname: OrtserveStoreDown
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "a cannot reach its store, so only its loaded models answer."}
       - {eval_time: 1m, alertname: OrtserveVersionDisabled}
       - eval_time: 2m
         alertname: OrtserveVersionDisabled

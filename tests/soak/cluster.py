@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.support.server import Server, wait_until
 
 # nginx sends a POST to the other replica only if none of it has reached the first, so it hides no failure.
-_NGINX = """
+_CONFIG = """
 daemon off; master_process off; pid nginx.pid; error_log nginx.log;
 events {{ worker_connections 1024; }}
 http {{
@@ -27,7 +27,8 @@ http {{
     }}
 }}
 """
-KEY = "soak"
+KEY = "key-of-the-soak"
+NGINX = shutil.which("nginx") or shutil.which("/usr/sbin/nginx")
 
 
 def _free_ports(count):
@@ -57,9 +58,10 @@ class Cluster:
         self.started = []
         stack.callback(lambda: [replica.process.kill() for replica in self.started])
         self.replicas = [self._start(port) for port in self.ports]
-        (folder / "nginx.conf").write_text(_NGINX.format(self.port, *self.ports))
-        nginx = shutil.which("nginx") or "/usr/sbin/nginx"
-        proxy = stack.enter_context(subprocess.Popen([nginx, "-p", folder, "-c", "nginx.conf", "-e", "nginx.log"]))
+        (folder / "nginx.conf").write_text(_CONFIG.format(self.port, *self.ports))
+        proxy = stack.enter_context(
+            subprocess.Popen([NGINX or "nginx", "-p", folder, "-c", "nginx.conf", "-e", "nginx.log"])
+        )
         stack.callback(proxy.terminate)
         wait_until(lambda: _is_listening(self.port), "nginx to listen")
 

@@ -1,9 +1,14 @@
+import pytest
+
+from tests.soak.cluster import NGINX
 from tests.soak.files import ROWS, Files
 from tests.soak.soak import Soak
 from tests.support.models import bare_session
 
 
 def test_a_short_soak_has_no_wrong_answer_no_lost_upload_and_no_failure_outside_a_killed_process(tmp_path):
+    if NGINX is None:
+        pytest.skip("needs nginx")
     soak = Soak(tmp_path, seconds=30).run()
     assert soak.problems == []
     assert all(soak.counts[what] for what in ("checked answers", "alias moves", "hang-ups", "restarts"))
