@@ -12,8 +12,9 @@ export ORT_DISABLE_TELEMETRY := 1
 run: .venv/runtime
 	$(BIN)/ortserve serve docs/examples/iris.onnxtxt --config config.yaml $(ARGS)
 
+# More processes than cores, since most tests wait for a server.
 test: .venv/development
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 # Uploads a model of over 2 GB; needs about 10 GB of free disk.
 test-large: .venv/development

@@ -10,7 +10,7 @@ read_only: false           # true turns off every route that changes state
 workers: 1                 # processes that share the port, the cores, the cards and the memory budget
 drain_delay_s: 1           # after SIGTERM, how long new requests are still served while /readyz is red
 drain_timeout_s: 120       # how long accepted requests may then take to finish
-stuck_after_s: 30          # a worker is replaced when a run goes on this long after its last deadline
+stuck_after_s: 30          # a worker is replaced when a run goes on this long past its model's timeout_ms, unawaited
 log_level: info            # debug, info, warning or error
 log_format: auto           # json, text, or auto: text on a terminal, else json
 unload_after_s: 300        # idle time after which a version that no alias names is unloaded

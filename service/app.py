@@ -58,7 +58,7 @@ def serve(config: Config, seeds: Mapping[str, Path], seat: Seat, runtime: Runtim
     runtime = runtime or OrtRuntime()
     if isinstance(runtime, OrtRuntime):
         runtime.run_bytes = config.run_memory_bytes(usable_cpus() // seat.workers)
-    return uvloop.run(_Server(config, runtime, seat).run(seeds if seat.plants_seeds else {}))
+    return uvloop.run(_Server(config, runtime, seat).run(seeds))
 
 
 class _Server:

@@ -63,7 +63,9 @@ def failure_reply(failure: Exception, request_id: bytes | None, **context: objec
 
 def _from_disk(error: OSError) -> ServiceError:
     if error.errno in errors.NO_ROOM:
-        return errors.StoreFull("store_full", "the store is full; delete versions, or give it more room")
+        return errors.StoreFull(
+            "store_full", "the store is full; give it more room, or delete versions, which needs a few free KB too"
+        )
     return errors.Unavailable(
         "store_unavailable", f"the store cannot be used ({error.strerror}); check its folder, and try again"
     )

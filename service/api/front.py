@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ from service.api.errors import Headers, Reply, failure_reply
 from service.api.predict import HttpRequest, PredictRoute
 from service.api.sites import RequestHeaders
 from service.config import Config
-from service.errors import Forbidden, Invalid, NotFound, ServiceError, Unreadable, WrongMethod, quote
+from service.errors import Forbidden, Invalid, NotFound, ServiceError, Unavailable, Unreadable, WrongMethod, quote
 from service.serving.batcher import CallerGone
 
 _REQUEST_ID = b"x-request-id"
@@ -45,6 +45,17 @@ class Front:
         self._opened = opened
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._answer(scope, receive, send)
+        except asyncio.CancelledError:
+            # Only the end of a drain cancels a request, and uvicorn would answer it with a bare 500.
+            headers = dict(scope["headers"])
+            error = Unavailable("not_ready", "the server shut down before this was done; send it again")
+            with suppress(RuntimeError):
+                reply = failure_reply(error, headers.get(_REQUEST_ID))
+                await self._send(reply, _adding(send, self._common_headers(headers)))
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, path = dict(scope["headers"]), scope["path"]
         if root := self._root:
             # A proxy may strip the prefix or keep it.

@@ -189,8 +189,11 @@ class Deployer:
         return {name for name, error, when in failures if _is_due(when) and not is_damage(error)}
 
     async def tidy(self) -> None:
+        overwritten = await self._loader.overwritten()
         for deployment in self._registry:
             self._unload_idle(deployment)
+            for number in [number for number, batcher in deployment.loaded.items() if batcher.pool in overwritten]:
+                self.unload(deployment.name, number)
         await self._loader.return_memory()
 
     def unload(self, name: str, number: int) -> None:

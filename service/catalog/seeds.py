@@ -33,6 +33,9 @@ class Seeder:
                     live=list(record.aliases[LIVE]),
                 )
         except (ServiceError, OSError) as error:
+            if isinstance(error, ServiceError) and error.code == "version_disabled":
+                logs.error("a model of the command line is left out", model=name, reason=error.message)
+                return
             raise StartupError(f"{file} cannot be served: {error}") from None
 
     async def _publish(self, name: str, file: Path) -> None:

@@ -16,6 +16,7 @@ from service.names import check_model_name
 
 if TYPE_CHECKING:
     from service.config import Config
+    from service.workers.seat import Seat
 
 
 def serve(
@@ -42,6 +43,7 @@ def serve(
     """Serve the models in the store and those named here."""
     # Imported late, so that the client commands start quickly.
     from service.config import load_config
+    from service.workers.seat import inherited_seat
 
     flags = {
         "host": host,
@@ -51,29 +53,32 @@ def serve(
         "device": device,
         "read_only": read_only or None,
     }
+    seat = inherited_seat()
     try:
-        settings, seeds = load_config(config, os.environ, flags), find_models(models or [])
+        settings = load_config(config, os.environ, flags)
+        # Once they are published, the files may move.
+        seeds = find_models(models or []) if seat is None or seat.plants_seeds else {}
     except StartupError as error:
         raise _stop(error, status=2) from None
 
     try:
-        status = _run(settings, seeds)
+        status = _run(settings, seeds, seat)
     except StartupError as error:
         raise _stop(error, status=1) from None
     # An ordinary exit would wait for any run that is stuck inside one node.
     os._exit(status)
 
 
-def _run(settings: "Config", seeds: dict[str, Path]) -> int:
+def _run(settings: "Config", seeds: dict[str, Path], inherited: "Seat | None") -> int:
     from service import logs
     from service.api.tls import tls_context
     from service.config import ignored_variables
-    from service.workers.seat import take_seat
+    from service.workers.seat import first_seat
 
     logs.configure(settings.log_level, settings.log_format)
     # Here, so that a bad file is one clear error and not one from each worker.
     tls_context(settings)
-    seat = take_seat(settings, bool(seeds))
+    seat = inherited or first_seat(settings, bool(seeds))
     is_first = seat.channel is None
     for variable in ignored_variables(os.environ) if is_first else ():
         logs.warning("a variable is not a setting, and is ignored", variable=variable)

@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import threading
+import time
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +23,7 @@ VERSION: str = ort.__version__
 _CPU_PROVIDER = "CPUExecutionProvider"
 # Failures reach us as exceptions; onnxruntime's own log would only break the form of ours.
 _FATAL_ONLY = 4
+_WAIT_SECONDS = 0.005
 # onnxruntime's search for repeated subexpressions is quadratic on a deep residual graph: minutes at 100,000 nodes.
 _MOST_NODES_DEDUPLICATED = 20_000
 _DTYPE_NAMES = {
@@ -85,13 +88,36 @@ class OrtSession:
 
 
 class _CappedSession(OrtSession):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._running: list[None] = []
+        self._alone = threading.Lock()
+
     def run(self, outputs: Sequence[str], feeds: Feeds, cancellation: Cancellation | None = None) -> list[Value]:
+        # A run that cannot be cancelled is a short one on the event loop, which must not wait.
+        if cancellation is not None:
+            with self._alone:
+                pass
+        self._running.append(None)
         try:
             return OrtSession.run(self, outputs, feeds, cancellation)
         except SessionError as error:
             if error.fault is not Fault.OUT_OF_MEMORY:
                 raise
-        # The arena may be full of blocks that earlier runs left, each too small for this one.
+        finally:
+            self._running.pop()
+        if cancellation is None:
+            return self._run_in_empty_arena(outputs, feeds, None)
+        # Runs share the arena, and a request is too large only if it does not fit alone.
+        with self._alone:
+            while self._running and not cancellation.requested:
+                time.sleep(_WAIT_SECONDS)
+            return self._run_in_empty_arena(outputs, feeds, cancellation)
+
+    def _run_in_empty_arena(
+        self, outputs: Sequence[str], feeds: Feeds, cancellation: Cancellation | None
+    ) -> list[Value]:
+        # It may be full of blocks that earlier runs left, each too small for this one.
         self._empty_arena(outputs, feeds)
         try:
             return OrtSession.run(self, outputs, feeds, cancellation)

@@ -40,7 +40,9 @@ class SessionError(Exception):
 class Cancellation:
     """Lets one thread stop another's run at its next node."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience_seconds: float = 0) -> None:
+        # How long the run may take without being thought stuck, however soon its callers give up.
+        self.patience_seconds = patience_seconds
         self.requested = False
         self._stop: Callable[[], None] | None = None
 

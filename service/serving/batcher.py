@@ -176,7 +176,7 @@ class Batcher:
         ]
         sizes, first = [piece.rows for piece in pieces], pieces[0].job
         size = input_size(requests[0]) * max(1, sum(sizes)) // max(1, sizes[0])
-        cancellation = None if self._cost.is_short(size) else Cancellation()
+        cancellation = None if self._cost.is_short(size) else Cancellation(self.settings.timeout_ms / 1000)
         execution = Execution(self.pool.acquire(), self._policy, first.outputs, first.divisible, cancellation)
         if cancellation is None:
             self._finish(execution, pieces, size, *_timed(execution, requests, sizes))

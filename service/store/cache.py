@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import tempfile
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -47,7 +48,8 @@ class Cache:
         with disk.Lock(self._lock, shared=True):
             (holder.folder / f"{digest}.pin").touch()
         with contextlib.suppress(FileNotFoundError):
-            os.utime(path)
+            # A new time of modification would be taken for damage.
+            os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
         return path
 
     def trim(self, room: int = 0, unwanted: Iterable[str] = ()) -> None:
@@ -60,7 +62,7 @@ class Cache:
             with os.scandir(self._blobs) as entries:
                 blobs = {entry.name: entry.stat() for entry in entries if re.match(DIGEST_PATTERN, entry.name)}
             excess = room + sum(status.st_size for status in blobs.values()) - self._most_bytes
-            for digest in sorted(blobs.keys() - pinned, key=lambda digest: blobs[digest].st_mtime_ns):
+            for digest in sorted(blobs.keys() - pinned, key=lambda digest: blobs[digest].st_atime_ns):
                 if excess <= 0:
                     break
                 (self._blobs / digest).unlink()

@@ -66,7 +66,22 @@ class DrainingServer(uvicorn.Server):
             await asyncio.sleep(_POLL_SECONDS)
         remaining = began + self._delay_seconds + self._timeout_seconds - time.monotonic()
         self.config.timeout_graceful_shutdown = max(1, round(remaining))
+        aborting = asyncio.create_task(self._abort_finished())
         await super().shutdown(sockets)
+        aborting.cancel()
+        # Those that outlasted the timeout have been cancelled, and say so to their callers.
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=_LINGER_SECONDS)
+
+    async def _abort_finished(self) -> None:
+        """Closing a TLS connection waits for the peer's farewell, which an idle client never sends."""
+        finished: set[asyncio.Transport] = set()
+        while True:
+            await asyncio.sleep(_LINGER_SECONDS)
+            transports = {each.transport for each in self.server_state.connections}
+            earlier, finished = finished, {t for t in transports if t.is_closing() and not t.get_write_buffer_size()}
+            for transport in earlier & finished:
+                transport.abort()
 
     async def _serve_on(self, began: float) -> None:
         """Load balancers need time to notice /readyz, and must be able to ask it until the accepted work is done."""

@@ -57,6 +57,7 @@ class Life:
         return self._http.should_exit and not (self._http.is_retiring and self._channel)
 
     async def become_ready(self) -> None:
+        self._seat = replace(self._seat, plants_seeds=False)
         self._http.may_accept.set()
         if self._channel is None:
             logs.info("ready")

@@ -1,7 +1,10 @@
 """What a serving process is given by the one that starts it: its socket, and its share of the machine."""
 
+import contextlib
+import fcntl
 import json
 import os
+import shutil
 import socket
 import sys
 import tempfile
@@ -14,6 +17,7 @@ from service.config import Config
 from service.errors import StartupError
 
 _VARIABLE = "_ORTSERVE_SEAT"
+_STORE_PREFIX = "ortserve-temporary-store-"
 
 
 @dataclass(frozen=True)
@@ -40,15 +44,19 @@ class Seat:
         return socket.socket(fileno=os.dup(self.listener))
 
 
-def take_seat(config: Config, has_seeds: bool) -> Seat:
-    if (inherited := os.environ.pop(_VARIABLE, None)) is not None:
-        seat = Seat(**json.loads(inherited))
-        os.set_inheritable(seat.listener, False)
-        return seat
+def inherited_seat() -> Seat | None:
+    if (inherited := os.environ.pop(_VARIABLE, None)) is None:
+        return None
+    seat = Seat(**json.loads(inherited))
+    os.set_inheritable(seat.listener, False)
+    return seat
+
+
+def first_seat(config: Config, has_seeds: bool) -> Seat:
     listener = _listen(config).detach()
     # Such a server has nothing to keep, so a container needs no volume.
     is_fleeting = config.read_only and has_seeds and not _exists(config.store)
-    store = tempfile.mkdtemp(prefix="ortserve-store-") if is_fleeting else None
+    store = _temporary_store() if is_fleeting else None
     return Seat(listener, workers=config.workers, temporary_store=store)
 
 
@@ -67,6 +75,26 @@ def url_of(seat: Seat, config: Config) -> str:
         host, port = listener.getsockname()[:2]
     scheme = "http" if config.tls_cert_file is None else "https"
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+def _temporary_store() -> str:
+    """Locked for as long as its server lives, so that the one of a killed server can be told apart and removed."""
+    for left in Path(tempfile.gettempdir()).glob(f"{_STORE_PREFIX}*"):
+        # An empty one may be about to be locked.
+        with contextlib.suppress(OSError, StopIteration):
+            next(left.iterdir())
+            descriptor = os.open(left, os.O_RDONLY)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(left)
+            finally:
+                os.close(descriptor)
+    folder = tempfile.mkdtemp(prefix=_STORE_PREFIX)
+    descriptor = os.open(folder, os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    # It must also outlast `start_afresh`.
+    os.set_inheritable(descriptor, True)
+    return folder
 
 
 def _exists(store: str) -> bool:

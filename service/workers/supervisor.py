@@ -19,6 +19,7 @@ STUCK = 71
 _READING_SECONDS = 2
 _LONGEST_PAUSE_SECONDS = 10
 _PING_SECONDS = 1
+_MOST_FAILED_STARTS = 5
 
 
 @dataclass(eq=False)
@@ -91,7 +92,10 @@ class _Supervisor:
             reason = await worker.leaving
             if self._stopping.is_set():
                 return
-            if not self._seeded.is_set() and (worker.process.returncode or 0) in (1, 2):
+            is_hopeless = not self._seeded.is_set() or (
+                failed_starts >= _MOST_FAILED_STARTS - 1 and not self._serving()
+            )
+            if is_hopeless and not worker.is_ready and (worker.process.returncode or 0) in (1, 2):
                 self._status = worker.process.returncode or 0
                 self._stop(signal.SIGINT)
                 return

@@ -27,7 +27,8 @@ _Run = tuple[str, Cancellation | None]
 class _Sighting(NamedTuple):
     run: _Run
     memory_before: int
-    ticks_overdue: int
+    ticks: int = 0
+    ticks_overdue: int = 0
 
 
 class Watch:
@@ -36,6 +37,7 @@ class Watch:
         self.runs: dict[int, _Run] = {}
         self._stuck_ticks = stuck_seconds / _TICK_SECONDS
         self._loop_lag = 0
+        self._has_blamed = False
         self._incidents: Incidents | None = None
         try:
             self._incidents = Incidents(store)
@@ -52,7 +54,9 @@ class Watch:
         threading.Thread(target=self._watch, args=arguments, name="watch", daemon=True).start()
 
     def blame(self, cause: str, digests: Sequence[str]) -> None:
-        if self._incidents:
+        """A process ends only once, and what fails after the first fault is its victim."""
+        was_blamed, self._has_blamed = self._has_blamed, True
+        if self._incidents and not was_blamed:
             self._incidents.note_growing([])
             self._incidents.record(cause, digests)
 
@@ -89,7 +93,7 @@ class Watch:
                     loop.call_soon_threadsafe(on_stuck_run)
                 if self._incidents:
                     growing = {each.run[0] for each in seen.values() if memory - each.memory_before > _MUCH_MEMORY}
-                    self._incidents.note_growing([] if is_reported else sorted(growing))
+                    self._incidents.note_growing([] if self._has_blamed else sorted(growing))
                     if not tick % _TICKS_BETWEEN_READS and (now := self._incidents.disabled()) != self.disabled:
                         self.disabled = now
                         loop.call_soon_threadsafe(on_disabled)
@@ -130,7 +134,7 @@ class WatchedRuntime:
 class WatchedSession:
     def __init__(self, watch: Watch, digest: str, opener: Callable[..., Session], *arguments: Any) -> None:
         if (reason := watch.disabled.get(digest)) is not None:
-            raise Unavailable("model_unavailable", reason)
+            raise Unavailable("version_disabled", reason)
         self.digest = digest
         self._watch = watch
 
@@ -141,7 +145,7 @@ class WatchedSession:
                 return function(*arguments)
             except SessionError as error:
                 if error.fault is Fault.STICKY_ERROR:
-                    watch.blame("a CUDA error", [digest])
+                    watch.blame("a CUDA error", [run[0] for run in watch.runs.copy().values()])
                 raise
             finally:
                 del watch.runs[thread]
@@ -163,9 +167,9 @@ class WatchedSession:
 
 def _sight(run: _Run, earlier: _Sighting | None, memory: int) -> _Sighting:
     if earlier is None or earlier.run is not run:
-        return _Sighting(run, memory, 0)
-    is_overdue = run[1] is not None and run[1].requested
-    return earlier._replace(ticks_overdue=earlier.ticks_overdue + is_overdue)
+        return _Sighting(run, memory)
+    is_overdue = run[1] is not None and run[1].requested and earlier.ticks * _TICK_SECONDS >= run[1].patience_seconds
+    return earlier._replace(ticks=earlier.ticks + 1, ticks_overdue=earlier.ticks_overdue + is_overdue)
 
 
 def _resident_bytes() -> int:

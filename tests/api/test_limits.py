@@ -3,6 +3,7 @@
 import io
 import re
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -208,3 +209,11 @@ def test_names_from_callers_make_no_series(small):
         return {line.rpartition(" ")[0] for line in small.http.get("/metrics").text.splitlines()}
 
     assert series_after("first") == series_after("another")
+
+
+def test_requests_that_each_fit_the_memory_of_runs_are_not_refused_for_coming_together(start_server):
+    server = start_server(max_run_memory_mb=64)
+    graph = "{ a = ConstantOfShape <value = float[1] {1}> (s) b = MatMul (a, a) y = ReduceMax <keepdims = 0> (b) }"
+    server.publish("m", onnx_text(f"g (int64[2] s) => (float y) {graph}"))
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda _: server.outputs("m", [2200, 2200]), range(4))) == [{"y": 2200}] * 4

@@ -40,7 +40,20 @@ def test_new_requests_are_served_during_the_delay_on_connections_that_then_close
 def test_a_read_only_server_with_models_of_its_own_leaves_no_store(start_server, tmp_path):
     (tmp_path / "m.onnxtxt").write_text(adding(1))
     (temporary := tmp_path / "temporary").mkdir()
+    start_server("m.onnxtxt", "--read-only", environment={"TMPDIR": str(temporary)}).stop(signal.SIGKILL)
     server = start_server("m.onnxtxt", "--read-only", environment={"TMPDIR": str(temporary)})
     assert server.outputs("m", [1]) == {"y": [2]}
     assert server.stop() == 0
     assert (server.store.exists(), list(temporary.iterdir())) == (False, [])
+
+
+def test_a_request_that_outlasts_the_drain_gets_a_503(start_server):
+    server = start_server(drain_timeout_s=0.1)
+    with socket.create_connection(("127.0.0.1", server.port)) as caller:
+        caller.sendall(HEAD.replace(b"/predict", b"/models/m"))
+        assert caller.recv(100).startswith(b"HTTP/1.1 100")
+        assert server.stop() == 0
+        reply = caller.makefile("rb").read()
+    assert reply.startswith(b"HTTP/1.1 503")
+    assert b'"code":"not_ready"' in reply
+    assert '"traceback"' not in server.log

@@ -1,3 +1,4 @@
+import hashlib
 import os
 import signal
 import sys
@@ -7,7 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.cli.support import Command
+from tests.cli.support import WEIGHTS, Command, printed, save_with_weights
 from tests.support import faulty
 from tests.support.models import adding
 from tests.support.running import SUMMING
@@ -85,6 +86,23 @@ def test_metrics_add_up_and_outlive_a_killed_worker_which_is_replaced(pair):
     assert (pair.metric("ortserve_worker_restarts_total", reason="killed"), pair.metric("ortserve_workers")) == (1, 2)
     pair.http.delete("/models/counted?all=true").raise_for_status()
     assert "counted" not in pair.http.get("/metrics").text
+
+
+def test_every_worker_gives_up_weights_that_were_overwritten_and_takes_the_mended_ones(pair, tmp_path):
+    model = save_with_weights(tmp_path / "m.onnx")
+    push = Command(tmp_path, pair.url)
+
+    def replies():
+        request = {"model": "damaged", "inputs": [1, 0, 0, 0]}
+        return [through(pair, pid, "POST", "/predict", json=request) for pid in pids(pair)]
+
+    printed(push("push", "damaged", model))
+    right = [reply.json()["outputs"] for reply in replies()]
+    with (pair.store / "blobs" / hashlib.sha256(WEIGHTS.tobytes()).hexdigest()).open("r+b") as blob:
+        blob.write(b"oops")
+    wait_until(lambda: {reply.status_code for reply in replies()} == {503}, "both workers to refuse")
+    printed(push("push", "damaged", model))
+    wait_until(lambda: [reply.json().get("outputs") for reply in replies()] == right, "both workers to answer")
 
 
 def test_sequences_are_refused(pair):
