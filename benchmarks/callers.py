@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import resource
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -10,8 +11,8 @@ from pathlib import Path
 
 import httptools
 
-# Within the ports that one address has for outgoing connections.
-MOST_CONNECTIONS = 20_000
+# Within the ports that one address has for outgoing connections, and the files that a process may open.
+MOST_CONNECTIONS = min(20_000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] - 500)
 _TICK_SECONDS = 0.002
 
 

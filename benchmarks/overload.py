@@ -88,7 +88,7 @@ def measure(workload: Workload, folder: Path, multiple: float, seconds: float) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=["minilm", "dense"])
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=["minilm"])
     parser.add_argument("--multiple", type=float, default=10, help="the offered rate, in capacities")
     parser.add_argument("--seconds", type=float, default=20, help="the length of each measured load")
     arguments = parser.parse_args()
