@@ -22,9 +22,7 @@ def request_body(source: str, overridden: Collection[str]) -> tuple[bytes, str]:
     """The body and its media type. Fields that the command line gives are left out of it."""
     from service.wire.json_text import parse_data
 
-    # Path.exists would raise for inline JSON that is longer than a file's name can be.
-    is_inline = source != "-" and not os.path.exists(source)  # noqa: PTH110
-    content = os.fsencode(source) if is_inline else _read(source)
+    content, is_inline = read_argument(source)
     for magic, media_type in _ARRAY_FORMATS.items():
         if not is_inline and content.startswith(magic):
             return content, media_type
@@ -37,8 +35,14 @@ def request_body(source: str, overridden: Collection[str]) -> tuple[bytes, str]:
     return json.dumps(kept, separators=(",", ":")).encode(), "application/json"
 
 
-def _read(source: str) -> bytes:
-    return sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
+def read_argument(source: str) -> tuple[bytes, bool]:
+    """The bytes of a file, of standard input for `-`, or else of the argument itself; and whether it was the last."""
+    if source == "-":
+        return sys.stdin.buffer.read(), False
+    # Path.exists would raise for inline JSON that is longer than a file's name can be.
+    if os.path.exists(source):  # noqa: PTH110
+        return Path(source).read_bytes(), False
+    return os.fsencode(source), True
 
 
 def _is_whole_request(document: Any) -> bool:

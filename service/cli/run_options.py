@@ -1,15 +1,13 @@
 """The flags that `run` and `compare` share, as the fields of a request."""
 
 import base64
-import os
 import re
-import sys
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from service.cli.inputs import read_argument
 from service.cli.terminal import Refusal
 from service.errors import ServiceError, quote
 
@@ -86,13 +84,9 @@ def read_values(source: str, flag: str) -> tuple[str | None, Any]:
     """An npy or npz in base64, or else parsed JSON."""
     from service.wire.json_text import parse_document
 
-    # Path.exists would raise for inline JSON that is longer than a file's name can be.
-    is_inline = source != "-" and not os.path.exists(source)  # noqa: PTH110
+    content, is_inline = read_argument(source)
     if is_inline and not source.lstrip().startswith(("{", "[")):
         raise typer.BadParameter(f"there is no file {quote(source)}; give a file, - or JSON", param_hint=flag)
-    content = (
-        os.fsencode(source) if is_inline else sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
-    )
     if content.startswith(_ARRAY_MAGIC):
         return base64.b64encode(content).decode(), None
     try:

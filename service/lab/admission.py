@@ -12,7 +12,7 @@ from service.lab.lowering import StandIns, for_runtime, lowering_warning
 from service.lab.merging import prove_mergeable, require_batch_axis
 from service.lab.probes import LOOP_PROBE_SECONDS, NoProbes, Prober, probe_threads
 from service.lab.sources import read_linked, read_samples, save, unfit_samples, weights_folder
-from service.lab.tasks import Report, Task
+from service.lab.tasks import UNMERGED_HINT, Report, Task
 from service.runtime.faults import tidy
 from service.runtime.graph_size import has_more_nodes
 from service.runtime.onnxruntime_sessions import VERSION, OrtSession, open_as_served
@@ -73,10 +73,7 @@ class Admission:
             verdict.reason = str(doubt)
         except (NoProbes, SessionError) as error:
             verdict.reason = f"the probes failed: {error}"
-            verdict.warnings.append(
-                f"the model's probes failed ({error}), so it is served unmerged; "
-                "uploading real inputs as `samples` would help"
-            )
+            verdict.warnings.append(f"the model's probes failed ({error}), so {UNMERGED_HINT}")
         report.finished = True
         yield report
 

@@ -18,6 +18,7 @@ from service.lab.tasks import (
     GRAPH_FILE,
     REPORT_FILE,
     TASK_FILE,
+    UNMERGED_HINT,
     Caps,
     Edited,
     Outcome,
@@ -33,7 +34,6 @@ _CHILDREN_AT_ONCE = 2
 _MOST_RUNS_WAITING = 64
 # The child ends itself at its caps; this covers only its start.
 _START_SECONDS = 60
-UNMERGED_HINT = "it is served unmerged; uploading real inputs as `samples` would help"
 
 
 class Lab:

@@ -18,6 +18,7 @@ REQUEST_FILE = "request"
 REPLY_FILE = "reply.json"
 OUTPUTS_FILE = "outputs.npz"
 STEPS_FILE = "steps.npz"
+UNMERGED_HINT = "it is served unmerged; uploading real inputs as `samples` would help"
 
 
 class Caps(BaseModel):

@@ -3,7 +3,9 @@
 import math
 import os
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+
+from service.runtime.cgroups import cgroup_folders, read_system_file
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
@@ -13,22 +15,8 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """The quota of each cgroup that holds this process, in either cgroup version."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = PurePosixPath(path.lstrip("/"))
-        for ancestor in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / ancestor
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            numbers = " ".join(_read(folder / file) for file in files).split()
-            if len(numbers) == 2 and numbers[0].isdigit():
-                yield int(numbers[0]) / int(numbers[1])
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+    for folder, is_version_1 in cgroup_folders(root, "cpu"):
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_version_1 else ("cpu.max",)
+        numbers = " ".join(read_system_file(folder / file) for file in files).split()
+        if len(numbers) == 2 and numbers[0].isdigit():
+            yield int(numbers[0]) / int(numbers[1])

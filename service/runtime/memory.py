@@ -3,7 +3,9 @@
 import ctypes
 import os
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+
+from service.runtime.cgroups import cgroup_folders, read_system_file
 
 _C_LIBRARY = ctypes.CDLL(None)
 
@@ -14,7 +16,7 @@ def usable_memory(root: Path = Path("/")) -> int:
 
 def resident_bytes() -> int:
     """0 where the system does not say."""
-    fields = _read(Path("/proc/self/statm")).split()
+    fields = read_system_file(Path("/proc/self/statm")).split()
     return int(fields[1]) * os.sysconf("SC_PAGE_SIZE") if fields else 0
 
 
@@ -25,21 +27,7 @@ def return_freed_memory() -> None:
 
 
 def _limits(root: Path) -> Iterator[int]:
-    """The limit of each cgroup that holds this process, in either cgroup version."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        group = PurePosixPath(path.lstrip("/"))
-        for ancestor in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / ancestor
-            limit = _read(folder / ("memory.limit_in_bytes" if controllers else "memory.max")).strip()
-            if limit.isdigit():
-                yield int(limit)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+    for folder, is_version_1 in cgroup_folders(root, "memory"):
+        limit = read_system_file(folder / ("memory.limit_in_bytes" if is_version_1 else "memory.max")).strip()
+        if limit.isdigit():
+            yield int(limit)

@@ -1,7 +1,6 @@
 """Sees every call into a model, to notice a worker that is stuck and to name the model that ends one."""
 
 import asyncio
-import mmap
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 from service import logs
 from service.errors import Unavailable
+from service.runtime.memory import resident_bytes
 from service.runtime.session import Cancellation, Fault, Hardware, Runtime, Session, SessionError
 from service.tensors import Feeds, Value
 from service.workers.incidents import FRAME_PREFIX, Incidents
@@ -73,14 +73,14 @@ class Watch:
     ) -> None:
         # Ticks are counted and not timed, since the whole machine may have been paused.
         seen: dict[int, _Sighting] = {}
-        tick, is_reported, memory = 0, False, _resident_bytes()
+        tick, is_reported, memory = 0, False, resident_bytes()
         try:
             while True:
                 time.sleep(_TICK_SECONDS)
                 tick, self._loop_lag = tick + 1, self._loop_lag + 1
                 loop.call_soon_threadsafe(setattr, self, "_loop_lag", 0)
                 seen = {thread: _sight(run, seen.get(thread), memory) for thread, run in self.runs.copy().items()}
-                memory = _resident_bytes()
+                memory = resident_bytes()
                 if self._loop_lag > self._stuck_ticks + 1:
                     self._report_stuck(
                         [each for thread, each in seen.items() if thread == threading.main_thread().ident]
@@ -170,10 +170,3 @@ def _sight(run: _Run, earlier: _Sighting | None, memory: int) -> _Sighting:
         return _Sighting(run, memory)
     is_overdue = run[1] is not None and run[1].requested and earlier.ticks * _TICK_SECONDS >= run[1].patience_seconds
     return earlier._replace(ticks=earlier.ticks + 1, ticks_overdue=earlier.ticks_overdue + is_overdue)
-
-
-def _resident_bytes() -> int:
-    try:
-        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
-    except OSError:
-        return 0
