@@ -1,0 +1,1 @@
+"""The Open Inference Protocol's messages and tensors, for HTTP and gRPC alike."""
