@@ -3,10 +3,11 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-deps
 COMPILE := uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --generate-hashes \
 	--no-header --no-annotate --extra all
+CLIENT_TESTS := build/clients/bin/python -m pytest --confcutdir tests/clients
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test soak test-large test-image test-compose test-kubernetes conformance lint bench bench-edit bench-trace bench-store bench-overload fuzz lock
+.PHONY: run test test-clients soak test-large test-image test-compose test-kubernetes conformance lint bench bench-edit bench-trace bench-store bench-overload fuzz lock
 
 # Serve the example model. Pass further flags as ARGS="--port 9000".
 run: .venv/runtime
@@ -15,6 +16,24 @@ run: .venv/runtime
 # More processes than cores, since most tests wait for a server.
 test: .venv/development
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+
+# Triton's and KServe's own clients against a server. Their stubs claim the same names, so each has a process.
+test-clients: .venv/runtime build/clients/installed build/perf-analyzer/installed
+	$(CLIENT_TESTS) tests/clients/triton $(ARGS)
+	$(CLIENT_TESTS) tests/clients/kserve $(ARGS)
+
+build/clients/installed: tests/clients/requirements.lock
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-deps --require-hashes -r $<
+	touch $@
+
+# It needs glibc 2.38, which conda-forge has for the systems that do not.
+build/perf-analyzer/installed: tests/clients/perf-analyzer.lock | $(BIN)/python
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge \
+		sysroot_linux-64=2.39 libstdcxx libzlib
+	$(INSTALL) --require-hashes --platform manylinux_2_38_x86_64 --target $(@D)/wheel -r $<
+	touch $@
 
 # Uploads a model of over 2 GB; needs about 10 GB of free disk.
 test-large: .venv/development
@@ -76,6 +95,7 @@ lock:
 		--no-emit-package onnxruntime-gpu -o deploy/locks/cpu.lock
 	echo hatchling | $(filter-out pyproject.toml --extra all,$(COMPILE)) - --constraint requirements-dev.lock \
 		-o deploy/locks/build.lock
+	$(filter-out pyproject.toml --extra all,$(COMPILE)) tests/clients/requirements.in -o tests/clients/requirements.lock
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("ortserve needs Python 3.11 or later: run make PYTHON=python3.11")'
