@@ -4,6 +4,7 @@
 # The server
 host: 127.0.0.1            # on any other address, changing models needs admin_key
 port: 8000                 # 0 takes a free port and logs it
+grpc_port: null            # turns gRPC on, on the same host; Triton's is 8001, and 0 takes a free port
 store: ortserve-store      # the folder that holds models, created if absent, or s3://BUCKET/PREFIX
 default_model: null        # the ref that a prediction without "model" means
 read_only: false           # true turns off every route that changes state

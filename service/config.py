@@ -47,6 +47,9 @@ class Config(Settings):
 
     host: str = Field("127.0.0.1", description="an address or a host name")
     port: Annotated[int, Field(ge=0, le=65_535), Number] = Field(8000, description="a whole number from 0 to 65535")
+    grpc_port: Annotated[int, Field(ge=0, le=65_535), Number] | None = Field(
+        None, description="a whole number from 0 to 65535"
+    )
     store: str = Field("ortserve-store", description="the path of a folder, or s3://BUCKET/PREFIX")
     s3_endpoint: str | None = Field(None, description="a URL such as https://HOST:PORT", repr=False)
     s3_region: str | None = Field(None, description="a region such as eu-west-1")

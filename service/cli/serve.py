@@ -31,6 +31,9 @@ def serve(
     port: Annotated[
         str | None, typer.Option(metavar="PORT", help="The port; 0 takes a free one.", show_default="8000")
     ] = None,
+    grpc_port: Annotated[
+        str | None, typer.Option(metavar="PORT", help="Also serve gRPC, on this port; 0 takes a free one.")
+    ] = None,
     store: Annotated[
         str | None, typer.Option(help="A folder, or s3://BUCKET/PREFIX.", show_default="ortserve-store")
     ] = None,
@@ -48,6 +51,7 @@ def serve(
     flags = {
         "host": host,
         "port": port,
+        "grpc_port": grpc_port,
         "store": store,
         "workers": workers,
         "device": device,

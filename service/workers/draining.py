@@ -7,6 +7,7 @@ import socket
 import time
 from functools import partial
 from types import FrameType
+from typing import Protocol
 
 import uvicorn
 
@@ -16,6 +17,15 @@ _POLL_SECONDS = 0.05
 # For a connection that was accepted just before the end, and whose request is still on its way.
 _LINGER_SECONDS = 1
 _CLOSE = (b"connection", b"close")
+
+
+class Companion(Protocol):
+    """A second server, which accepts callers for as long as this one does."""
+
+    async def start(self) -> None: ...
+
+    async def stop(self, grace_seconds: float) -> None:
+        """A later call may shorten the grace."""
 
 
 class DrainingServer(uvicorn.Server):
@@ -28,6 +38,7 @@ class DrainingServer(uvicorn.Server):
         self._timeout_seconds = timeout_seconds
         # Whether the socket stays open after this server, for its successor or other workers.
         self.is_retiring = False
+        self.companion: Companion | None = None
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGINT:
@@ -47,6 +58,8 @@ class DrainingServer(uvicorn.Server):
             if self.should_exit:
                 return
             await asyncio.sleep(_POLL_SECONDS)
+        if self.companion is not None:
+            await self.companion.start()
         await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -57,6 +70,8 @@ class DrainingServer(uvicorn.Server):
         began = time.monotonic()
         if not self.is_retiring:
             await self._serve_on(began)
+        end = began + self._delay_seconds + self._timeout_seconds
+        companion_stopped = asyncio.create_task(self._stop_companion(end))
         for server in self.servers:
             server.close()
         if not self.is_retiring:
@@ -64,14 +79,22 @@ class DrainingServer(uvicorn.Server):
         lingered = time.monotonic() + _LINGER_SECONDS
         while self._expects_requests() and time.monotonic() < lingered:
             await asyncio.sleep(_POLL_SECONDS)
-        remaining = began + self._delay_seconds + self._timeout_seconds - time.monotonic()
-        self.config.timeout_graceful_shutdown = max(1, round(remaining))
+        self.config.timeout_graceful_shutdown = max(1, round(end - time.monotonic()))
         aborting = asyncio.create_task(self._abort_finished())
         await super().shutdown(sockets)
         aborting.cancel()
         # Those that outlasted the timeout have been cancelled, and say so to their callers.
         if self.server_state.tasks:
             await asyncio.wait(self.server_state.tasks, timeout=_LINGER_SECONDS)
+        await companion_stopped
+
+    async def _stop_companion(self, end: float) -> None:
+        if self.companion is None:
+            return
+        stopping = asyncio.create_task(self.companion.stop(max(1, end - time.monotonic())))
+        while not stopping.done() and not self.force_exit:
+            await asyncio.wait([stopping], timeout=_POLL_SECONDS)
+        await (stopping if stopping.done() else self.companion.stop(0))
 
     async def _abort_finished(self) -> None:
         """Closing a TLS connection waits for the peer's farewell, which an idle client never sends."""

@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from service.config import Config
 from service.errors import StartupError
+from service.workers.grpc_port import claim_grpc_port
 
 _VARIABLE = "_ORTSERVE_SEAT"
 _STORE_PREFIX = "ortserve-temporary-store-"
@@ -27,7 +28,8 @@ class Seat:
     channel: int | None = None
     index: int = 0
     workers: int = 1
-    # In place of the configured one.
+    # In place of the configured ones.
+    grpc_port: int | None = None
     temporary_store: str | None = None
     plants_seeds: bool = True
     # While other workers serve, a new one leaves the callers to them until it has loaded its models.
@@ -53,11 +55,13 @@ def inherited_seat() -> Seat | None:
 
 
 def first_seat(config: Config, has_seeds: bool) -> Seat:
-    listener = _listen(config).detach()
+    with _listen(config) as http:
+        grpc_port = claim_grpc_port(config, http)
+        listener = http.detach()
     # Such a server has nothing to keep, so a container needs no volume.
     is_fleeting = config.read_only and has_seeds and not _exists(config.store)
     store = _temporary_store() if is_fleeting else None
-    return Seat(listener, workers=config.workers, temporary_store=store)
+    return Seat(listener, workers=config.workers, grpc_port=grpc_port, temporary_store=store)
 
 
 def own_command() -> list[str]:
@@ -71,10 +75,18 @@ def start_afresh(seat: Seat) -> NoReturn:
 
 
 def url_of(seat: Seat, config: Config) -> str:
-    with seat.socket() as listener:
-        host, port = listener.getsockname()[:2]
     scheme = "http" if config.tls_cert_file is None else "https"
-    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+    return f"{scheme}://{_address_of(seat)}"
+
+
+def grpc_address_of(seat: Seat) -> str | None:
+    return None if seat.grpc_port is None else _address_of(seat, seat.grpc_port)
+
+
+def _address_of(seat: Seat, port: int | None = None) -> str:
+    with seat.socket() as listener:
+        host, http_port = listener.getsockname()[:2]
+    return f"[{host}]:{port or http_port}" if ":" in host else f"{host}:{port or http_port}"
 
 
 def _temporary_store() -> str:

@@ -12,7 +12,7 @@ from service import __version__, logs
 from service.config import Config
 from service.meters import Readings
 from service.workers.channel import Channel
-from service.workers.seat import Seat, own_command, url_of
+from service.workers.seat import Seat, grpc_address_of, own_command, url_of
 
 # The exit status of a worker whose event loop no longer turns.
 STUCK = 71
@@ -41,7 +41,8 @@ class _Worker:
 
 
 def supervise(config: Config, seat: Seat) -> int:
-    logs.info("listening", url=url_of(seat, config), ortserve=__version__, workers=seat.workers)
+    url, grpc = url_of(seat, config), grpc_address_of(seat)
+    logs.info("listening", url=url, grpc=grpc, ortserve=__version__, workers=seat.workers)
 
     async def run() -> int:
         return await _Supervisor(config, seat).run()
