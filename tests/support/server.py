@@ -55,6 +55,7 @@ class Server:
             self.process.kill()
             raise
         self.url = listening["url"]
+        self.grpc_address = listening.get("grpc")
         self.port = int(self.url.rpartition(":")[2])
         self.http = httpx.Client(
             base_url=self.url, timeout=PATIENCE_SECONDS, trust_env=False, limits=httpx.Limits(max_connections=256)
