@@ -7,7 +7,7 @@ CLIENT_TESTS := build/clients/bin/python -m pytest --confcutdir tests/clients
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-clients soak test-large test-image test-compose test-kubernetes conformance lint bench bench-edit bench-trace bench-store bench-overload fuzz lock
+.PHONY: run test test-clients soak test-large test-image test-compose test-kubernetes conformance lint bench bench-edit bench-binary bench-trace bench-store bench-overload fuzz lock
 
 # Serve the example model. Pass further flags as ARGS="--port 9000".
 run: .venv/runtime
@@ -75,6 +75,9 @@ bench-edit: .venv/development
 # Many models, and load and delete cycles. The figures for S3 need seaweedfs.
 bench-store: .venv/development
 	$(BIN)/python -m benchmarks.store $(ARGS)
+
+bench-binary: .venv/development
+	$(BIN)/python -m benchmarks.binary
 
 bench-trace: .venv/development
 	$(BIN)/python -m benchmarks.tracing

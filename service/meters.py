@@ -1,5 +1,6 @@
 """What is counted, in plain arithmetic on the event loop, and how the counts of several workers add up."""
 
+import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -7,6 +8,8 @@ from dataclasses import dataclass, field
 
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _ROWS = tuple(2**power for power in range(13))
+# Batches are counted by their exact size up to here.
+_MOST_LISTED_ROWS = 1024
 # For requests that never reached a version: a caller's own names must not become series.
 UNATTRIBUTED = ("", 0)
 
@@ -28,9 +31,35 @@ class Histogram:
         self.sum += other.sum
 
 
+class Work:
+    """The batches that gave answers."""
+
+    def __init__(self) -> None:
+        self.batches = self.requests = self.rows = 0
+        # Each request counts the whole of the runs that it shared.
+        self.request_seconds = 0.0
+        # When the last one ended, by time.time.
+        self.last = 0.0
+        self.batches_by_rows = Counter[int]()
+        self.seconds_by_rows = defaultdict[int, float](float)
+
+    def add(self, other: "Work") -> None:
+        self.batches += other.batches
+        self.requests += other.requests
+        self.rows += other.rows
+        self.request_seconds += other.request_seconds
+        self.last = max(self.last, other.last)
+        self.batches_by_rows.update(other.batches_by_rows)
+        for rows, seconds in other.seconds_by_rows.items():
+            self.seconds_by_rows[rows] += seconds
+
+
 class VersionMeter:
     def __init__(self) -> None:
         self.queue_rows = 0
+        self.queue_requests = 0
+        self.failure_seconds = 0.0
+        self.work = Work()
         self.sequences = 0
         self.state_bytes = 0
         self.expired_sequences = 0
@@ -41,9 +70,15 @@ class VersionMeter:
         self.run_seconds = defaultdict[str, Histogram](Histogram)
         self.batch_rows = Histogram(_ROWS)
 
+    @property
+    def success_seconds(self) -> float:
+        return max(0, self.request_seconds.sum - self.failure_seconds)
+
     def answered(self, status: int, seconds: float) -> None:
         self.statuses[status] += 1
         self.request_seconds.observe(seconds)
+        if status != 200:
+            self.failure_seconds += seconds
 
     def waited(self, seconds: float) -> None:
         self.queue_seconds.observe(seconds)
@@ -51,6 +86,17 @@ class VersionMeter:
     def ran(self, device: str, rows: int, seconds: float) -> None:
         self.run_seconds[device].observe(seconds)
         self.batch_rows.observe(rows)
+
+    def computed(self, pieces: int, requests: int, rows: int, seconds: float) -> None:
+        work = self.work
+        work.batches += 1
+        work.requests += requests
+        work.rows += rows
+        work.request_seconds += pieces * seconds
+        work.last = time.time()
+        if rows <= _MOST_LISTED_ROWS:
+            work.batches_by_rows[rows] += 1
+            work.seconds_by_rows[rows] += seconds
 
     def fell_back(self, reason: str) -> None:
         self.fallbacks[reason] += 1
@@ -60,6 +106,9 @@ class VersionMeter:
 
     def add(self, other: "VersionMeter") -> None:
         self.queue_rows += other.queue_rows
+        self.queue_requests += other.queue_requests
+        self.failure_seconds += other.failure_seconds
+        self.work.add(other.work)
         self.sequences += other.sequences
         self.state_bytes += other.state_bytes
         self.expired_sequences += other.expired_sequences
@@ -95,5 +144,5 @@ class Readings:
         left.add(self)
         left.gauges.clear()
         for meter in left.meters.values():
-            meter.queue_rows = meter.sequences = meter.state_bytes = 0
+            meter.queue_rows = meter.queue_requests = meter.sequences = meter.state_bytes = 0
         return left

@@ -6,7 +6,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import accumulate
 
 from prometheus_client import ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+    UnknownMetricFamily,
+)
 from prometheus_client.registry import Collector
 
 from service import __version__
@@ -19,10 +25,21 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _VERSION_LABELS = ("model", "version")
 _RESTART_REASONS = ("crashed", "killed", "stopped", "stuck", "sticky_error")
 _SUMMED = ("_resident_memory_bytes", "_virtual_memory_bytes", "_open_fds", "_max_fds")
+_TRITON_METRICS: dict[str, tuple[str, Callable[[VersionMeter], float]]] = {
+    "request_success": ("Requests that were answered.", lambda meter: meter.statuses[200]),
+    "count": ("Rows that were answered.", lambda meter: meter.work.rows),
+    "exec_count": ("Batches that gave answers.", lambda meter: meter.work.batches),
+    "pending_request_count": ("Requests waiting to run.", lambda meter: meter.queue_requests),
+    "request_duration_us": ("The whole time of answered requests.", lambda meter: meter.success_seconds * 1e6),
+    "queue_duration_us": ("The time of requests in the queue.", lambda meter: meter.queue_seconds.sum * 1e6),
+    "compute_infer_duration_us": ("The time of requests in runs.", lambda meter: meter.work.request_seconds * 1e6),
+}
+_TRITON_REASONS = {200: None, 499: "CANCELED", 503: "REJECTED", 504: "REJECTED"}
 
 
 class Metrics:
-    def __init__(self, runtime: Runtime, started: float | None = None) -> None:
+    def __init__(self, runtime: Runtime, started: float | None = None, as_triton: bool = False) -> None:
+        self._as_triton = as_triton
         self.unattributed = VersionMeter()
         self._runtime = runtime
         self._started = started or time.time()
@@ -68,6 +85,8 @@ class Metrics:
             if version in self._versions.get(model, ())
         ]
         families = _version_families(meters, readings.meters[UNATTRIBUTED])
+        if self._as_triton:
+            families += _triton_families(meters)
         return generate_latest(_Families([*families, *self._server_families(readings), *self._gpu_families()]))
 
     def _server_families(self, readings: Readings) -> Iterator[Metric]:
@@ -149,6 +168,25 @@ def _version_families(meters: list[tuple[list[str], VersionMeter]], unattributed
         state.add_metric(labels, meter.state_bytes)
         expired.add_metric(labels, meter.expired_sequences)
     return families
+
+
+def _triton_families(meters: list[tuple[list[str], VersionMeter]]) -> Iterator[Metric]:
+    """Untyped, since prometheus_client would append `_total` to the name of a counter."""
+    for name, (meaning, read) in _TRITON_METRICS.items():
+        family = UnknownMetricFamily(f"nv_inference_{name}", meaning, labels=_VERSION_LABELS)
+        for labels, meter in meters:
+            family.add_metric(labels, int(read(meter)))
+        yield family
+    failures = UnknownMetricFamily(
+        "nv_inference_request_failure", "Requests that failed.", labels=[*_VERSION_LABELS, "reason"]
+    )
+    for labels, meter in meters:
+        for reason in ("REJECTED", "CANCELED", "OTHER"):
+            counts = (
+                count for status, count in meter.statuses.items() if _TRITON_REASONS.get(status, "OTHER") == reason
+            )
+            failures.add_metric([*labels, reason], sum(counts))
+    yield failures
 
 
 def _add_histogram(family: HistogramMetricFamily, labels: Sequence[str], histogram: Histogram) -> None:

@@ -18,10 +18,14 @@ def declared_length(headers: dict[bytes, bytes]) -> int:
     return int(headers.get(b"content-length", b"").lstrip(b"0") or 0)
 
 
-def check_headers(headers: dict[bytes, bytes], limit: int, setting: str | None) -> None:
-    """Refuses a body before it is sent."""
+def check_length(headers: dict[bytes, bytes], limit: int, setting: str | None) -> None:
     if declared_length(headers) > limit:
         raise too_large(limit, setting)
+
+
+def check_headers(headers: dict[bytes, bytes], limit: int, setting: str | None) -> None:
+    """Refuses a body before it is sent."""
+    check_length(headers, limit, setting)
     if headers.get(b"content-encoding", b"identity").lower() != b"identity":
         raise Unreadable("invalid_request", "the body has a Content-Encoding; send it uncompressed")
 

@@ -19,9 +19,10 @@ from service import __version__
 from service.api import schemas
 from service.api.allowance import PIECE_BYTES
 from service.api.bodies import chunks
+from service.api.direct import DirectRoute, HttpRequest
 from service.api.errors import Headers, Reply, failure_reply
-from service.api.predict import HttpRequest, PredictRoute
 from service.api.sites import RequestHeaders
+from service.api.v2.openapi import INFER_PATHS
 from service.config import Config
 from service.errors import Forbidden, Invalid, NotFound, ServiceError, Unavailable, Unreadable, WrongMethod, quote
 from service.serving.batcher import CallerGone
@@ -35,10 +36,11 @@ _PAGE_GUARDS = [(b"x-frame-options", b"SAMEORIGIN"), (b"x-content-type-options",
 
 class Front:
     def __init__(
-        self, predict: PredictRoute, routers: Sequence[APIRouter], opened: asyncio.Event, config: Config
+        self, direct: Sequence[DirectRoute], routers: Sequence[APIRouter], opened: asyncio.Event, config: Config
     ) -> None:
-        self._predict = predict
-        self._sites = predict.access.sites
+        self._direct = direct
+        self._allowance = direct[0].handler.allowance
+        self._sites = direct[0].access.sites
         self._root = config.root_path or ""
         self._control_plane = _control_plane(routers)
         # Until the store has been read, a model that exists would be a 404.
@@ -64,9 +66,12 @@ class Front:
         if scope["method"] == "OPTIONS" and b"origin" in headers and b"access-control-request-method" in headers:
             await self._send(self._preflight(headers), _adding(send, self._common_headers(headers)))
             return
-        if not self._opened.is_set() and path.startswith(("/predict", "/models", "/compare")):
+        if not self._opened.is_set() and path.startswith(
+            ("/predict", "/models", "/compare", "/v2/models", "/v2/repository")
+        ):
             await self._opened.wait()
-        if path != "/predict":
+        direct = next((route for route in self._direct if route.serves(path)), None)
+        if direct is None:
             if b"range" in headers:
                 # Only the assets of /docs would heed it, and they refuse a bad one in a form that is not ours.
                 scope["headers"] = [field for field in scope["headers"] if field[0] != b"range"]
@@ -75,11 +80,11 @@ class Front:
             return
         body = partial(chunks, scope, receive, setting="max_body_mb")
         is_gone = scope["state"]["connection"].is_gone
-        reply = await self._predict.reply(HttpRequest(scope["method"], scope["query_string"], headers, body, is_gone))
+        reply = await direct.reply(HttpRequest(is_gone, 0, scope["method"], path, scope["query_string"], headers, body))
         await self._send(reply, send)
 
     async def _counting_body(self, scope: Scope, receive: Receive, send: Send) -> None:
-        allowance, held = self._predict.allowance, 0
+        allowance, held = self._allowance, 0
 
         async def receive_counted() -> Message:
             nonlocal held
@@ -107,7 +112,7 @@ class Front:
         if len(reply.body) <= PIECE_BYTES:
             await send({"type": "http.response.body", "body": reply.body})
             return
-        with closing(self._predict.allowance.pieces(reply.body)) as pieces:
+        with closing(self._allowance.pieces(reply.body)) as pieces:
             for piece in pieces:
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
         await send({"type": "http.response.body"})
@@ -144,7 +149,7 @@ def _control_plane(routers: Sequence[APIRouter]) -> FastAPI:
 
     def openapi() -> dict[str, Any]:
         schema = generate()
-        schema["paths"] = {"/predict": {"post": schemas.PREDICT}, **schema["paths"]}
+        schema["paths"] = {"/predict": {"post": schemas.PREDICT}, **schema["paths"], **INFER_PATHS}
         schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         schema["security"] = [{}, {"key": []}]
         return schema

@@ -188,7 +188,7 @@ _SEQUENCE_FIELDS: dict[str, dict[str, Any]] = {
     "turn": {"type": "integer", "minimum": 0, "description": "Counts from 0 or 1; one out of order is a 409."},
 }
 _ERROR = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
-PREDICT = {
+PREDICT: dict[str, Any] = {
     "tags": ["predict"],
     "summary": "Predict",
     "operationId": "predict",

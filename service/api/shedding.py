@@ -52,10 +52,15 @@ class Shedding:
         model = glance(query, text).get("model") if names_model else None
         if model not in self._refs or (model is None and (names_model or body is None)):
             return
+        self.require_room_for(call, model, b"sequence" in query or b'"sequence"' in text)
+
+    def require_room_for(self, call: Call, model: str | None, may_be_turn: bool = True) -> None:
+        if call.started >= self.until or model not in self._refs:
+            return
         trial = Call(call.started, call.meter)
         batcher = self._predictor.loaded(trial, model)
         # A sequence stays on its own version, whatever the ref means by now.
-        if batcher is None or (batcher.settings.state and (b"sequence" in query or b'"sequence"' in text)):
+        if batcher is None or (batcher.settings.state and may_be_turn):
             return
         try:
             batcher.require_room()

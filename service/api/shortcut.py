@@ -5,20 +5,38 @@ and a request that is pipelined behind an unanswered one. httptools does all the
 """
 
 import asyncio
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import lru_cache
 from typing import ClassVar, cast
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
 
-from service.api.allowance import PIECE_BYTES, SMALL_BYTES
+from service.api.allowance import PIECE_BYTES, SMALL_BYTES, Allowance
 from service.api.bodies import declared_length
 from service.api.connection import Connection
+from service.api.direct import DirectRoute, HttpRequest
 from service.api.pace import Pace
-from service.api.predict import HttpRequest, PredictRoute
 from service.api.sites import RequestHeaders
 from service.config import Config
 
 _UNUSUAL_HEADERS = frozenset({b"expect", b"upgrade", b"transfer-encoding"})
+
+
+_Target = tuple[DirectRoute, str]
+
+
+def _finder(routes: Sequence[DirectRoute], root: str) -> Callable[[bytes], _Target | None]:
+    @lru_cache(maxsize=1024)
+    def find(sent: bytes) -> _Target | None:
+        # Escapes are left to uvicorn.
+        if b"%" in sent or b"#" in sent or not sent.isascii():
+            return None
+        path = sent.decode()
+        path = path.removeprefix(root) if path.startswith(f"{root}/") else path
+        return next(((route, path) for route in routes if route.serves(path)), None)
+
+    return find
 
 
 class _Exchange:
@@ -28,7 +46,8 @@ class _Exchange:
     # uvicorn sets it when the connection is lost, and nothing waits for it.
     message_event = asyncio.Event()
 
-    def __init__(self, query: bytes, headers: RequestHeaders, keep_alive: bool) -> None:
+    def __init__(self, target: _Target, query: bytes, headers: RequestHeaders, keep_alive: bool) -> None:
+        self.route, self.path = target
         self.query = query
         self.headers = headers
         self.keep_alive = keep_alive
@@ -36,16 +55,15 @@ class _Exchange:
 
 
 class ShortcutConnection(Connection):
-    _route: ClassVar[PredictRoute]
+    _find: ClassVar["staticmethod[[bytes], _Target | None]"]
     _opened: ClassVar[asyncio.Event]
-    _paths: ClassVar[tuple[bytes, bytes]]
     # The exchange whose body is arriving.
     _arriving: _Exchange | None = None
 
     @classmethod
-    def to(cls, route: PredictRoute, opened: asyncio.Event, config: Config) -> type["ShortcutConnection"]:
-        paths = (b"/predict", f"{config.root_path or ''}/predict".encode())
-        shared = {"_route": route, "_opened": opened, "_paths": paths, "pace": Pace(config.client_timeout_s)}
+    def to(cls, routes: Sequence[DirectRoute], opened: asyncio.Event, config: Config) -> type["ShortcutConnection"]:
+        find = staticmethod(_finder(routes, config.root_path or ""))
+        shared = {"_find": find, "_opened": opened, "pace": Pace(config.client_timeout_s)}
         return type(cls.__name__, (cls,), shared)
 
     def on_message_begin(self) -> None:
@@ -56,8 +74,8 @@ class ShortcutConnection(Connection):
     def on_headers_complete(self) -> None:
         self.head_arrived()
         path, _, query = self.url.partition(b"?")
-        if path in self._paths and self._is_ordinary(headers := dict(self.headers)):
-            self._arriving = _Exchange(query, headers, self.parser.should_keep_alive())
+        if (target := self._find(path)) is not None and self._is_ordinary(headers := dict(self.headers)):
+            self._arriving = _Exchange(target, query, headers, self.parser.should_keep_alive())
             self.cycle = cast(RequestResponseCycle, self._arriving)
             return
         url, fields, expects_continue = self.url, self.headers, self.expect_100_continue
@@ -95,8 +113,8 @@ class ShortcutConnection(Connection):
         self._arriving = None
 
     async def _answer(self, exchange: _Exchange) -> None:
-        reply = await self._route.reply(
-            HttpRequest("POST", exchange.query, exchange.headers, exchange.body, self.is_gone)
+        reply = await exchange.route.reply(
+            HttpRequest(self.is_gone, 0, "POST", exchange.path, exchange.query, exchange.headers, exchange.body)
         )
         exchange.response_started = True
         if self.is_gone():
@@ -110,14 +128,14 @@ class ShortcutConnection(Connection):
             self.transport.write(b"".join((STATUS_LINE[reply.status], head, b"\r\n\r\n", reply.body)))
         else:
             self.transport.write(b"".join((STATUS_LINE[reply.status], head, b"\r\n\r\n")))
-            await self._write_in_pieces(reply.body)
+            await self._write_in_pieces(exchange.route.handler.allowance, reply.body)
         exchange.body, exchange.response_complete = b"", True
         if not exchange.keep_alive:
             self.transport.close()
         self.on_response_complete()
 
-    async def _write_in_pieces(self, body: bytes) -> None:
-        with closing(self._route.allowance.pieces(body)) as pieces:
+    async def _write_in_pieces(self, allowance: Allowance, body: bytes) -> None:
+        with closing(allowance.pieces(body)) as pieces:
             for piece in pieces:
                 await self.flow.drain()
                 if self.is_gone():

@@ -71,7 +71,7 @@ class Batcher:
         self._worker = worker
         self._loop = asyncio.get_running_loop()
         self._queue = Queue()
-        self._reported_rows = 0
+        self._reported_rows = self._reported_requests = 0
         self._unwatched: list[Job] = []
         self._running: dict[Cancellation, list[Piece]] = {}
         self._is_scheduled = False
@@ -212,6 +212,9 @@ class Batcher:
         self.pool.release(execution.lane)
         for run in execution.runs:
             self.meter.ran(*run)
+        if answered := [piece for piece, result in zip(pieces, results, strict=True) if type(result) is Answer]:
+            requests, rows = sum(not piece.start for piece in answered), sum(piece.rows for piece in answered)
+            self.meter.computed(len(answered), requests, rows, sum(run.seconds for run in execution.runs))
         if self.pool.on_cpu:
             self._cost.observe(size, sum(piece.rows for piece in pieces), seconds, type(results[0]) is Answer)
         for piece, result in zip(pieces, results, strict=True):
@@ -281,7 +284,8 @@ class Batcher:
     def _report_queue(self) -> None:
         # As a difference, since a batcher that is draining shares its meter with its successor.
         self.meter.queue_rows += self._queue.rows - self._reported_rows
-        self._reported_rows = self._queue.rows
+        self.meter.queue_requests += len(self._queue) - self._reported_requests
+        self._reported_rows, self._reported_requests = self._queue.rows, len(self._queue)
 
     def _report_fallback(self, fallback: Fallback) -> None:
         self.meter.fell_back(fallback.kind)

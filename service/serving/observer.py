@@ -8,6 +8,7 @@ class Meter(Protocol):
     """The measurements of one version."""
 
     queue_rows: int
+    queue_requests: int
     sequences: int
     state_bytes: int
 
@@ -16,6 +17,9 @@ class Meter(Protocol):
     def waited(self, seconds: float) -> None: ...
 
     def ran(self, device: str, rows: int, seconds: float) -> None: ...
+
+    def computed(self, pieces: int, requests: int, rows: int, seconds: float) -> None:
+        """One batch's answered pieces, how many of them begin a request, and its time in runs."""
 
     def fell_back(self, reason: str) -> None: ...
 

@@ -55,8 +55,8 @@ class Queue:
         self._loads: OrderedDict[Job, int] = OrderedDict()
         self._groups: dict[Hashable, OrderedDict[Job, None]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._loads)
+    def __len__(self) -> int:
+        return len(self._loads)
 
     def __iter__(self) -> Iterator[Job]:
         return iter(self._loads)

@@ -18,7 +18,7 @@ def feeds_from_json(inputs: Any, signature: Signature) -> Feeds:
     is_bare = type(inputs) is not dict or (
         is_shaped_data(inputs) and not inputs.keys() <= signature.input_by_name.keys()
     )
-    return _feeds({_only_input(signature): inputs} if is_bare else inputs, signature, _from_json)
+    return checked_feeds({_only_input(signature): inputs} if is_bare else inputs, signature, _from_json)
 
 
 def feeds_from_arrays(arrays: Tensor | dict[str, Tensor], signature: Signature) -> Feeds:
@@ -26,7 +26,7 @@ def feeds_from_arrays(arrays: Tensor | dict[str, Tensor], signature: Signature) 
         arrays = {_only_input(signature): arrays}
     elif arrays.keys() == {_UNNAMED_ARRAY} and _UNNAMED_ARRAY not in signature.input_by_name:
         arrays = {_only_input(signature): arrays[_UNNAMED_ARRAY]}
-    return _feeds(arrays, signature, _from_array)
+    return checked_feeds(arrays, signature, _from_array)
 
 
 def unsupported(spec: Spec, role: str) -> Invalid:
@@ -60,7 +60,7 @@ def _from_array(array: Tensor, spec: Spec) -> Value:
     return convert_array(array, spec.dtype, spec.name)
 
 
-def _feeds(given: dict[str, Any], signature: Signature, decode: Callable[[Any, Spec], Value]) -> Feeds:
+def checked_feeds(given: dict[str, Any], signature: Signature, decode: Callable[[Any, Spec], Value]) -> Feeds:
     feeds: Feeds = {}
     for name, data in given.items():
         spec = signature.input_by_name.get(name)
@@ -100,11 +100,20 @@ def _fit(value: Value, spec: Spec, signature: Signature) -> Value:
         empty = (0, *declared[1:])
         if _matches(empty, declared):
             return value.reshape(empty)
+    raise _wrong_shape(value, spec)
+
+
+def require_rank(array: Tensor, spec: Spec) -> None:
+    if spec.shape is not None and array.ndim != len(spec.shape):
+        raise _wrong_shape(array, spec)
+
+
+def _wrong_shape(value: Tensor, spec: Spec) -> Invalid:
     wanted = ", ".join("?" if size is None else str(size) for size in spec.shape or ())
-    raise Invalid(
+    return Invalid(
         "invalid_shape",
         f"input {quote(spec.name)} has the shape {list(value.shape)}; "
-        + (f"send the shape [{wanted}]" if declared else "send a scalar, with the shape []"),
+        + (f"send the shape [{wanted}]" if spec.shape else "send a scalar, with the shape []"),
     )
 
 

@@ -1,6 +1,7 @@
 """A run's outputs as strict JSON or npz."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,16 @@ _SPELLINGS = np.array([b'"NaN"', b'"Infinity"', b'"-Infinity"'], object)
 
 def encode_json(envelope: dict[str, Any], outputs: dict[str, Value]) -> bytes:
     """`envelope`, with the outputs under "outputs"."""
-    envelope["outputs"] = {name: _native(value) for name, value in outputs.items()}
-    encoded = orjson.dumps(envelope, option=_OPTIONS)
+    return dump_strictly(
+        lambda convert: envelope | {"outputs": {name: convert(each) for name, each in outputs.items()}}
+    )
+
+
+def dump_strictly(document: Callable[[Callable[[Value], Any]], Any]) -> bytes:
+    """`document` builds it, given the function that each of a model's values must pass through."""
+    encoded = orjson.dumps(document(_native), option=_OPTIONS)
     # orjson writes NaN and infinity as null; searching the text is cheaper than scanning every array.
-    if b"null" in encoded:
-        envelope["outputs"] = {name: _spell_non_finite(value) for name, value in outputs.items()}
-        encoded = orjson.dumps(envelope, option=_OPTIONS)
-    return encoded
+    return orjson.dumps(document(_spell_non_finite), option=_OPTIONS) if b"null" in encoded else encoded
 
 
 def require_npz_outputs(names: tuple[str, ...], signature: Signature) -> None:

@@ -1,0 +1,116 @@
+"""The protocol's inference, on the handler of every prediction."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from service.api.allowance import PIECE_BYTES
+from service.api.handler import Caller, Handler
+from service.errors import Invalid, quote, suggest
+from service.face import Face
+from service.serving.execution import Answer
+from service.serving.predictor import Call
+from service.tensors import Feeds, Signature, Spec, Tensor
+from service.wire.inputs import checked_feeds, require_rank
+from service.wire.protocol.classification import classify
+from service.wire.protocol.datatypes import is_carried
+from service.wire.protocol.http_body import raw_input
+from service.wire.protocol.infer import InferRequest, InferResult
+from service.wire.protocol.tensors import InferInput, decode_input, not_carried
+
+_Encoded = TypeVar("_Encoded")
+
+# Sorting and compressing take a hundred times as long as copying.
+SLOW_ENCODING_BYTES = 2**14
+# Raw numbers are copied once at most, which up to here is quicker than a hand-off to a thread.
+_LARGE_RAW_BYTES = 2**22
+_LARGE_ITEMS = 2**14
+
+
+@dataclass(frozen=True)
+class Inference:
+    handler: Handler
+    face: Callable[[str, int], Face]
+
+    async def answer(
+        self,
+        call: Call,
+        caller: Caller,
+        request: InferRequest,
+        encode: Callable[[InferResult], _Encoded],
+        quick_answer_bytes: int = PIECE_BYTES,
+    ) -> _Encoded:
+        """`encode` runs on a thread for a larger answer, and inside a sequence's turn."""
+        if any(wanted.classes for wanted in request.outputs):
+            quick_answer_bytes = SLOW_ENCODING_BYTES
+        return await self.handler.answer(call, caller, _Prediction(request, self.face, encode, quick_answer_bytes))
+
+
+class _Prediction(Generic[_Encoded]):
+    _face: Face
+    _signature: Signature
+
+    def __init__(
+        self,
+        request: InferRequest,
+        face_of: Callable[[str, int], Face],
+        encode: Callable[[InferResult], _Encoded],
+        quick_answer_bytes: int,
+    ) -> None:
+        self.model: str | None = request.ref
+        self.timeout_ms, self.sequence = request.timeout_ms, request.sequence
+        self.has_inputs = bool(request.inputs) or request.raw is not None
+        self.is_large = request.is_large or sum(map(_work, request.inputs)) > _LARGE_ITEMS
+        self.quick_answer_bytes = quick_answer_bytes
+        self._request, self._face_of, self._encode = request, face_of, encode
+
+    def output_names(self, call: Call, signature: Signature) -> tuple[str, ...]:
+        self._face, self._signature = self._face_of(call.model, call.version), signature
+        known = signature.output_by_name
+        names = tuple(wanted.name for wanted in self._request.outputs) or self._face.outputs
+        names = names or tuple(spec.name for spec in signature.outputs if is_carried(spec)) or signature.output_names
+        for name in names:
+            if name not in known:
+                raise Invalid("unknown_output", f"the model has no output {quote(name)}; {suggest(name, known)}")
+            if not is_carried(known[name]):
+                raise not_carried(known[name], "output")
+        return names
+
+    def take_feeds(self, signature: Signature) -> Feeds:
+        request = self._request
+        if request.raw is not None:
+            given = raw_input(request.raw, signature.required)
+            return checked_feeds({given.name: given}, signature, decode_input)
+        inputs, request.inputs = request.inputs, []
+        return checked_feeds({given.name: given for given in inputs}, signature, self._decode)
+
+    def encode(self, call: Call, names: tuple[str, ...], answer: Answer, turn: int | None) -> _Encoded:
+        # An optional output may be absent.
+        present = ((name, value) for name, value in zip(names, answer.outputs, strict=True) if value is not None)
+        outputs = {name: self._face.shown(name, value) for name, value in present}
+        for name, classes, _ in self._request.outputs:
+            if classes and name in outputs:
+                outputs[name] = self._classified(name, outputs[name], classes)
+        parameters = {"device": ",".join(answer.devices)}
+        if answer.fallback is not None:
+            parameters["fallback_reason"] = answer.fallback.reason
+        return self._encode(InferResult(call.model, call.version, outputs, parameters))
+
+    def _decode(self, given: InferInput, spec: Spec) -> Tensor:
+        array = self._face.fed(spec.name, decode_input(given, spec))
+        # The caller stated a shape, so a missing batch axis is a mistake.
+        require_rank(array, spec)
+        return array
+
+    def _classified(self, name: str, scores: Tensor, classes: int) -> Tensor:
+        is_batched = self._face.is_batched
+        if is_batched is None:
+            is_batched = bool(self._signature.row_inputs)
+        return classify(name, scores, classes, self._face.labels.get(name, ()), is_batched and scores.ndim > 0)
+
+
+def _work(given: InferInput) -> int:
+    """In the conversions of single values that would take as long."""
+    if isinstance(given.data, list):
+        return len(given.data)
+    return len(given.data) // (4 if given.datatype == "BYTES" else _LARGE_RAW_BYTES // _LARGE_ITEMS)
