@@ -6,12 +6,14 @@ host: 127.0.0.1            # on any other address, changing models needs admin_k
 port: 8000                 # 0 takes a free port and logs it
 grpc_port: null            # turns gRPC on, on the same host; Triton's is 8001, and 0 takes a free port
 store: ortserve-store      # the folder that holds models, created if absent, or s3://BUCKET/PREFIX
+triton_repository: null    # a Triton model repository, served as it is beside the store
 default_model: null        # the ref that a prediction without "model" means
 read_only: false           # true turns off every route that changes state
 workers: 1                 # processes that share the port, the cores, the cards and the memory budget
 drain_delay_s: 1           # after SIGTERM, how long new requests are still served while /readyz is red
 drain_timeout_s: 120       # how long accepted requests may then take to finish
 stuck_after_s: 30          # a worker is replaced when a run goes on this long past its model's timeout_ms, unawaited
+triton_metrics: auto       # the nv_inference_* metrics; auto has them beside a Triton repository
 log_level: info            # debug, info, warning or error
 log_format: auto           # json, text, or auto: text on a terminal, else json
 unload_after_s: 300        # idle time after which a version that no alias names is unloaded

@@ -1,5 +1,6 @@
 """The server's configuration: flags over ORTSERVE_* variables over a file over the defaults."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -35,6 +36,14 @@ def _ref(text: str) -> str:
     return text
 
 
+def _folder(path: Path) -> Path:
+    # Not resolved: a link that is moved to each new release stays the same repository.
+    folder = Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+    if not os.path.isdir(folder):  # noqa: PTH112
+        raise ValueError("not a folder")
+    return folder
+
+
 _Keys = Annotated[list[Annotated[str, Field(pattern=r"^[!-~]+$")]], BeforeValidator(_key_list)]
 _KEYS = "one key or a list of keys, in printable ASCII without spaces"
 _Megabytes = Annotated[float, Field(gt=0, le=1e9), Number]
@@ -51,6 +60,9 @@ class Config(Settings):
         None, description="a whole number from 0 to 65535"
     )
     store: str = Field("ortserve-store", description="the path of a folder, or s3://BUCKET/PREFIX")
+    triton_repository: Annotated[Path, AfterValidator(_folder)] | None = Field(
+        None, description="the path of a folder that exists, with a folder for each model"
+    )
     s3_endpoint: str | None = Field(None, description="a URL such as https://HOST:PORT", repr=False)
     s3_region: str | None = Field(None, description="a region such as eu-west-1")
     s3_credentials: Annotated[Literal["keys", "platform", "anonymous"], Word] = Field(
@@ -105,6 +117,7 @@ class Config(Settings):
     sequence_idle_s: _Seconds = Field(300, description=_SECONDS)
     max_state_mb: _Megabytes = Field(1024, description="a number above 0")
     unload_after_s: _Seconds = Field(300, description=_SECONDS)
+    triton_metrics: Annotated[Literal["auto"] | bool, Word] = Field("auto", description="auto, true or false")
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Word] = Field(
         "info", description="debug, info, warning or error"
     )
@@ -113,6 +126,10 @@ class Config(Settings):
     @property
     def model_defaults(self) -> Settings:
         return Settings(**{key: getattr(self, key) for key in Settings.model_fields})
+
+    @property
+    def has_triton_metrics(self) -> bool:
+        return self.triton_repository is not None if self.triton_metrics == "auto" else self.triton_metrics
 
     def run_memory_bytes(self, cpus: int) -> int:
         """`auto` follows the CPUs, since a session has a run in progress on each."""
@@ -137,7 +154,20 @@ def load_config(file: Path | None, environment: Mapping[str, str], flags: Mappin
         if (path := values.get(f"{role}_file")) is not None:
             keys = _checked({role: _read_keys(path)}, f"in {path}")[role]
             values[role] = values.get(role, []) + keys
-    return Config(**values)
+    config = Config(**values)
+    _keep_store_out_of_repository(config)
+    return config
+
+
+def _keep_store_out_of_repository(config: Config) -> None:
+    repository = config.triton_repository
+    if repository is None or "://" in config.store:
+        return
+    if Path(config.store).expanduser().resolve().is_relative_to(repository.resolve()):
+        raise StartupError(
+            f"the store {config.store} is inside the Triton repository, which is never written to; "
+            "name another folder with --store"
+        )
 
 
 def ignored_variables(environment: Mapping[str, str]) -> list[str]:

@@ -12,6 +12,8 @@ Overrides: TypeAlias = dict[str, Any]
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
 LONGEST_TIMEOUT_MS = 86_400_000
+LONGEST_WAIT_MS = 60_000
+LARGEST_COUNT = 1_000_000_000
 
 
 def _fold_case(value: object) -> object:
@@ -50,7 +52,7 @@ def _pairs(value: object) -> object:
 
 Word = BeforeValidator(_fold_case)
 Number = BeforeValidator(_refuse_boolean)
-_Count = Annotated[int, Field(ge=1, le=1_000_000_000), Number]
+_Count = Annotated[int, Field(ge=1, le=LARGEST_COUNT), Number]
 _Cores = Annotated[int, Field(ge=1, le=256), Number]
 _DeviceIds = Annotated[list[Annotated[int, Field(ge=0), Number]], Field(min_length=1, max_length=64)]
 _ValueName = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -76,7 +78,9 @@ class Settings(BaseModel):
         "auto", description="auto, off or force"
     )
     max_batch_rows: _Count = Field(64, description="a whole number from 1")
-    max_wait_ms: Annotated[float, Field(ge=0, le=60_000), Number] = Field(0, description="a number from 0 to 60000")
+    max_wait_ms: Annotated[float, Field(ge=0, le=LONGEST_WAIT_MS), Number] = Field(
+        0, description=f"a number from 0 to {LONGEST_WAIT_MS}"
+    )
     max_queue_rows: _Count = Field(16_384, description="a whole number from 1")
     timeout_ms: Annotated[float, Field(gt=0, le=LONGEST_TIMEOUT_MS), Number] = Field(
         60_000, description=f"a number above 0, up to {LONGEST_TIMEOUT_MS}"

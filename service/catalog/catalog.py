@@ -168,7 +168,9 @@ class Catalog:
         batcher = deployment.loaded.get(number) if deployment else None
         verdict = batcher.verdict if batcher else unstored or await self._verdicts.get(version.content)
         settings = self._deployer.settings(record, number, verdict.signature)
-        warnings = [*version.warnings, *verdict.warnings, *(warnings or [])]
+        warnings = [*record.warnings, *version.warnings, *verdict.warnings, *(warnings or [])]
+        if record.unloaded:
+            warnings.append("the model has been unloaded, and refuses predictions until a load or an upload")
         placement: dict[str, int] = {}
         if batcher is not None:
             pool = batcher.pool

@@ -64,24 +64,48 @@ def prune(record: ModelRecord, keep: int | str) -> ModelRecord:
     return _with(record, versions={n: version for n, version in record.versions.items() if n in kept})
 
 
+def has_same_files(left: ModelRecord, right: ModelRecord, number: int) -> bool:
+    """Only in a Triton repository can a number come to mean other files."""
+    one, other = left.versions.get(number), right.versions.get(number)
+    return one is not None and other is not None and one.content == other.content
+
+
 def summary(before: ModelRecord, after: ModelRecord) -> dict[str, object]:
     """What a change did, for the log. An alias or a setting that was removed is None."""
     added = {
         number: {"sha256": version.content.model, "parent": version.parent, "settings": version.settings}
         for number, version in after.versions.items()
-        if number not in before.versions
+        if not has_same_files(before, after, number)
     }
-    parts = {
+    parts: dict[str, object] = {
         "added": added,
         "removed": sorted(before.versions.keys() - after.versions.keys()),
         "aliases": _differences(before.aliases, after.aliases),
         "settings": _differences(before.settings, after.settings),
     }
-    return {key: value for key, value in parts.items() if value}
+    switched = {"unloaded": after.unloaded} if before.unloaded != after.unloaded else {}
+    return {**{key: value for key, value in parts.items() if value}, **switched}
 
 
 def _differences(before: Mapping[str, object], after: Mapping[str, object]) -> dict[str, object]:
     return {key: after.get(key) for key in {**before, **after} if before.get(key) != after.get(key)}
+
+
+def require_writable(record: ModelRecord) -> None:
+    if record.repository is not None:
+        raise Conflict(
+            "model_read_only",
+            f"{quote(record.name)} is served from the Triton repository as it is; "
+            "change its folder there and load it again, or use another name",
+        )
+
+
+def require_not_unloaded(record: ModelRecord) -> None:
+    if record.unloaded:
+        raise Conflict(
+            "model_unloaded",
+            f"{quote(record.name)} has been unloaded; load it with POST /v2/repository/models/{record.name}/load",
+        )
 
 
 def etag(record: ModelRecord) -> str:

@@ -19,7 +19,7 @@ from service.serving.batcher import Batcher, Worker
 from service.serving.observer import Observer
 from service.serving.placement import POOL_SETTINGS
 from service.serving.registry import Deployment, Registry
-from service.settings import Settings
+from service.settings import VERSION_SETTINGS, Settings
 from service.state import fitting
 from service.store.calls import as_service_error
 from service.store.records import ModelRecord
@@ -62,6 +62,8 @@ class Deployer:
         self._idle_seconds = idle_seconds
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._refused: dict[str, _Refusal] = {}
+        # The record behind each deployment in the registry.
+        self._published: dict[str, ModelRecord] = {}
         # Set when files may have lost their last version.
         self.has_garbage = False
 
@@ -72,20 +74,38 @@ class Deployer:
             own = {"state": fitting(self._defaults.state, signature)} | own
         return self._defaults.model_copy(update=record.settings | own)
 
+    def published(self, name: str) -> ModelRecord | None:
+        return self._published.get(name)
+
     async def change(
-        self, name: str, transform: Callable[[ModelRecord], ModelRecord]
+        self, name: str, transform: Callable[[ModelRecord], ModelRecord], alters_model: bool = True
     ) -> tuple[ModelRecord, ModelRecord]:
         """The record before and after. What the change needs is loaded first, so a failure changes nothing."""
-        before, after = await self._change(name, transform)
+
+        def checked(record: ModelRecord) -> ModelRecord:
+            if alters_model:
+                changes.require_writable(record)
+            return transform(record)
+
+        before, after = await self._change(name, checked, self._catch_up)
         await self._announce(name)
         return before, after
 
+    async def mirror(self, name: str, transform: Callable[[ModelRecord], ModelRecord]) -> None:
+        """As `change`, on the store's copy of a Triton repository's model."""
+        await self._change(name, transform, self._store.read_mirrored)
+        await self.refresh(name)
+        await self._announce(name)
+
     async def _change(
-        self, name: str, transform: Callable[[ModelRecord], ModelRecord]
+        self,
+        name: str,
+        transform: Callable[[ModelRecord], ModelRecord],
+        read: Callable[[str], Awaitable[ModelRecord]],
     ) -> tuple[ModelRecord, ModelRecord]:
         async with self._lock(name):
             while True:
-                current = await self._catch_up(name)
+                current = await read(name)
                 wanted = transform(current)
                 wanted = changes.prune(wanted, self.settings(wanted).keep_versions)
                 if wanted == current:
@@ -95,7 +115,7 @@ class Deployer:
                 if await self._store.commit(wanted, wanted.digests - current.digests):
                     logs.info("model changed", model=name, revision=wanted.revision, **changes.summary(current, wanted))
                     self._publish(wanted, opened)
-                    self.has_garbage |= not current.versions.keys() <= wanted.versions.keys()
+                    self.has_garbage |= not all(changes.has_same_files(current, wanted, n) for n in current.versions)
                     return current, wanted
 
     async def refresh(self, name: str) -> ModelRecord:
@@ -107,8 +127,9 @@ class Deployer:
             return await self._catch_up(name)
 
     def is_behind(self, record: ModelRecord) -> bool:
-        deployment = self._registry.find(record.name)
-        return bool(record.versions) if deployment is None else deployment.revision < record.revision
+        if (known := self._published.get(record.name)) is None:
+            return bool(record.versions)
+        return known.revision < record.revision or known.repository != record.repository
 
     async def load(self, name: str, version: int, in_background: bool = False) -> Batcher:
         """A version that is not loaded yet, on first use."""
@@ -118,6 +139,7 @@ class Deployer:
                 return known.loaded[version]
             record = await self._catch_up(name)
             deployment = self._having(name, version)
+            changes.require_not_unloaded(record)
             if version in deployment.loaded:
                 return deployment.loaded[version]
             error, when = deployment.failures.get(version, (None, 0))
@@ -147,7 +169,7 @@ class Deployer:
             # A failed load is logged and kept for /readyz, and an outage is the follower's to report.
             with contextlib.suppress(ServiceError):
                 record = await self._store.read(name)
-                if number not in record.versions:
+                if number not in record.versions or record.unloaded:
                     continue
                 content, settings = record.versions[number].content, self.settings(record, number)
                 async with self._loader.free_room(content, settings) as fits:
@@ -245,7 +267,7 @@ class Deployer:
             return record
         deployment = self._registry.find(name)
         # A model with nothing loaded has no traffic to protect, and loads on first use.
-        if deployment is None or not deployment.loaded:
+        if deployment is None or not deployment.loaded or record.unloaded:
             self._publish(record, {})
             return record
         needed = _newly_named(deployment.aliases, record) | (record.aliased & deployment.loaded.keys())
@@ -262,7 +284,8 @@ class Deployer:
 
     def _affected(self, current: ModelRecord, wanted: ModelRecord) -> set[int]:
         """The versions that must load for a change to go ahead. One that was broken before is not among them."""
-        numbers = (wanted.versions.keys() - current.versions.keys()) | _newly_named(current.aliases, wanted)
+        numbers = {number for number in wanted.versions if not changes.has_same_files(current, wanted, number)}
+        numbers |= _newly_named(current.aliases, wanted)
         if not _same_pool(self.settings(current), self.settings(wanted)):
             numbers |= wanted.aliased
         return {number for number in numbers if not self._reusable(wanted, number)}
@@ -270,7 +293,9 @@ class Deployer:
     def _reusable(self, record: ModelRecord, number: int) -> Batcher | None:
         deployment = self._registry.find(record.name)
         batcher = deployment.loaded.get(number) if deployment else None
-        return batcher if batcher and _same_pool(batcher.settings, self.settings(record, number)) else None
+        if batcher is None or not changes.has_same_files(self._published[record.name], record, number):
+            return None
+        return batcher if _same_pool(batcher.settings, self.settings(record, number)) else None
 
     async def _open_all(self, record: ModelRecord, numbers: Collection[int]) -> dict[int, Opened]:
         return {number: await self._open(record, number) for number in sorted(numbers)}
@@ -285,11 +310,17 @@ class Deployer:
         previous = self._registry.find(record.name)
         deployment = Deployment(record.name, record.revision, frozenset(record.versions), record.aliases)
         deployment.timeout_ms = record.settings.get("timeout_ms") or self._defaults.timeout_ms
-        for number in record.versions:
+        if record.unloaded:
+            opened = {}
+        for number in () if record.unloaded else record.versions:
             if number in opened:
                 deployment.loaded[number] = self._batcher(record, number, opened[number])
             elif (batcher := self._reusable(record, number)) is not None:
-                batcher.settings = self.settings(record, number, batcher.verdict.signature)
+                settings = self.settings(record, number, batcher.verdict.signature)
+                # A batcher plans by the version's own settings once. Only a Triton repository changes those.
+                if any(getattr(settings, key) != getattr(batcher.settings, key) for key in VERSION_SETTINGS):
+                    batcher = self._batcher(record, number, Opened(batcher.verdict, batcher.pool))
+                batcher.settings = settings
                 deployment.loaded[number] = batcher
             elif previous is not None and number in previous.failures:
                 deployment.failures[number] = previous.failures[number]
@@ -297,6 +328,9 @@ class Deployer:
             deployment.loaded[number].last_pinned = time.perf_counter()
         self._unload_idle(deployment)
         self._registry.put(deployment)
+        self._published[record.name] = record
+        if not record.versions:
+            del self._published[record.name]
         if opened:
             self._loader.make_room(record.name, spared=opened.keys())
         self._refused.pop(record.name, None)

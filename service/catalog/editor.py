@@ -27,6 +27,8 @@ class Editor:
         # The parent may be deleted meanwhile, and its files must outlive that.
         async with self._store.hold() as blobs:
             record, number = await self._catalog.resolve(ref)
+            if not request.dry_run:
+                await self._publisher.require_writable(request.save_as or record.name)
             parent, fragments = record.versions[number], await self._fragments(blobs, request.edits)
             source = await self._catalog.source(blobs, record, number)
             async with self._publisher.staging() as staging:

@@ -15,6 +15,7 @@ from service.catalog import changes
 from service.catalog.catalog import Catalog
 from service.catalog.deployer import Deployer
 from service.catalog.descriptions import Description
+from service.catalog.triton.configuration import Configuration
 from service.catalog.verdicts import Verdicts
 from service.errors import Invalid, NotFound, Unavailable, listing, quote
 from service.graph import lfs
@@ -47,6 +48,7 @@ class Intent:
     activate: bool = True
     is_seed: bool = False
     lineage: Lineage | None = None
+    configuration: Configuration = field(default_factory=Configuration)
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,20 @@ class Publisher:
     def staging(self) -> AbstractAsyncContextManager[Staging]:
         return self._store.staging()
 
+    async def stage_file(self, staging: Staging, file: Path) -> Upload:
+        """A local model, with the weights files that it names."""
+        model = await asyncio.to_thread(staging.copy, file)
+        locations = await self._lab.locate_weights(staging.folder, model)
+        weights = {
+            location: await asyncio.to_thread(staging.copy, file.parent / location)
+            for location in locations
+            if (file.parent / location).is_file()
+        }
+        return Upload(staging, model, weights)
+
+    async def require_writable(self, name: str) -> None:
+        changes.require_writable(await self._deployer.refresh(name))
+
     async def intend(self, name: str, settings: Mapping[str, Any], activate: bool) -> Intent:
         """Refuses what can be refused before gigabytes are sent."""
         check_model_name(name)
@@ -102,7 +118,7 @@ class Publisher:
 
     async def rehearse(self, intent: Intent, upload: Upload) -> Description:
         """The version that `publish` would make, among the versions and aliases that there are."""
-        content, verdict, warnings = await self._admit(upload)
+        content, verdict, warnings = await self.admit(upload)
         record = await self._deployer.refresh(intent.name)
         extended = changes.add_version(record, _version(intent, upload, content, verdict, warnings))
         description = await self._catalog.description(extended, extended.last_version, unstored=verdict)
@@ -112,7 +128,8 @@ class Publisher:
         """Spares the files of the newest version a second admission, unless they are needed to mend it."""
         record = await self._deployer.refresh(intent.name)
         newest = record.versions.get(number := max(record.versions, default=0))
-        if newest is None or newest.upload != upload.digest:
+        # The warnings of a version with a configuration are not those of its files alone.
+        if newest is None or newest.upload != upload.digest or newest.face is not None:
             return None
         async with self._store.hold() as blobs:
             try:
@@ -127,11 +144,11 @@ class Publisher:
             return await self._commit(blobs, intent, upload, newest.content, verdict, newest.warnings)
 
     async def _publish_new(self, intent: Intent, upload: Upload) -> tuple[ModelRecord, ModelRecord]:
-        admitted = await self._admit(upload)
+        admitted = await self.admit(upload)
         async with self._store.hold() as blobs:
             return await self._commit(blobs, intent, upload, *admitted)
 
-    async def _admit(self, upload: Upload) -> tuple[Content, Verdict, list[str]]:
+    async def admit(self, upload: Upload) -> tuple[Content, Verdict, list[str]]:
         await asyncio.to_thread(lfs.refuse_pointers, upload.weights)
         report = await self._lab.admit(upload.staging.folder, upload.model, upload.weights, upload.samples)
         assert report.verdict is not None
@@ -155,7 +172,7 @@ class Publisher:
 
     def _add(self, record: ModelRecord, intent: Intent, version: VersionRecord) -> ModelRecord:
         _require_allowed(intent, record)
-        record = changes.override(record, intent.model_settings)
+        record = changes.override(record, intent.model_settings).model_copy(update={"unloaded": False})
         extended = changes.add_version(record, version)
         newest = max(record.versions, default=None)
         settings = self._deployer.settings
@@ -163,6 +180,7 @@ class Publisher:
             newest is not None
             and intent.lineage is None
             and record.versions[newest].content == version.content
+            and record.versions[newest].face == version.face
             and settings(record, newest) == settings(extended, extended.last_version)
         )
         record = record if is_repeat else extended
@@ -191,11 +209,13 @@ def _version(intent: Intent, upload: Upload, content: Content, verdict: Verdict,
         parent=lineage.parent if lineage else None,
         edits=lineage.edits if lineage else [],
         settings=settings,
-        warnings=[*lineage.warnings, *warnings] if lineage else warnings,
+        warnings=[*lineage.warnings, *warnings] if lineage else [*intent.configuration.warnings, *warnings],
+        face=intent.configuration.face_record(verdict.signature),
     )
 
 
 def _require_allowed(intent: Intent, record: ModelRecord) -> None:
+    changes.require_writable(record)
     # As a first version it would be live, and undo the delete.
     if intent.lineage and parse_ref(intent.lineage.parent).name == intent.name and not record.versions:
         raise NotFound("model_not_found", f"{quote(intent.name)} was deleted during the edit; upload it again")

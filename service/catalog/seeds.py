@@ -4,18 +4,17 @@ import asyncio
 from pathlib import Path
 
 from service import logs
+from service.catalog import changes
 from service.catalog.deployer import Deployer
-from service.catalog.publisher import Intent, Publisher, Upload
+from service.catalog.publisher import Intent, Publisher
 from service.errors import ServiceError, StartupError
-from service.lab.launcher import Lab
 from service.names import LIVE
 from service.store.disk import digest_of
 from service.store.records import Content
 
 
 class Seeder:
-    def __init__(self, lab: Lab, deployer: Deployer, publisher: Publisher) -> None:
-        self._lab = lab
+    def __init__(self, deployer: Deployer, publisher: Publisher) -> None:
         self._deployer = deployer
         self._publisher = publisher
 
@@ -23,7 +22,8 @@ class Seeder:
         """Publishes the file unless it is the last one published this way, so a restart undoes no upload."""
         try:
             record = await self._deployer.refresh(name)
-            if record.seed is None or not await asyncio.to_thread(_is_unchanged, file, record.seed):
+            changes.require_writable(record)
+            if record.seed is None or not await asyncio.to_thread(is_unchanged, file, record.seed):
                 await self._publish(name, file)
             elif any(record.versions[number].content != record.seed for number in record.aliases[LIVE]):
                 logs.warning(
@@ -40,16 +40,9 @@ class Seeder:
 
     async def _publish(self, name: str, file: Path) -> None:
         async with self._publisher.staging() as staging:
-            model = await asyncio.to_thread(staging.copy, file)
-            locations = await self._lab.locate_weights(staging.folder, model)
-            weights = {
-                location: await asyncio.to_thread(staging.copy, file.parent / location)
-                for location in locations
-                if (file.parent / location).is_file()
-            }
-            await self._publisher.publish(Intent(name, is_seed=True), Upload(staging, model, weights))
+            await self._publisher.publish(Intent(name, is_seed=True), await self._publisher.stage_file(staging, file))
 
 
-def _is_unchanged(file: Path, seed: Content) -> bool:
+def is_unchanged(file: Path, seed: Content) -> bool:
     expected = {file: seed.model} | {file.parent / location: digest for location, digest in seed.weights.items()}
     return all(path.is_file() and digest_of(path) == digest for path, digest in expected.items())

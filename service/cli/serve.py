@@ -37,6 +37,9 @@ def serve(
     store: Annotated[
         str | None, typer.Option(help="A folder, or s3://BUCKET/PREFIX.", show_default="ortserve-store")
     ] = None,
+    triton_repository: Annotated[
+        str | None, typer.Option(metavar="DIR", help="A Triton model repository, to serve as it is.")
+    ] = None,
     workers: Annotated[
         str | None, typer.Option(metavar="N", help="Processes that share the port.", show_default="1")
     ] = None,
@@ -53,6 +56,7 @@ def serve(
         "port": port,
         "grpc_port": grpc_port,
         "store": store,
+        "triton_repository": triton_repository,
         "workers": workers,
         "device": device,
         "read_only": read_only or None,
@@ -82,7 +86,7 @@ def _run(settings: "Config", seeds: dict[str, Path], inherited: "Seat | None") -
     logs.configure(settings.log_level, settings.log_format)
     # Here, so that a bad file is one clear error and not one from each worker.
     tls_context(settings)
-    seat = inherited or first_seat(settings, bool(seeds))
+    seat = inherited or first_seat(settings, bool(seeds or settings.triton_repository))
     is_first = seat.channel is None
     for variable in ignored_variables(os.environ) if is_first else ():
         logs.warning("a variable is not a setting, and is ignored", variable=variable)

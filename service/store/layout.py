@@ -34,14 +34,20 @@ def blob(digest: str) -> str:
     return f"{BLOBS}/{digest}"
 
 
-def model_folder(name: str) -> str:
+def model_folder(name: str, repository: str | None = None) -> str:
+    """A Triton repository's models lie apart, so that only its servers see them, while all keep their blobs."""
     # `Iris` and `iris` are two models, also where the file system ignores case.
-    return f"{MODELS}/{name}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    folder = f"{MODELS}/{name}-{_short_hash(name)}"
+    return folder if repository is None else f"{folder}.triton.{_short_hash(repository)}"
 
 
-def model_name(folder: str) -> str | None:
+def model_name(folder: str, repository: str | None = None) -> str | None:
     name = folder.removeprefix(f"{MODELS}/").rpartition("-")[0]
-    return name if model_folder(name) == folder else None
+    return name if model_folder(name, repository) == folder else None
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 def record(folder: str, revision: int) -> str:

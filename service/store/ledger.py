@@ -26,9 +26,9 @@ class Ledger:
         self._hints.update(newest)
         return newest
 
-    def read(self, name: str) -> ModelRecord:
+    def read(self, name: str, repository: str | None = None) -> ModelRecord:
         """A model that never existed has an empty record at revision 0."""
-        return self.read_folder(layout.model_folder(name)) or ModelRecord(name=name)
+        return self.read_folder(layout.model_folder(name, repository)) or ModelRecord(name=name, repository=repository)
 
     def read_folder(self, folder: str) -> ModelRecord | None:
         hint = self._hints.get(folder)
@@ -61,7 +61,7 @@ class Ledger:
 
     def commit(self, record: ModelRecord, new_digests: Collection[str] = ()) -> bool:
         """False if another writer took this revision first."""
-        folder = layout.model_folder(record.name)
+        folder = layout.model_folder(record.name, record.repository)
         content, needs = record.model_dump_json(indent=1).encode(), [layout.blob(each) for each in new_digests]
         try:
             if not self._backend.create(layout.record(folder, record.revision), content, needs):

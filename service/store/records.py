@@ -1,9 +1,11 @@
 """The records of a store. Their fields are its format: see docs/store.md before changing one."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from service.face import Face
 from service.names import LIVE, aliased_versions
 from service.settings import Overrides
 
@@ -33,6 +35,17 @@ class Content(_Record):
         return {self.model, self.runnable, *self.weights.values(), *filter(None, [self.samples])}
 
 
+class FaceRecord(_Record):
+    """A Triton configuration, and the lines of its label files by output."""
+
+    config: dict[str, Any]
+    labels: dict[str, list[str]] = {}
+
+    @cached_property
+    def face(self) -> Face:
+        return Face(self.config, self.labels)
+
+
 class VersionRecord(_Record):
     content: Content
     # One digest over all that was uploaded, by which a repeated upload is known.
@@ -42,6 +55,7 @@ class VersionRecord(_Record):
     edits: list[dict[str, Any]] = []
     settings: Overrides = {}
     warnings: list[str] = []
+    face: FaceRecord | None = None
 
 
 class ModelRecord(_Record):
@@ -57,6 +71,11 @@ class ModelRecord(_Record):
     settings: Overrides = {}
     # What was last published from the command line.
     seed: Content | None = None
+    unloaded: bool = False
+    # Of the copy of a Triton repository's model: the repository's path, what differs from it, and why it is left out.
+    repository: str | None = None
+    warnings: list[str] = []
+    problem: str | None = None
 
     @property
     def aliased(self) -> set[int]:

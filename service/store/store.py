@@ -36,8 +36,9 @@ def is_outage(error: BaseException) -> bool:
 
 def open_store(config: Config) -> "Store":
     """Blocks. StartupError if the store cannot be used."""
+    repository = None if config.triton_repository is None else str(config.triton_repository)
     if "://" not in config.store:
-        return Store(Folder(config.store))
+        return Store(Folder(config.store), repository)
     address = find_address(config, os.environ)
     try:
         from service.store.bucket import Bucket
@@ -46,20 +47,36 @@ def open_store(config: Config) -> "Store":
             "an s3:// store needs obstore, which is not installed; "
             "install the extra s3, as with `pip install '.[s3]'` in ortserve's folder"
         ) from None
-    return Store(Bucket(address, Cache(config.cache_dir, mebibytes(config.cache_mb)), config.read_only))
+    return Store(Bucket(address, Cache(config.cache_dir, mebibytes(config.cache_mb)), config.read_only), repository)
+
+
+def _by_name(revisions: dict[str, int], repository: str | None) -> dict[str, int]:
+    return {name: revision for folder, revision in revisions.items() if (name := layout.model_name(folder, repository))}
 
 
 class Store:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, repository: str | None = None) -> None:
         self.location = backend.location
+        self._repository = repository
         self._backend = backend
         self._ledger = Ledger(backend)
         self._garbage = Garbage(backend, self._ledger)
         self._calls = Calls(lambda: backend.read(layout.JOURNAL))
 
     async def read(self, name: str) -> ModelRecord:
-        """A model that never existed has an empty record at revision 0."""
+        """A model that never existed has an empty record at revision 0. The Triton repository's come first."""
+        if self._repository is not None and (mirrored := await self.read_mirrored(name)).versions:
+            return mirrored
+        return await self.read_uploaded(name)
+
+    async def read_uploaded(self, name: str) -> ModelRecord:
         return await self._calls.run(lambda: self._ledger.read(name), limit=_READ_SECONDS)
+
+    async def read_mirrored(self, name: str) -> ModelRecord:
+        return await self._calls.run(lambda: self._ledger.read(name, self._repository), limit=_READ_SECONDS)
+
+    async def mirrored_names(self) -> list[str]:
+        return list(_by_name(await self._calls.run(self._ledger.revisions), self._repository))
 
     async def commit(self, record: ModelRecord, new_digests: Collection[str] = ()) -> bool:
         """False if another writer took this revision first. `new_digests` are kept by a hold of the caller's."""
@@ -76,7 +93,7 @@ class Store:
     async def revisions(self) -> dict[str, int]:
         """By model, deleted ones included. 0 where the revision cannot be told."""
         found = await self._calls.run(self._ledger.revisions)
-        return {name: revision for folder, revision in found.items() if (name := layout.model_name(folder))}
+        return _by_name(found, None) | _by_name(found, self._repository)
 
     async def size(self, digests: Collection[str]) -> int:
         return await self._calls.run(lambda: sum(self._backend.size(layout.blob(each)) or 0 for each in digests))

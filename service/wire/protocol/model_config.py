@@ -54,7 +54,7 @@ declare(
             "uint64 max_queue_delay_microseconds = 2",
             "ModelQueuePolicy default_queue_policy = 6",
         ],
-        "ModelQueuePolicy": ["uint64 default_timeout_microseconds = 2", "uint32 max_queue_size = 4"],
+        "ModelQueuePolicy": ["uint32 max_queue_size = 4"],
         "ModelSequenceBatching": ["repeated ModelSequenceBatching.State state = 5"],
         "ModelSequenceBatching.State": [
             "string input_name = 1",

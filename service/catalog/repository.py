@@ -1,0 +1,222 @@
+"""Models as the Open Inference Protocol sees them, for either transport. A version is a string, empty for `live`."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from service import logs
+from service.catalog import changes
+from service.catalog.catalog import Catalog
+from service.catalog.deployer import Deployer
+from service.catalog.publisher import Intent, Publisher
+from service.catalog.triton import sent_files
+from service.catalog.triton.configuration import CONFIG_FILE, Configuration, Interpreter
+from service.catalog.triton.mirror import Mirror
+from service.catalog.triton.views import View
+from service.catalog.verdicts import Verdicts
+from service.errors import NotFound, Unavailable, quote
+from service.face import Face
+from service.names import LIVE, check_model_name, parse_ref
+from service.runtime.session import Hardware
+from service.serving.placement import expected_devices
+from service.serving.registry import Registry, heaviest, select
+from service.store.records import ModelRecord
+
+_PLAIN = Face()
+
+
+class Repository:
+    def __init__(
+        self,
+        *,
+        registry: Registry,
+        verdicts: Verdicts,
+        deployer: Deployer,
+        catalog: Catalog,
+        publisher: Publisher,
+        interpreter: Interpreter,
+        mirror: Mirror | None,
+        hardware: Hardware,
+    ) -> None:
+        self._registry = registry
+        self._verdicts = verdicts
+        self._deployer = deployer
+        self._catalog = catalog
+        self._publisher = publisher
+        self._interpreter = interpreter
+        self._mirror = mirror
+        self._hardware = hardware
+
+    def face(self, name: str, version: int) -> Face:
+        record = self._deployer.published(name)
+        return _PLAIN if record is None else _face(record, version)
+
+    async def metadata(self, name: str, version: str) -> dict[str, Any]:
+        record, number = await self._resolve(name, version)
+        return (await self._view(record, number)).metadata([number] if version else record.versions)
+
+    async def config(self, name: str, version: str) -> dict[str, Any]:
+        record, number = await self._resolve(name, version)
+        policy = {"latest": {"num_versions": 1}} if record.repository else {"all": {}}
+        return (await self._view(record, number)).config(policy)
+
+    async def is_ready(self, name: str, version: str) -> bool:
+        try:
+            await self.require_ready(name, version)
+        except (NotFound, Unavailable):
+            return False
+        return True
+
+    async def require_ready(self, name: str, version: str) -> None:
+        """A version that loads on first use is ready, unless it is known that it cannot."""
+        record, number = await self._resolve(name, version)
+        if (reason := self._why_not_ready(record, number)) is not None:
+            raise Unavailable("model_unavailable", f"{name}:{number} is not ready: {reason}")
+
+    async def index(self, ready_only: bool) -> list[dict[str, Any]]:
+        records = [record for each in self._registry if (record := self._deployer.published(each.name))]
+        entries = [
+            _entry(record.name, self._why_not_ready(record, number), version=str(number))
+            for record in records
+            for number in sorted(record.versions)
+        ]
+        if ready_only:
+            entries = [entry for entry in entries if entry["state"] == "READY"]
+        elif self._mirror is not None:
+            left_out = set(await self._mirror.names()).difference(record.name for record in records)
+            entries += [_entry(_printable(name), await self._mirror.problem(name)) for name in left_out]
+        return sorted(entries, key=lambda entry: entry["name"])
+
+    async def load(self, name: str, config: str | None, files: Mapping[str, bytes]) -> None:
+        """Returns once the live version answers."""
+        check_model_name(name)
+        record = await self._deployer.refresh(name)
+        if files or config:
+            changes.require_writable(record)
+            await (self._publish(name, config, files) if files else self._reconfigure(name, str(config)))
+        elif self._mirror is not None and await self._is_in_repository(self._mirror, record):
+            await self._mirror.read(name, is_load=True)
+        else:
+            await self._set_unloaded(name, False)
+        self._deployer.retry_failed(name)
+        record, number = await self._catalog.resolve(name)
+        await self._deployer.load(name, number)
+
+    async def unload(self, name: str) -> None:
+        """Frees every version in every process that shares the store, and deletes nothing."""
+        await self._resolve(name, "")
+        await self._set_unloaded(name, True)
+
+    async def _is_in_repository(self, mirror: Mirror, record: ModelRecord) -> bool:
+        if record.versions:
+            return record.repository is not None
+        return record.name in await mirror.names()
+
+    async def _set_unloaded(self, name: str, unloaded: bool) -> None:
+        def transform(record: ModelRecord) -> ModelRecord:
+            if not record.versions:
+                raise self._registry.no_such_model(name)
+            return record.model_copy(update={"unloaded": unloaded})
+
+        await self._deployer.change(name, transform, alters_model=False)
+
+    async def _publish(self, name: str, config: str | None, files: Mapping[str, bytes]) -> None:
+        source = config or files.get(CONFIG_FILE)
+        intent = await self._intent(name, source, files) if source else Intent(name)
+        async with self._publisher.staging() as staging:
+            upload = await asyncio.to_thread(sent_files.stage, staging, files, intent.configuration)
+            await self._publisher.publish(intent, upload)
+
+    async def _reconfigure(self, name: str, config: str) -> None:
+        """The live version's file under another configuration is the next version. Its label files still count."""
+        record, number = await self._catalog.resolve(name)
+        face = _face(record, number)
+        labels = {
+            file: "".join(f"{label}\n" for label in face.labels[output]).encode()
+            for output, file in Configuration(face).label_files.items()
+        }
+        intent = await self._intent(name, config, labels)
+        signature = (await self._verdicts.get(record.versions[number].content)).signature
+        fields = {
+            "face": intent.configuration.face_record(signature),
+            "settings": changes.merged(record.versions[number].settings, intent.version_settings),
+        }
+        await self._deployer.change(name, partial(_reconfigured, intent, number, fields))
+
+    async def _intent(self, name: str, source: bytes | str, files: Mapping[str, bytes]) -> Intent:
+        configuration = await asyncio.to_thread(self._interpreter.read, name, source, files.get)
+        stated = dict(configuration.face.config)
+        if stated.pop("version_policy", {"all": {}}) != {"all": {}}:
+            note = "the configuration's 'version_policy' is ignored in a load, since every stored version is served"
+            configuration = replace(configuration, warnings=[*configuration.warnings, note])
+        configuration = replace(configuration, face=Face(stated, configuration.face.labels))
+        for note in configuration.warnings:
+            logs.warning("a model is loaded with a difference from its configuration", model=name, reason=note)
+        return Intent(name, *self._catalog.parse_settings(configuration.settings), configuration=configuration)
+
+    async def _resolve(self, name: str, version: str) -> tuple[ModelRecord, int]:
+        """From memory where it can, so that probes cost the store nothing and outlast its outages."""
+        ref = f"{name}:{version}" if version else name
+        if parse_ref(ref).name != name:
+            raise self._registry.no_such_model(name)
+        record, selector = self._deployer.published(name), parse_ref(ref).selector
+        if record is not None and not record.unloaded and (selector in record.aliases or selector in record.versions):
+            return record, heaviest(select(name, record.versions, record.aliases, selector))
+        try:
+            return await self._catalog.resolve(ref)
+        except NotFound as error:
+            if error.code == "model_not_found" and self._mirror is not None and name in await self._mirror.names():
+                problem = await self._mirror.problem(name)
+                raise NotFound(error.code, f"{quote(name)} of the Triton repository is not served: {problem}") from None
+            raise
+
+    async def _view(self, record: ModelRecord, number: int) -> View:
+        changes.require_not_unloaded(record)
+        deployment = self._registry.find(record.name)
+        batcher = deployment.loaded.get(number) if deployment else None
+        is_current = batcher is not None and not self._deployer.is_behind(record)
+        verdict = (
+            batcher.verdict if batcher and is_current else await self._verdicts.get(record.versions[number].content)
+        )
+        return View(
+            record.name, verdict, self._deployer.settings(record, number, verdict.signature), _face(record, number)
+        )
+
+    def _why_not_ready(self, record: ModelRecord, number: int) -> str | None:
+        if record.unloaded:
+            return "unloaded"
+        if (deployment := self._registry.find(record.name)) is not None:
+            if number in deployment.loaded:
+                return deployment.loaded[number].pool.failure
+            if number in deployment.failures:
+                return deployment.failures[number][0].message
+        devices, reason = expected_devices(self._deployer.settings(record, number), self._hardware)
+        return None if devices else reason
+
+
+def _face(record: ModelRecord, number: int) -> Face:
+    version = record.versions.get(number)
+    return _PLAIN if version is None or version.face is None else version.face.face
+
+
+def _reconfigured(intent: Intent, number: int, fields: dict[str, Any], record: ModelRecord) -> ModelRecord:
+    select(record.name, record.versions, record.aliases, number)
+    record = changes.override(record, intent.model_settings).model_copy(update={"unloaded": False})
+    parent = record.versions[number]
+    if (version := parent.model_copy(update=fields)) == parent:
+        return record
+    history = {"parent": f"{record.name}:{number}", "created": changes.timestamp(), "edits": []}
+    warnings = list(dict.fromkeys([*parent.warnings, *intent.configuration.warnings]))
+    record = changes.add_version(record, version.model_copy(update=history | {"warnings": warnings}))
+    return changes.set_alias(record, LIVE, {record.last_version: 1})
+
+
+def _entry(name: str, reason: str | None, **version: str) -> dict[str, Any]:
+    return {"name": name, **version, **({"state": "UNAVAILABLE", "reason": reason} if reason else {"state": "READY"})}
+
+
+def _printable(name: str) -> str:
+    """A folder's name need not be UTF-8."""
+    return name.encode(errors="replace").decode()

@@ -1,0 +1,1 @@
+"""Triton's model configurations and repositories, in this server's terms."""

@@ -1,0 +1,234 @@
+"""What a Triton model configuration asks for, as settings and a face."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from service.errors import Conflict, Invalid, TooLarge, listing, quote, suggest
+from service.face import Face
+from service.runtime.session import Hardware
+from service.settings import LARGEST_COUNT, LONGEST_WAIT_MS, Overrides
+from service.state import check_state
+from service.store.records import FaceRecord
+from service.tensors import Signature, Spec
+from service.wire.protocol.datatypes import DATATYPES
+
+PLATFORM, BACKEND = "onnxruntime_onnx", "onnxruntime"
+CONFIG_FILE, MODEL_FILE = "config.pbtxt", "model.onnx"
+MOST_CONFIG_BYTES = 2**20
+# Of all of a model's label files. They are kept in its record, which every change rewrites.
+MOST_LABEL_BYTES = 2**22
+_MOST_NAMED_FIELDS = 100
+_MOST_DIMENSIONS = 32
+_MOST_INSTANCES = 256
+
+
+@dataclass(frozen=True)
+class Configuration:
+    face: Face = field(default_factory=Face)
+    settings: Overrides = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def model_file(self) -> str:
+        return str(self.face.config.get("default_model_filename", MODEL_FILE))
+
+    @property
+    def label_files(self) -> dict[str, str]:
+        return _label_files(self.face)
+
+    def face_record(self, signature: Signature) -> FaceRecord | None:
+        """Refuses a configuration that is another model's."""
+        if not self.face.config:
+            return None
+        check_state(self.settings.get("state", {}), signature)
+        for name, port in self.face.listed_outputs.items():
+            _require_fit("output", port, signature.output_by_name.get(name), signature.output_by_name)
+        inputs = [self._fitted_input(port, signature) for port in self.face.listed_inputs.values()]
+        labels = {name: list(lines) for name, lines in self.face.labels.items()}
+        return FaceRecord(config={**self.face.config, **({"input": inputs} if inputs else {})}, labels=labels)
+
+    def _fitted_input(self, port: dict[str, Any], signature: Signature) -> dict[str, Any]:
+        spec = _require_fit("input", port, signature.input_by_name.get(port.get("name", "")), signature.input_by_name)
+        shape = self.face.shapes(port)[1]
+        # `dims` cannot be empty in Triton, so a scalar is written as [1].
+        if spec.shape == () and shape == [1]:
+            return port | {"reshape": {}}
+        if spec.shape is None or not (port.get("dims") or "reshape" in port):
+            return port
+        if len(shape) != len(spec.shape) or any(
+            isinstance(size, int) and stated not in (-1, size) for stated, size in zip(shape, spec.shape, strict=True)
+        ):
+            raise _invalid(
+                f"the input {quote(spec.name)} is configured as {shape}, but the model takes {list(spec.shape)}",
+                "correct its `dims`, which leave out the batch axis when `max_batch_size` is above 0",
+            )
+        return port
+
+
+class Interpreter:
+    def __init__(self, hardware: Hardware, default_device: str) -> None:
+        self._hardware = hardware
+        self._default_device = default_device
+
+    def read(self, name: str, source: bytes | str, read_file: Callable[[str], bytes | None]) -> Configuration:
+        """Blocks. Bytes are a config.pbtxt, and text is JSON. `read_file` gives a label file by its name."""
+        # Imported late, so that a server without Triton's configurations never loads protobuf.
+        from service.wire.protocol import config_text
+
+        if len(source) > MOST_CONFIG_BYTES:
+            raise TooLarge("config_too_large", f"the configuration is over {MOST_CONFIG_BYTES} bytes; shorten it")
+        parsed = config_text.parse_pbtxt(source) if isinstance(source, bytes) else config_text.parse_json(source)
+        config, face = parsed.config, Face(parsed.config)
+        _require_onnx(config)
+        _require_sound_shapes(face)
+        warnings = [
+            f"the configuration's {quote(path)} has no equivalent here, and is ignored"
+            for path in parsed.ignored[:_MOST_NAMED_FIELDS]
+        ]
+        if config.get("name", name) != name:
+            warnings.append(f"the configuration's 'name' is {quote(config['name'])}, but the model is {quote(name)}")
+        settings = _batching(face, warnings) | self._placement(config.get("instance_group", []), warnings)
+        labels, room = {}, MOST_LABEL_BYTES
+        for output, file in _label_files(face).items():
+            if (content := read_file(file)) is None:
+                raise _invalid(f"the label file {quote(file)} is missing", "add it, or drop `label_filename`")
+            if (room := room - len(content)) < 0:
+                raise TooLarge("config_too_large", f"the label files are over {MOST_LABEL_BYTES} bytes; shorten them")
+            labels[output] = config_text.decode(content).removesuffix("\n").split("\n")
+        return Configuration(Face(config, labels), settings, warnings)
+
+    def _placement(self, groups: list[dict[str, Any]], warnings: list[str]) -> Overrides:
+        if not groups:
+            return {}
+        counts = [group.get("count", 1) for group in groups]
+        if min(counts) < 0 or sum(counts) > _MOST_INSTANCES:
+            raise _invalid(f"`instance_group` has the counts {listing(counts)}", f"use 1 to {_MOST_INSTANCES} in all")
+        kinds = {group.get("kind", "KIND_AUTO") for group in groups}
+        if "KIND_MODEL" in kinds:
+            warnings.append("the configuration's KIND_MODEL has no equivalent here, and counts as KIND_AUTO")
+        # A group without a count leaves the number of sessions to the server.
+        on_cpu = [group for group in groups if group.get("kind") != "KIND_GPU"]
+        sessions = sum(group.get("count", 1) for group in on_cpu) if any("count" in each for each in on_cpu) else None
+        if kinds == {"KIND_CPU"}:
+            return {"device": "cpu", "sessions": sessions}
+        if self._default_device == "cpu":
+            if "KIND_GPU" in kinds:
+                warnings.append("the configuration's KIND_GPU is ignored, since the server's `device` is cpu")
+            return {"device": None, "sessions": sessions}
+        if kinds == {"KIND_GPU"} and (problem := self._hardware.cuda_problem) is not None:
+            raise Conflict(
+                "gpu_unavailable",
+                f"`instance_group` asks for KIND_GPU, which --device cpu would overrule, and {problem}",
+            )
+        if {"KIND_CPU", "KIND_GPU"} <= kinds:
+            warnings.append("`instance_group` mixes KIND_CPU and KIND_GPU; the CPU answers only when no GPU can")
+        device = "gpu" if kinds == {"KIND_GPU"} else None
+        return {"device": device, "sessions": sessions, "gpus": self._gpus(groups)}
+
+    def _gpus(self, groups: list[dict[str, Any]]) -> list[int] | None:
+        """A count is for each card. None leaves the cards to the server, whose workers divide them."""
+        groups = [group for group in groups if group.get("kind") != "KIND_CPU"]
+        is_one_on_each = len(groups) == 1 and "gpus" not in groups[0] and groups[0].get("count", 1) == 1
+        if is_one_on_each or self._hardware.cuda_problem is not None:
+            return None
+        every = [gpu.id for gpu in self._hardware.gpus]
+        return [gpu for group in groups for gpu in group.get("gpus", every) for _ in range(group.get("count", 1))]
+
+
+def config_datatype(dtype: str) -> str:
+    return "TYPE_STRING" if dtype == "string" else f"TYPE_{DATATYPES[dtype]}"
+
+
+def _label_files(face: Face) -> dict[str, str]:
+    return {name: port["label_filename"] for name, port in face.listed_outputs.items() if "label_filename" in port}
+
+
+def _batching(face: Face, warnings: list[str]) -> Overrides:
+    config = face.config
+    rows, dynamic = config.get("max_batch_size", 0), config.get("dynamic_batching")
+    settings: Overrides = {"max_batch_rows": rows} if rows else {}
+    # `auto`, never `force`: a configuration may allow merging, but only admission can show it safe.
+    if face.is_batched is not None:
+        settings["batching"] = "auto" if rows and (dynamic is not None or "sequence_batching" in config) else "off"
+    if dynamic is not None and face.is_batched is False:
+        warnings.append("the configuration's 'dynamic_batching' is ignored, since `max_batch_size` is 0")
+    elif dynamic is not None:
+        settings["max_wait_ms"] = dynamic.get("max_queue_delay_microseconds", 0) / 1000
+        if settings["max_wait_ms"] > LONGEST_WAIT_MS:
+            settings["max_wait_ms"] = LONGEST_WAIT_MS
+            warnings.append(f"the configuration's 'max_queue_delay_microseconds' is cut to {LONGEST_WAIT_MS} ms")
+        if requests := dynamic.get("default_queue_policy", {}).get("max_queue_size"):
+            settings["max_queue_rows"] = min(requests * max(rows, 1), LARGEST_COUNT)
+    if "sequence_batching" in config:
+        if states := config["sequence_batching"].get("state"):
+            settings["state"] = dict(map(_state_pair, states))
+        else:
+            warnings.append("the configuration's 'sequence_batching' has no `state`, so the model keeps no sequences")
+    return settings
+
+
+def _state_pair(state: Mapping[str, Any]) -> tuple[str, str]:
+    name = state.get("input_name", "")
+    if any("data_file" in initial for initial in state.get("initial_state", ())):
+        raise _invalid(
+            f"the state {quote(name)} starts from a `data_file`, and here a state starts as zeros",
+            "use `zero_data`, and send the first value among the inputs of the first turn",
+        )
+    return name, state.get("output_name", "")
+
+
+def _require_onnx(config: Mapping[str, Any]) -> None:
+    for key, ours in (("backend", BACKEND), ("platform", PLATFORM)):
+        if config.get(key, ours) != ours:
+            raise Invalid(
+                "unsupported_backend",
+                f"the model's {key} is {quote(config[key])}, and only {quote(ours)} is served; export it to ONNX",
+            )
+
+
+def _require_sound_shapes(face: Face) -> None:
+    if face.config.get("max_batch_size", 0) < 0:
+        raise _invalid("`max_batch_size` is negative", "use 0 for a model without a batch axis")
+    for role, ports in (("input", face.listed_inputs), ("output", face.listed_outputs)):
+        if len(ports) < len(face.config.get(role, ())):
+            raise _invalid(f"the configuration lists an {role} twice", "keep one of the two")
+        for name, port in ports.items():
+            outer, inner = face.shapes(port)
+            if min(outer + inner, default=0) < -1 or max(len(outer), len(inner)) > _MOST_DIMENSIONS:
+                raise _invalid(
+                    f"the {role} {quote(name)} has a shape that cannot be",
+                    f"give up to {_MOST_DIMENSIONS} sizes, with -1 for a free one",
+                )
+            if _runs_of_elements(outer) != _runs_of_elements(inner):
+                raise _invalid(
+                    f"the {role} {quote(name)} cannot be reshaped between {outer} and {inner}",
+                    "give `dims` and `reshape` the same number of elements around each -1",
+                )
+
+
+def _runs_of_elements(shape: list[int]) -> list[int]:
+    """The number of elements before, between and after the free dimensions."""
+    runs: list[list[int]] = [[]]
+    for size in shape:
+        if size == -1:
+            runs.append([])
+        else:
+            runs[-1].append(size)
+    return [math.prod(run) for run in runs]
+
+
+def _require_fit(role: str, port: Mapping[str, Any], spec: Spec | None, known: Mapping[str, Spec]) -> Spec:
+    name = port.get("name", "")
+    if spec is None:
+        raise _invalid(f"the configuration lists the {role} {quote(name)}, which the model lacks", suggest(name, known))
+    if spec.dtype not in DATATYPES:
+        raise _invalid(f"the {role} {quote(name)} is {spec.dtype}, which the protocol cannot carry", "do not list it")
+    if (stated := port.get("data_type")) not in (None, actual := config_datatype(spec.dtype)):
+        raise _invalid(f"the {role} {quote(name)} is configured as {stated}, but is {actual}", "correct `data_type`")
+    return spec
+
+
+def _invalid(cause: str, remedy: str) -> Invalid:
+    return Invalid("invalid_config", f"{cause}; {remedy}")

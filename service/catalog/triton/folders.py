@@ -1,0 +1,70 @@
+"""Finds things in a Triton repository, and only ever reads it. Everything here blocks."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from service.catalog.triton.configuration import MODEL_FILE, MOST_LABEL_BYTES
+from service.errors import Invalid, listing, quote
+
+_VERSION = re.compile(r"[1-9][0-9]{0,17}")
+# Of Triton's own, beside the versions.
+_OTHER_FOLDERS = frozenset({"configs", "initial_state", "warmup"})
+
+
+def subfolders(folder: Path) -> list[str]:
+    # Hidden names include .git, and the ..data of a Kubernetes volume.
+    return sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith(".") and entry.is_dir())
+
+
+def read_small(folder: Path, name: str) -> bytes | None:
+    """A configuration or label file, or enough of it to show that it is too large."""
+    path = inside(folder, name)
+    # A link to nothing must not pass for a model without a configuration.
+    if not path.is_symlink() and not path.exists():
+        return None
+    if not path.is_file():
+        raise Invalid("invalid_config", f"{quote(name)} is not a file, or links to none; replace it")
+    with path.open("rb") as file:
+        return file.read(MOST_LABEL_BYTES + 1)
+
+
+def chosen_versions(folder: Path, policy: Mapping[str, Any], warnings: list[str]) -> list[int]:
+    names = [name for name in subfolders(folder) if name not in _OTHER_FOLDERS]
+    present = sorted(int(name) for name in names if _VERSION.fullmatch(name))
+    if others := [name for name in names if not _VERSION.fullmatch(name)]:
+        warnings.append(f"the folders {listing(others)} are ignored; a version is a number from 1, without leading 0")
+    if not present:
+        raise Invalid("invalid_model", f"the folder holds no version; put the model in 1/{MODEL_FILE}")
+    chosen = present
+    if "specific" in policy:
+        wanted = set(policy["specific"].get("versions", ()))
+        chosen = sorted(wanted.intersection(present))
+        if absent := sorted(wanted.difference(present)):
+            warnings.append(f"`version_policy` names the versions {listing(absent)}, which have no folder")
+    elif "all" not in policy:
+        chosen = present[-policy.get("latest", {}).get("num_versions", 1) :]
+    if not chosen:
+        raise Invalid("invalid_config", f"`version_policy` picks no version; name one of {listing(present)}")
+    return chosen
+
+
+def model_file(version: Path, name: str) -> Path:
+    path = inside(version, name)
+    file = path / MODEL_FILE if path.is_dir() else path
+    if not file.is_file():
+        there = sorted(entry.name for entry in (path if path.is_dir() else version).iterdir())
+        raise Invalid(
+            "invalid_model",
+            f"there is no file {quote(str(file.relative_to(version.parent)))} (found: {listing(there)}); "
+            "only ONNX is served, and `default_model_filename` names a file that is called otherwise",
+        )
+    return file
+
+
+def inside(folder: Path, name: str) -> Path:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or "\0" in name:
+        raise Invalid("invalid_config", f"the file {quote(name)} is outside the model's folder; name one inside it")
+    return folder / path

@@ -1,0 +1,199 @@
+"""Keeps a copy of a Triton repository's models in the store, where every worker follows them as it does any other."""
+
+import asyncio
+from functools import partial
+from pathlib import Path
+
+from service import logs
+from service.catalog import changes
+from service.catalog.catalog import Catalog
+from service.catalog.deployer import Deployer
+from service.catalog.publisher import Publisher
+from service.catalog.seeds import is_unchanged
+from service.catalog.triton import folders
+from service.catalog.triton.configuration import CONFIG_FILE, Configuration, Interpreter
+from service.catalog.verdicts import Verdicts
+from service.errors import Invalid, ServiceError, StartupError, StoreFull, TooLarge, Unavailable, quote
+from service.names import LIVE, check_model_name
+from service.settings import Overrides
+from service.store.records import Content, ModelRecord, VersionRecord
+from service.store.store import Blobs, Store, is_damage, is_outage
+
+# As many as there are children for admission.
+_MODELS_AT_ONCE = 2
+
+
+class Mirror:
+    def __init__(
+        self,
+        root: Path,
+        store: Store,
+        verdicts: Verdicts,
+        deployer: Deployer,
+        catalog: Catalog,
+        publisher: Publisher,
+        interpreter: Interpreter,
+    ) -> None:
+        self._root = root
+        self._store = store
+        self._verdicts = verdicts
+        self._deployer = deployer
+        self._catalog = catalog
+        self._publisher = publisher
+        self._interpreter = interpreter
+
+    async def names(self) -> list[str]:
+        try:
+            return await asyncio.to_thread(folders.subfolders, self._root)
+        except OSError as error:
+            raise Unavailable(
+                "repository_unavailable", f"the Triton repository cannot be read ({error.strerror}); check its volume"
+            ) from None
+
+    async def read_all(self) -> None:
+        """At start. Only a failure of the store, or of the repository as a whole, stops the server."""
+        turns = asyncio.Semaphore(_MODELS_AT_ONCE)
+
+        async def read(name: str) -> None:
+            async with turns:
+                await self._read_or_leave_out(name)
+
+        try:
+            names = await self.names()
+            if not names:
+                logs.warning("the Triton repository has no model; each is NAME/1/model.onnx", folder=self._root)
+            for gone in set(await self._store.mirrored_names()).difference(names):
+                await self._deployer.mirror(gone, partial(_left_out, problem=None))
+            await asyncio.gather(*map(read, names))
+        except (ServiceError, OSError) as error:
+            raise StartupError(f"the Triton repository {self._root} cannot be served: {error}") from None
+
+    async def read(self, name: str, *, is_load: bool) -> None:
+        """Takes the model's folder over. If that fails, nothing changes."""
+        check_model_name(name)
+        configuration, numbers, notes = await asyncio.to_thread(self._survey, name)
+        of_model, of_version = self._catalog.parse_settings(configuration.settings)
+        known = (await self._store.read_mirrored(name)).versions
+        versions: dict[int, VersionRecord] = {}
+        refusals: dict[int, ServiceError] = {}
+        try:
+            async with self._store.hold() as blobs:
+                for number in numbers:
+                    try:
+                        folder = self._root / name / str(number)
+                        versions[number] = await self._version(
+                            blobs, folder, configuration, of_version, known.get(number)
+                        )
+                    except (Invalid, TooLarge) as error:
+                        refusals[number] = error
+                for number, refusal in reversed(refusals.items()):
+                    message = f"version {number}: {refusal.message}"
+                    if not versions or (is_load and number in known):
+                        raise type(refusal)(refusal.code, message)
+                    notes.append(f"left out is {message}")
+                await self._deployer.mirror(name, partial(_served, versions, of_model, notes, is_load))
+        except BaseException:
+            self._deployer.has_garbage = True
+            raise
+        for note in notes:
+            logs.warning("a model of the Triton repository is served with a difference", model=name, reason=note)
+
+    async def problem(self, name: str) -> str:
+        """Why a folder is not served."""
+        try:
+            check_model_name(name)
+        except Invalid as error:
+            return error.message
+        return (await self._store.read_mirrored(name)).problem or "the folder is new; load it"
+
+    async def _read_or_leave_out(self, name: str) -> None:
+        try:
+            await self.read(name, is_load=False)
+        except ServiceError as error:
+            if is_outage(error) or isinstance(error, StoreFull):
+                raise
+            logs.warning("a model of the Triton repository is left out", model=quote(name)[1:-1], reason=error.message)
+            if error.code != "invalid_name":
+                await self._deployer.mirror(name, partial(_left_out, problem=error.message))
+            return
+        if (await self._store.read_uploaded(name)).versions:
+            logs.warning("a model of the Triton repository hides the store's model of that name", model=name)
+        if (await self._store.read_mirrored(name)).unloaded:
+            logs.warning("a model of the Triton repository stays unloaded until it is loaded", model=name)
+
+    def _survey(self, name: str) -> tuple[Configuration, list[int], list[str]]:
+        folder = self._root / name
+        try:
+            text = folders.read_small(folder, CONFIG_FILE)
+            read_file = partial(folders.read_small, folder)
+            configuration = self._interpreter.read(name, text, read_file) if text else Configuration()
+            notes = list(configuration.warnings)
+            numbers = folders.chosen_versions(folder, configuration.face.config.get("version_policy", {}), notes)
+        except OSError as error:
+            raise _unreadable(error) from None
+        return configuration, numbers, notes
+
+    async def _version(
+        self, blobs: Blobs, folder: Path, configuration: Configuration, settings: Overrides, known: VersionRecord | None
+    ) -> VersionRecord:
+        try:
+            file = await asyncio.to_thread(folders.model_file, folder, configuration.model_file)
+            if known is None or not await self._is_current(blobs, file, known.content):
+                known = await self._admitted(blobs, file)
+        except OSError as error:
+            # Any other is the store's.
+            if not Path(error.filename or "").is_relative_to(self._root):
+                raise
+            raise _unreadable(error) from None
+        signature = (await self._verdicts.get(known.content)).signature
+        return known.model_copy(update={"settings": settings, "face": configuration.face_record(signature)})
+
+    async def _is_current(self, blobs: Blobs, file: Path, content: Content) -> bool:
+        """A copy that was damaged in the store is made again."""
+        if not await asyncio.to_thread(is_unchanged, file, content):
+            return False
+        try:
+            await blobs.fetch(content.digests)
+        except Unavailable as error:
+            if not is_damage(error):
+                raise
+            return False
+        return True
+
+    async def _admitted(self, blobs: Blobs, file: Path) -> VersionRecord:
+        logs.info("checking a file of the Triton repository", file=file)
+        async with self._publisher.staging() as staging:
+            upload = await self._publisher.stage_file(staging, file)
+            content, verdict, warnings = await self._publisher.admit(upload)
+            await self._verdicts.keep(blobs, staging, content, verdict)
+        return VersionRecord(content=content, upload=upload.digest, created=changes.timestamp(), warnings=warnings)
+
+
+def _served(
+    versions: dict[int, VersionRecord], settings: Overrides, notes: list[str], is_load: bool, record: ModelRecord
+) -> ModelRecord:
+    def dated(number: int, version: VersionRecord) -> VersionRecord:
+        """Servers that start together make the same record."""
+        before = record.versions.get(number)
+        is_same = before is not None and before.content == version.content
+        return version.model_copy(update={"created": before.created}) if before and is_same else version
+
+    fields = {
+        "versions": {number: dated(number, version) for number, version in versions.items()},
+        "last_version": max(versions),
+        "aliases": {LIVE: {max(versions): 1}},
+        "settings": changes.merged({"keep_versions": "all"}, settings),
+        "unloaded": record.unloaded and not is_load,
+        "warnings": notes,
+        "problem": None,
+    }
+    return record.model_copy(update=fields)
+
+
+def _left_out(record: ModelRecord, problem: str | None) -> ModelRecord:
+    return changes.remove_model(record).model_copy(update={"repository": record.repository, "problem": problem})
+
+
+def _unreadable(error: OSError) -> Invalid:
+    name = Path(error.filename or "").name
+    return Invalid("invalid_model", f"{quote(name)} cannot be read ({error.strerror}); check it and its permissions")

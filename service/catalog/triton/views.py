@@ -1,0 +1,108 @@
+"""A version's metadata and configuration, as the protocol's JSON."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from service.catalog.triton.configuration import BACKEND, MODEL_FILE, PLATFORM, config_datatype
+from service.face import Face
+from service.serving.planning import Planner
+from service.settings import Settings
+from service.tensors import Spec
+from service.verdict import Verdict
+from service.wire.protocol.datatypes import DATATYPES, is_carried
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    verdict: Verdict
+    settings: Settings
+    face: Face
+
+    def metadata(self, versions: Iterable[int]) -> dict[str, Any]:
+        def tensors(specs: list[Spec], listed: Mapping[str, Any]) -> list[dict[str, Any]]:
+            return [
+                {"name": spec.name, "datatype": DATATYPES[spec.dtype], "shape": self._shape(spec, listed)}
+                for spec in specs
+            ]
+
+        return {
+            "name": self.name,
+            "versions": [str(number) for number in sorted(versions)],
+            "platform": PLATFORM,
+            "inputs": tensors(self._inputs, self.face.listed_inputs),
+            "outputs": tensors(self._outputs, self.face.listed_outputs),
+        }
+
+    def config(self, default_policy: dict[str, Any]) -> dict[str, Any]:
+        """What was configured, completed from the model and its settings."""
+        stated, settings = self.face.config, self.settings
+        inputs, outputs = self.face.listed_inputs, self.face.listed_outputs
+        config = {
+            "version_policy": default_policy,
+            "max_batch_size": settings.max_batch_rows if self._is_batched else 0,
+            "default_model_filename": MODEL_FILE,
+            "instance_group": [self._instance_group()],
+            **{key: value for key, value in stated.items() if key != "sequence_batching"},
+            "name": self.name,
+            "platform": PLATFORM,
+            "backend": BACKEND,
+            "input": [
+                {"format": "FORMAT_NONE", **self._port(spec, inputs), "optional": not spec.required}
+                for spec in self._inputs
+            ],
+            "output": [{"label_filename": "", **self._port(spec, outputs)} for spec in self._outputs],
+        }
+        if settings.state:
+            config.pop("dynamic_batching", None)
+            config["sequence_batching"] = {"state": [self._state(*pair) for pair in settings.state.items()]}
+        elif self._is_batched and Planner(self.verdict, settings).merges:
+            config.setdefault("dynamic_batching", {"max_queue_delay_microseconds": round(settings.max_wait_ms * 1000)})
+        return config
+
+    @cached_property
+    def _inputs(self) -> list[Spec]:
+        """Weights that are also inputs are left out unless they are listed, or clients would send them."""
+        specs, listed = self.verdict.signature.input_by_name, self.face.listed_inputs
+        names = [*listed, *(name for name, spec in specs.items() if name not in listed and not spec.has_default)]
+        return [specs[name] for name in names if name not in self.settings.state and is_carried(specs[name])]
+
+    @cached_property
+    def _outputs(self) -> list[Spec]:
+        specs = self.verdict.signature.output_by_name
+        names = self.face.outputs or [name for name in specs if name not in self.settings.state.values()]
+        return [specs[name] for name in names if is_carried(specs[name])]
+
+    @cached_property
+    def _is_batched(self) -> bool:
+        if self.face.is_batched is not None:
+            return self.face.is_batched
+        axes = self.verdict.row_axes
+        if axes is not None and any(axis for axis in (*axes.inputs.values(), *axes.outputs.values())):
+            return False
+        return bool(self._inputs) and all(spec.has_free_rows for spec in self._inputs + self._outputs)
+
+    def _shape(self, spec: Spec, listed: Mapping[str, Any]) -> list[int]:
+        if "dims" in listed.get(spec.name, {}):
+            return self.face.shapes(listed[spec.name])[0]
+        # The protocol cannot say that a rank is unknown.
+        return [-1] if spec.shape is None else [size if isinstance(size, int) else -1 for size in spec.shape]
+
+    def _port(self, spec: Spec, listed: Mapping[str, Any]) -> dict[str, Any]:
+        port = {**listed.get(spec.name, {}), "name": spec.name, "data_type": config_datatype(spec.dtype)}
+        if "reshape" in port:
+            port["reshape"] = {"shape": port["reshape"].get("shape", [])}
+        return port | {"dims": self._shape(spec, listed)[int(self._is_batched) :]}
+
+    def _state(self, input_name: str, output_name: str) -> dict[str, Any]:
+        state: dict[str, Any] = {"input_name": input_name, "output_name": output_name}
+        if is_carried(spec := self.verdict.signature.input_by_name[input_name]):
+            state |= {key: value for key, value in self._port(spec, {}).items() if key != "name"}
+        return state
+
+    def _instance_group(self) -> dict[str, Any]:
+        sessions = self.settings.sessions
+        count = sessions if isinstance(sessions, int) and self.settings.device != "gpu" else 1
+        return {"name": self.name, "kind": f"KIND_{self.settings.device.upper()}", "count": count}
