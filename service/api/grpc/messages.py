@@ -1,9 +1,12 @@
 """The messages of the inference service and of gRPC's health service, under their specifications' numbers."""
 
+from typing import Any
+
 from service.wire.protocol import model_config
-from service.wire.protocol.schema import declare
+from service.wire.protocol.schema import declare, message_class
 
 INFERENCE_FILE = "grpc_service.proto"
+INFERENCE_SERVICE = "inference.GRPCInferenceService"
 HEALTH_PACKAGE = "grpc.health.v1"
 
 _VERSION = ["string name = 1", "string version = 2"]
@@ -20,6 +23,10 @@ _CHANGE = [
     "string model_name = 2",
     "map<string, ModelRepositoryParameter> parameters = 3",
 ]
+
+
+def message(name: str, package: str = "inference") -> Any:
+    return message_class(name, package)
 
 
 def _numbered(*fields: str, label: str = "") -> list[str]:
@@ -72,6 +79,12 @@ declare(
         "ModelInferRequest.InferRequestedOutputTensor": [
             "string name = 1",
             "map<string, InferParameter> parameters = 2",
+        ],
+        # Not the specification's: a request whose entries are left unparsed, to be measured first.
+        "ModelInferOutline": [
+            "repeated bytes parameters = 4",
+            "repeated bytes inputs = 5",
+            "repeated bytes outputs = 6",
         ],
         "ModelInferResponse": [
             *_ENVELOPE,
