@@ -13,20 +13,29 @@ from service import __version__, logs
 from service.api.access import Access
 from service.api.editing import edit_routes
 from service.api.front import Front
+from service.api.handler import Handler
 from service.api.models import model_routes
 from service.api.operations import operation_routes
 from service.api.predict import PredictRoute
 from service.api.runs import run_routes
 from service.api.shortcut import ShortcutConnection
 from service.api.transport import http_config
+from service.api.v2.facts import Facts
+from service.api.v2.infer_route import InferRoute
+from service.api.v2.inference import Inference
+from service.api.v2.repository import repository_routes
+from service.api.v2.server import server_routes
 from service.catalog.catalog import Catalog
 from service.catalog.deployer import Deployer
 from service.catalog.editor import Editor
 from service.catalog.follower import Follower
 from service.catalog.loader import Loader
 from service.catalog.publisher import Publisher
+from service.catalog.repository import Repository
 from service.catalog.runner import Runner
 from service.catalog.seeds import Seeder
+from service.catalog.triton.configuration import Interpreter
+from service.catalog.triton.mirror import Mirror
 from service.catalog.verdicts import Verdicts
 from service.config import Config, mebibytes
 from service.lab.launcher import Lab
@@ -43,7 +52,7 @@ from service.serving.sequences import Limits, Sequences
 from service.store.store import open_store
 from service.workers.draining import DrainingServer
 from service.workers.life import Duties, Life
-from service.workers.seat import Seat, url_of
+from service.workers.seat import Seat, grpc_address_of, url_of
 from service.workers.watch import WatchedRuntime, WatchedSession
 
 # Threads start only as lanes need them, so this is a bound and not a cost.
@@ -74,7 +83,7 @@ class _Server:
         self._has_loaded = False
 
         self._store = store = open_store(config)
-        lab, registry, metrics = Lab(config), Registry(), Metrics(runtime, seat.started)
+        lab, registry, metrics = Lab(config), Registry(), Metrics(runtime, seat.started, config.has_triton_metrics)
         self._registry, self._metrics = registry, metrics
         verdicts = Verdicts(store, lab, runtime.version)
         shares = budgets(config, runtime.hardware, usable_memory())
@@ -96,25 +105,47 @@ class _Server:
         )
         catalog = Catalog(store, verdicts, registry, deployer, runtime.hardware)
         publisher = Publisher(store, lab, verdicts, deployer, catalog)
-        self._seeder = Seeder(lab, deployer, publisher)
+        self._seeder = Seeder(deployer, publisher)
         self._follower = Follower(store, registry, deployer)
+        interpreter, root = Interpreter(runtime.hardware, config.device), config.triton_repository
+        self._mirror = Mirror(root, store, verdicts, deployer, catalog, publisher, interpreter) if root else None
+        repository = Repository(
+            registry=registry,
+            verdicts=verdicts,
+            deployer=deployer,
+            catalog=catalog,
+            publisher=publisher,
+            interpreter=interpreter,
+            mirror=self._mirror,
+            hardware=runtime.hardware,
+        )
 
         access = Access(config, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
         predictor = Predictor(registry, deployer, metrics, config.default_model)
         limits = Limits(config.max_sequences, config.sequence_idle_s, mebibytes(config.max_state_mb), seat.workers)
         sequences = Sequences(predictor, limits)
-        predict = PredictRoute(predictor, sequences, access, metrics.unattributed, config)
+        handler = Handler(predictor, sequences, metrics.unattributed, config)
+        inference = Inference(handler, repository.face)
+        facts = Facts(registry, deployer.refresh, life.readings, self._why_not_ready)
+        direct = (PredictRoute(handler, access), InferRoute(inference, access))
         routers = (
             model_routes(catalog, publisher, access, mebibytes(config.max_upload_mb)),
             edit_routes(Editor(store, lab, catalog, publisher), access, mebibytes(config.max_body_mb)),
             run_routes(Runner(store, lab, catalog), access, mebibytes(config.max_body_mb)),
             operation_routes(whole_runtime, self._scrape, access, self._why_not_ready),
+            server_routes(facts, access),
+            repository_routes(repository, access, mebibytes(config.max_upload_mb)),
         )
-        front = Front(predict, routers, self._opened, config)
-        connection = ShortcutConnection.to(predict, self._opened, config)
+        front = Front(direct, routers, self._opened, config)
+        connection = ShortcutConnection.to(direct, self._opened, config)
         self._http = DrainingServer(
             http_config(config, front, connection), seat.listener, config.drain_delay_s, config.drain_timeout_s
         )
+        if (address := grpc_address_of(seat)) is not None:
+            # An extra, and slow to import.
+            from service.api.grpc.server import GrpcServer
+
+            self._http.companion = GrpcServer(config, address, inference, facts, repository, access, self._opened)
         self._add_gauges(loader)
 
     def _add_gauges(self, loader: Loader) -> None:
@@ -134,6 +165,7 @@ class _Server:
         logs.info(
             "listening" if self._seat.channel is None else "worker started",
             url=url_of(self._seat, self._config),
+            grpc=grpc_address_of(self._seat),
             store=self._store.location,
             ortserve=__version__,
             cpus=self._runtime.hardware.cpus,
@@ -153,6 +185,8 @@ class _Server:
         try:
             await self._follower.collect()
             await self._follower.read_store()
+            if self._mirror is not None and self._seat.plants_seeds:
+                await self._mirror.read_all()
             for name, file in seeds.items():
                 await self._seeder.plant(name, file)
         finally:

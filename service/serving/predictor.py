@@ -73,6 +73,9 @@ class Predictor:
         """The version's present batcher, with its present settings; if it has none any more, the one that is held."""
         deployment = self._registry.find(name)
         batcher = deployment.loaded.get(version, held) if deployment else held
+        # A Triton repository can put another model under the same number, which the sequence's state may not fit.
+        if batcher is not held and (batcher.verdict, batcher.settings.state) != (held.verdict, held.settings.state):
+            batcher = held
         call.model, call.version, call.meter = name, version, batcher.meter
         batcher.last_pinned = batcher.pool.last_used = call.started
         return batcher

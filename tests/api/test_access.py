@@ -16,10 +16,14 @@ CHANGES = [
     ("PUT", "/models/m/aliases/a"),
     ("DELETE", "/models/m/aliases/a"),
     ("DELETE", "/models/m?all=true"),
+    ("POST", "/v2/repository/models/m/load"),
+    ("POST", "/v2/repository/models/m/unload"),
 ]
 ADMIN = [*CHANGES, ("GET", "/models/m/file"), ("GET", "/models/m/graph"), ("POST", "/models/m/edit")]
 ADMIN += [("POST", "/models/m/run"), ("POST", "/compare")]
 READS = [("POST", "/predict"), ("GET", "/models"), ("GET", "/models/m"), ("GET", "/devices")]
+READS += [("GET", f"/v2/models/m{at}{part}") for at in ("", "/versions/1") for part in ("", "/config", "/ready")]
+READS += [("POST", "/v2/repository/index")]
 
 
 def bearer(key):
@@ -61,7 +65,7 @@ def test_health_metrics_and_docs_need_no_key(keyed, path):
 
 def test_these_tests_know_every_route_in_the_schema(keyed):
     def template(path):
-        return re.sub(r"\{\w+\}|\b[ma]\b", "_", path.partition("?")[0])
+        return re.sub(r"\{\w+\}|\b[ma1]\b", "_", path.partition("?")[0])
 
     paths = keyed.http.get("/openapi.json").json()["paths"]
     routes = {(method.upper(), template(path)) for path, methods in paths.items() for method in methods}

@@ -23,6 +23,23 @@ METHODS = {
     "/models/{ref}/edit": "post",
     "/models/{ref}/run": "post",
     "/compare": "post",
+    "/v2": "get",
+    "/v2/health/live": "get",
+    "/v2/health/ready": "get",
+    "/v2/models/stats": "get",
+    "/v2/models/{name}/stats": "get",
+    "/v2/models/{name}/versions/{version}/stats": "get",
+    "/v2/models/{name}/infer": "post",
+    "/v2/models/{name}/versions/{version}/infer": "post",
+    "/v2/models/{name}": "get",
+    "/v2/models/{name}/versions/{version}": "get",
+    "/v2/models/{name}/config": "get",
+    "/v2/models/{name}/versions/{version}/config": "get",
+    "/v2/models/{name}/ready": "get",
+    "/v2/models/{name}/versions/{version}/ready": "get",
+    "/v2/repository/index": "post",
+    "/v2/repository/models/{name}/load": "post",
+    "/v2/repository/models/{name}/unload": "post",
     **dict.fromkeys(("/healthz", "/readyz", "/devices", "/metrics"), "get"),
 }
 ROUTES = [(path, method) for path, methods in METHODS.items() for method in methods.split()]
@@ -52,7 +69,7 @@ def test_no_generated_request_meets_a_bug(target, schema, path, method):
     def check(case, ref):
         # A made-up name would nearly always end at the 404.
         if ref is not None:
-            known = {"ref": ref, "name": "spare"}
+            known = {"ref": ref, "name": "spare", "version": "1"}
             case.path_parameters = {key: known.get(key, value) for key, value in (case.path_parameters or {}).items()}
             for side in ("a", "b") if path == "/compare" and isinstance(case.body, dict) else ():
                 if isinstance(case.body.get(side), dict):

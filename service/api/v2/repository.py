@@ -22,6 +22,18 @@ _Version = Annotated[str, Path(description="A number, or an alias", examples=["1
 _Object = dict[str, Any]
 
 
+def _optional_body(key: str, schema: _Object, example: object) -> _Object:
+    body = {"schema": {"type": "object", "properties": {key: schema}}, "example": {key: example}}
+    return {"requestBody": {"content": {"application/json": body}}}
+
+
+_INDEX = _optional_body("ready", {"type": "boolean"}, True)
+_UNLOAD = _optional_body("parameters", {"type": "object"}, {})
+_LOAD = _optional_body(
+    "parameters", {"type": "object", "additionalProperties": {"type": "string"}}, {"config": '{"max_batch_size": 8}'}
+)
+
+
 def repository_routes(repository: Repository, access: Access, max_upload_bytes: int) -> APIRouter:
     router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"], responses=schemas.ERRORS)
 
@@ -60,7 +72,7 @@ def repository_routes(repository: Repository, access: Access, max_upload_bytes: 
         await repository.require_ready(name, version)
         return {"name": name, "ready": True}
 
-    @router.post("/repository/index", dependencies=reading, openapi_extra=_optional_body(ready={"type": "boolean"}))
+    @router.post("/repository/index", dependencies=reading, openapi_extra=_INDEX)
     async def repository_index(request: Request) -> list[_Object]:
         """Every version with its state, and each model of a Triton repository that is not served, with the reason."""
         ready_only = (await _json_object(request)).get("ready", False)
@@ -68,18 +80,14 @@ def repository_routes(repository: Repository, access: Access, max_upload_bytes: 
             raise Invalid("invalid_request", "`ready` is not a boolean; use true or false")
         return await repository.index(ready_only)
 
-    @router.post(
-        "/repository/models/{name}/load",
-        dependencies=changing,
-        openapi_extra=_optional_body(parameters={"type": "object", "additionalProperties": {"type": "string"}}),
-    )
+    @router.post("/repository/models/{name}/load", dependencies=changing, openapi_extra=_LOAD)
     async def load_model(name: _Name, request: Request) -> _Object:
         """With the parameters `config` (JSON text) or `file:1/model.onnx` (base64), this makes the next version."""
         limit = (max_upload_bytes, "max_upload_mb") if max_upload_bytes < _MOST_LOAD_BYTES else (_MOST_LOAD_BYTES, None)
         await repository.load(name, *await asyncio.to_thread(parse_load, await read_body(request, *limit)))
         return {}
 
-    @router.post("/repository/models/{name}/unload", dependencies=changing)
+    @router.post("/repository/models/{name}/unload", dependencies=changing, openapi_extra=_UNLOAD)
     async def unload_model(name: _Name, request: Request) -> _Object:
         """The model keeps its versions, and refuses predictions until a load or an upload."""
         # Its one parameter is about ensembles.
@@ -96,7 +104,3 @@ async def _json_object(request: Request) -> _Object:
     if not isinstance(document, dict):
         raise Invalid("invalid_request", "the body is not a JSON object; send one, or no body")
     return document
-
-
-def _optional_body(**properties: _Object) -> _Object:
-    return {"requestBody": {"content": {"application/json": {"schema": {"type": "object", "properties": properties}}}}}

@@ -96,7 +96,7 @@ class Interpreter:
                 raise _invalid(f"the label file {quote(file)} is missing", "add it, or drop `label_filename`")
             if (room := room - len(content)) < 0:
                 raise TooLarge("config_too_large", f"the label files are over {MOST_LABEL_BYTES} bytes; shorten them")
-            labels[output] = config_text.decode(content).removesuffix("\n").split("\n")
+            labels[output] = [line.strip() for line in config_text.decode(content).rstrip().split("\n")]
         return Configuration(Face(config, labels), settings, warnings)
 
     def _placement(self, groups: list[dict[str, Any]], warnings: list[str]) -> Overrides:

@@ -87,10 +87,9 @@ class Mirror:
                     except (Invalid, TooLarge) as error:
                         refusals[number] = error
                 for number, refusal in reversed(refusals.items()):
-                    message = f"version {number}: {refusal.message}"
                     if not versions or (is_load and number in known):
-                        raise type(refusal)(refusal.code, message)
-                    notes.append(f"left out is {message}")
+                        raise type(refusal)(refusal.code, f"version {number}: {refusal.message}")
+                    notes.append(f"version {number} is left out: {refusal.message}")
                 await self._deployer.mirror(name, partial(_served, versions, of_model, notes, is_load))
         except BaseException:
             self._deployer.has_garbage = True

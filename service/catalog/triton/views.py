@@ -44,11 +44,14 @@ class View:
             "version_policy": default_policy,
             "max_batch_size": settings.max_batch_rows if self._is_batched else 0,
             "default_model_filename": MODEL_FILE,
-            "instance_group": [self._instance_group()],
             **{key: value for key, value in stated.items() if key != "sequence_batching"},
             "name": self.name,
             "platform": PLATFORM,
             "backend": BACKEND,
+            "instance_group": [
+                {"name": self.name, "kind": "KIND_AUTO", "count": 1, "gpus": [], **group}
+                for group in stated.get("instance_group") or [self._instance_group()]
+            ],
             "input": [
                 {"format": "FORMAT_NONE", **self._port(spec, inputs), "optional": not spec.required}
                 for spec in self._inputs
@@ -58,8 +61,9 @@ class View:
         if settings.state:
             config.pop("dynamic_batching", None)
             config["sequence_batching"] = {"state": [self._state(*pair) for pair in settings.state.items()]}
-        elif self._is_batched and Planner(self.verdict, settings).merges:
-            config.setdefault("dynamic_batching", {"max_queue_delay_microseconds": round(settings.max_wait_ms * 1000)})
+        elif self._is_batched and ("dynamic_batching" in stated or Planner(self.verdict, settings).merges):
+            delay = {"max_queue_delay_microseconds": round(settings.max_wait_ms * 1000)}
+            config["dynamic_batching"] = stated.get("dynamic_batching", {}) | delay
         return config
 
     @cached_property
@@ -105,4 +109,4 @@ class View:
     def _instance_group(self) -> dict[str, Any]:
         sessions = self.settings.sessions
         count = sessions if isinstance(sessions, int) and self.settings.device != "gpu" else 1
-        return {"name": self.name, "kind": f"KIND_{self.settings.device.upper()}", "count": count}
+        return {"kind": f"KIND_{self.settings.device.upper()}", "count": count}

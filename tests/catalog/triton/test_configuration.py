@@ -1,0 +1,49 @@
+"""What `instance_group` means on hardware that the other tests may not have."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from service.catalog.triton.configuration import MOST_CONFIG_BYTES, MOST_LABEL_BYTES, Interpreter
+from service.errors import Invalid, TooLarge
+
+TWO_CARDS = SimpleNamespace(gpus=[SimpleNamespace(id=0), SimpleNamespace(id=1)], cuda_problem=None)
+
+
+def read(text, label_file=None):
+    return Interpreter(TWO_CARDS, "auto").read("m", text.encode(), lambda _: label_file)
+
+
+@pytest.mark.parametrize(
+    ("groups", "expected"),
+    [
+        ("{kind: KIND_GPU}", {"device": "gpu"}),
+        ("{kind: KIND_GPU count: 2}", {"device": "gpu", "gpus": [0, 0, 1, 1]}),
+        ("{kind: KIND_GPU gpus: [1]}, {kind: KIND_GPU gpus: 0 count: 2}", {"device": "gpu", "gpus": [1, 0, 0]}),
+        ("{count: 2}", {"sessions": 2, "gpus": [0, 0, 1, 1]}),
+        ("{kind: KIND_CPU}", {"device": "cpu"}),
+        ("{kind: KIND_CPU count: 2}, {kind: KIND_CPU}", {"device": "cpu", "sessions": 3}),
+        ("{kind: KIND_CPU count: 3}, {kind: KIND_GPU gpus: 1}", {"sessions": 3, "gpus": [1]}),
+    ],
+)
+def test_instance_groups_become_devices_and_sessions(groups, expected):
+    settings = read(f"instance_group [{groups}]").settings
+    assert {key: value for key, value in settings.items() if value is not None} == expected
+
+
+def test_a_queue_of_requests_becomes_one_of_rows():
+    configuration = read("max_batch_size: 8 dynamic_batching { default_queue_policy { max_queue_size: 10 } }")
+    assert configuration.settings["max_queue_rows"] == 80
+
+
+def test_an_empty_label_keeps_its_place():
+    assert read('output { name: "y" label_filename: "l" }', b"a \n\nc\n\n").face.labels == {"y": ["a", "", "c"]}
+
+
+def test_sizes_are_limited():
+    with pytest.raises(TooLarge):
+        read("#" * (MOST_CONFIG_BYTES + 1))
+    with pytest.raises(TooLarge):
+        read('output { name: "y" label_filename: "l" }', b"a" * (MOST_LABEL_BYTES + 1))
+    with pytest.raises(Invalid, match="instance_group"):
+        read("instance_group { count: 2000000000 }")
