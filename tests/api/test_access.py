@@ -8,6 +8,7 @@ from service.config import Config
 from service.errors import Forbidden
 from tests.catalog.uploading import added
 from tests.support.models import adding
+from tests.support.protocol import tensor
 from tests.support.server import Server, refusal
 
 CHANGES = [
@@ -23,7 +24,9 @@ ADMIN = [*CHANGES, ("GET", "/models/m/file"), ("GET", "/models/m/graph"), ("POST
 ADMIN += [("POST", "/models/m/run"), ("POST", "/compare")]
 READS = [("POST", "/predict"), ("GET", "/models"), ("GET", "/models/m"), ("GET", "/devices")]
 READS += [("GET", f"/v2/models/m{at}{part}") for at in ("", "/versions/1") for part in ("", "/config", "/ready")]
-READS += [("POST", "/v2/repository/index")]
+READS += [("GET", f"/v2/models{at}/stats") for at in ("", "/m", "/m/versions/1")]
+READS += [("POST", "/v2/repository/index"), ("POST", "/v2/models/m/infer"), ("POST", "/v2/models/m/versions/1/infer")]
+KEYLESS = ["/healthz", "/readyz", "/metrics", "/v2", "/v2/health/live", "/v2/health/ready"]
 
 
 def bearer(key):
@@ -54,11 +57,14 @@ def test_the_predict_key_is_no_admin_key(keyed, method, path):
 
 @pytest.mark.parametrize("key", ["caller", "old-admin", "new-admin"])
 def test_every_key_may_predict_and_read(keyed, key):
-    replies = [keyed.http.request(*route, json={"inputs": [1]}, headers=bearer(key)) for route in READS]
+    def body(path):
+        return {"inputs": [tensor("x", "FP32", [1])] if path.endswith("/infer") else [1]}
+
+    replies = [keyed.http.request(method, path, json=body(path), headers=bearer(key)) for method, path in READS]
     assert [reply.status_code for reply in replies] == [200] * len(READS)
 
 
-@pytest.mark.parametrize("path", ["/healthz", "/readyz", "/metrics", "/docs", "/openapi.json"])
+@pytest.mark.parametrize("path", [*KEYLESS, "/docs", "/openapi.json"])
 def test_health_metrics_and_docs_need_no_key(keyed, path):
     assert keyed.http.get(path).status_code == 200
 
@@ -69,7 +75,7 @@ def test_these_tests_know_every_route_in_the_schema(keyed):
 
     paths = keyed.http.get("/openapi.json").json()["paths"]
     routes = {(method.upper(), template(path)) for path, methods in paths.items() for method in methods}
-    keyless = [("GET", "/healthz"), ("GET", "/readyz"), ("GET", "/metrics")]
+    keyless = [("GET", path) for path in KEYLESS]
     assert routes == {(method, template(path)) for method, path in ADMIN + READS + keyless}
 
 
