@@ -58,7 +58,8 @@ ENV PATH=/opt/ortserve/bin:$PATH \
     ORTSERVE_CONFIG=/etc/ortserve/config.yaml \
     ORTSERVE_HOST=0.0.0.0
 USER 10001:10001
-EXPOSE 8000
+# The second is for gRPC, which ORTSERVE_GRPC_PORT=8001 turns on.
+EXPOSE 8000 8001
 HEALTHCHECK --interval=15s --timeout=10s --start-period=10m CMD ["python", "-I", "/opt/healthcheck.py"]
 ENTRYPOINT ["tini", "-s", "--", "ortserve"]
 CMD ["serve"]

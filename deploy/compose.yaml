@@ -12,7 +12,8 @@ services:
     environment:
       ORTSERVE_ADMIN_KEY: ${ORTSERVE_ADMIN_KEY:?set it to a long random text}
       ORTSERVE_PREDICT_KEY: ${ORTSERVE_PREDICT_KEY:-}
-    ports: ["8000:8000"]
+      ORTSERVE_GRPC_PORT: "8001"
+    ports: ["8000:8000", "8001:8001"]
     volumes:
       - store:/data
       # Not a tmpfs: the server notes crashes here, and must find the notes after a restart.

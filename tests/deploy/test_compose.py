@@ -41,6 +41,7 @@ def test_the_server_accepts_its_settings_and_has_time_to_drain(options, target, 
     config = load_config(ROOT / "config.yaml", server["environment"], {})
     assert ignored_variables(server["environment"]) == []
     assert (config.device, config.admin_key, config.predict_key) == (device, ["a"], [])
+    assert [port["target"] for port in server["ports"]] == [config.port, config.grpc_port]
     assert server["build"]["target"] == target
     cards = server.get("deploy", {}).get("resources", {}).get("reservations", {}).get("devices", [])
     assert [card["capabilities"] for card in cards] == ([["gpu"]] if target == "gpu" else [])

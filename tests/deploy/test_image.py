@@ -177,7 +177,7 @@ def test_a_mounted_file_configures_it_but_cannot_hide_it_from_the_published_port
         print(config.host, config.port, config.store, config.admin_key)"""
     volumes = [f"{tmp_path / 'config.yaml'}:/etc/ortserve/config.yaml:ro"]
     assert output_of(*container.command("python", "-c", script, volumes=volumes)) == "0.0.0.0 8000 s3://bucket []\n"
-    assert container.config["ExposedPorts"].keys() == {"8000/tcp"}
+    assert container.config["ExposedPorts"].keys() == {"8000/tcp", "8001/tcp"}
 
 
 def test_it_holds_one_onnxruntime_and_only_the_gpu_image_holds_cuda(container):

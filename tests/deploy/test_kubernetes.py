@@ -121,7 +121,8 @@ def test_the_service_and_the_disruption_budget_cover_the_pods(installed):
     (service,) = installed.get("services")
     selector = ",".join(f"{name}={value}" for name, value in service["spec"]["selector"].items())
     assert len(installed.get("pods", "--selector", selector)) == 2
-    assert [port["targetPort"] for port in service["spec"]["ports"]] == [installed.container["ports"][0]["name"]]
+    targets = [port["targetPort"] for port in service["spec"]["ports"]]
+    assert targets == [port["name"] for port in installed.container["ports"]]
 
     def budget():
         status = installed.get("poddisruptionbudgets")[0]["status"]
@@ -134,7 +135,7 @@ def test_the_server_accepts_its_settings_and_has_time_to_drain(installed):
     config = load_config(ROOT / "config.yaml", installed.variables, {})
     assert ignored_variables(installed.variables) == []
     assert installed.pod["terminationGracePeriodSeconds"] > config.drain_delay_s + config.drain_timeout_s
-    assert [port["containerPort"] for port in installed.container["ports"]] == [config.port]
+    assert [port["containerPort"] for port in installed.container["ports"]] == [config.port, config.grpc_port]
     assert (config.admin_key, installed.get("secrets")) == ([], [])
 
     cards = installed.container["resources"]["limits"].get("nvidia.com/gpu")

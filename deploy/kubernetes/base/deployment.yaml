@@ -32,6 +32,7 @@ spec:
           image: registry.invalid/ortserve
           ports:
             - {name: http, containerPort: 8000}
+            - {name: grpc, containerPort: 8001}
           envFrom:
             - configMapRef: {name: ortserve}
             # Yours to create, with ORTSERVE_ADMIN_KEY in it. No pod starts without it.

@@ -8,6 +8,7 @@ labels:
 configMapGenerator:
   - name: ortserve
     literals:
+      - ORTSERVE_GRPC_PORT=8001
       # Time for the Service to stop sending requests to a pod that is ending.
       - ORTSERVE_DRAIN_DELAY_S=5
       - ORTSERVE_DRAIN_TIMEOUT_S=120

@@ -5,3 +5,4 @@ metadata:
 spec:
   ports:
     - {name: http, port: 8000, targetPort: http}
+    - {name: grpc, port: 8001, targetPort: grpc, appProtocol: kubernetes.io/h2c}

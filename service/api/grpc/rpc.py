@@ -33,7 +33,7 @@ class Rpc:
 
     async def only_message(self) -> bytes:
         if (message := await self.next_message()) is None:
-            raise Unreadable("invalid_request", "the call ended without a message; send one")
+            raise Unreadable("invalid_request", "the call ended before its message came; send one, within the deadline")
         return message
 
     def refusal(self, failure: Exception, **context: object) -> Refusal:

@@ -59,11 +59,10 @@ class GrpcServer:
                 pair = (key or certificate).read_bytes(), certificate.read_bytes()
                 self._server.add_secure_port(self._address, grpc.ssl_server_credentials([pair]))
         except RuntimeError:
-            doubt = (
-                "" if certificate is None else ", or gRPC cannot use the certificate, whose key must be RSA or ECDSA"
-            )
+            # grpc does not say which.
+            doubt = "" if certificate is None else ", or else try a certificate with an RSA or ECDSA key"
             raise StartupError(
-                f"cannot listen for gRPC on {self._address}: the port is taken{doubt}; choose another with --grpc-port"
+                f"cannot listen for gRPC on {self._address}; choose a free port with --grpc-port{doubt}"
             ) from None
         await self._server.start()
 

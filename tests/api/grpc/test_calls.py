@@ -123,6 +123,11 @@ def test_both_transports_share_a_run(server, calls):
     assert server.metric("ortserve_batch_rows_count", model="patient") == runs + 1
 
 
+def test_a_burst_of_more_calls_than_a_connection_takes_is_answered(calls):
+    burst = [calls.method("ModelInfer").future(request_for("m", [number])) for number in range(3000)]
+    assert [values_of(call.result()) for call in burst] == [[number + 1] for number in range(3000)]
+
+
 def test_a_stream_has_a_bound_on_its_requests_which_leave_with_it(server, calls):
     # Unbounded, they would fill a batch, and leave the queue empty.
     replies = calls.stream(request_for("patient") for _ in range(300))

@@ -15,6 +15,7 @@ from service.workers.seat import first_seat
 from tests.support.grpc_calls import Calls, refused, request_for, values_of
 from tests.support.models import adding
 from tests.support.server import ORTSERVE, PATIENCE_SECONDS, clean_environment, wait_until
+from tests.workers.test_watch import SLOW_NODE
 
 
 def port_of(server):
@@ -79,6 +80,15 @@ def test_workers_share_the_port_and_their_successors_take_it_over(start_server):
         wait_until(lambda count=count: len(server.events("worker ready")) == count, "its successor")
     assert [answers() for _ in range(8)] == [[2]] * 8
     assert server.stop() == 0
+
+
+def test_a_lone_worker_that_starts_afresh_keeps_the_port_that_it_picked(start_server):
+    server = start_server(grpc_port=0, stuck_after_s=2)
+    server.publish("slow", SLOW_NODE, timeout_ms=200)
+    assert server.predict("slow", [2000]).status_code == 504
+    wait_until(lambda: len(server.events("ready")) == 2, "the new start")
+    with Calls(server) as calls:
+        assert calls.call("ModelReady", name="slow").ready
 
 
 def test_health_turns_red_while_calls_are_still_served(start_server):
