@@ -138,6 +138,7 @@ class Batcher:
                 self._start(pieces)
         self._watch_deadlines()
         self._report_queue()
+        self._plan_sweep()
 
     def _batch_rows(self) -> int:
         # Whoever sets a wait asks for full batches.
@@ -184,7 +185,6 @@ class Batcher:
             self._running[cancellation] = pieces
             work = self._loop.run_in_executor(self._worker.threads, _timed, execution, requests, sizes)
             work.add_done_callback(partial(self._come_back, execution, size, cancellation))
-            self._plan_sweep()
 
     def _come_back(
         self,
@@ -263,7 +263,7 @@ class Batcher:
         self._stop_unwanted_runs()
 
     def _plan_sweep(self) -> None:
-        if self._sweep_timer is None and self._running:
+        if self._sweep_timer is None and (self._running or self._queue):
             self._sweep_timer = self._loop.call_later(_SWEEP_SECONDS, _sweep_if_alive, weakref.ref(self))
 
     def _sweep(self) -> None:

@@ -135,7 +135,11 @@ def test_a_stream_has_a_bound_on_its_requests_which_leave_with_it(server, calls)
     assert calls.infer(request_for("m")) == [2]
     assert queued(server) == 256
     replies.cancel()
-    wait_until(lambda: queued(server) == 0, "the requests to leave")
+    # It joins a queue that the others must leave first. Were they to wait out their time, it would go with them.
+    staying = calls.method("ModelInfer").future(request_for("patient"))
+    wait_until(lambda: queued(server) == 1, "the stream's requests to leave")
+    staying.cancel()
+    wait_until(lambda: queued(server) == 0, "the last request to leave")
 
 
 def test_a_small_turn_does_not_pass_one_that_is_parsed_on_a_thread(calls):

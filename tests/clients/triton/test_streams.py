@@ -66,6 +66,7 @@ def test_a_cancelled_call_leaves_the_queue(server):
         wait_until(lambda: server.metric("ortserve_queue_rows", model="patient") == 1, "the request to be queued")
         call.cancel()
         wait_until(lambda: server.metric("ortserve_queue_rows", model="patient") == 0, "the request to leave")
+    assert server.metric("ortserve_requests_total", model="patient", status=499) == 1
     assert server.metric("ortserve_batch_rows_count", model="patient") == 0
 
 
