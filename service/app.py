@@ -125,7 +125,7 @@ class _Server:
         limits = Limits(config.max_sequences, config.sequence_idle_s, mebibytes(config.max_state_mb), seat.workers)
         sequences = Sequences(predictor, limits)
         handler = Handler(predictor, sequences, metrics.unattributed, config)
-        inference = Inference(handler, repository.face)
+        inference = Inference(handler, repository.face, repository.explained)
         facts = Facts(registry, deployer.refresh, life.readings, self._why_not_ready)
         direct = (PredictRoute(handler, access), InferRoute(inference, access))
         routers = (

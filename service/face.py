@@ -33,10 +33,21 @@ class Face:
 
     @cached_property
     def is_batched(self) -> bool | None:
-        """A `max_batch_size` of 0 cannot be told from none, so it counts only beside listed inputs or outputs."""
+        """A `max_batch_size` of 0 cannot be told from none, so it counts only beside a stated shape."""
         if self.config.get("max_batch_size"):
             return True
-        return False if self.listed_inputs or self.listed_outputs else None
+        ports = (*self.listed_inputs.values(), *self.listed_outputs.values())
+        return False if any("dims" in port or "reshape" in port for port in ports) else None
+
+    @cached_property
+    def initial_states(self) -> dict[str, dict[str, Any]]:
+        """By input, those that state the size of their zeros."""
+        return {
+            state.get("input_name", ""): initial
+            for state in self.config.get("sequence_batching", {}).get("state", ())
+            for initial in state.get("initial_state", ())
+            if min(initial.get("dims", [_FREE])) >= 0
+        }
 
     def shapes(self, port: Mapping[str, Any]) -> tuple[list[int], list[int]]:
         """Of a listed input or output, with any batch axis: as clients see it, and as the model does."""
@@ -59,8 +70,9 @@ class Face:
         if port is None:
             return array
         if "reshape" not in port:
-            # `dims` cannot be empty in Triton, which shows a scalar as [1].
-            return array.reshape(1) if array.ndim == 0 and self.shapes(port)[0] == [1] else array
+            # `dims` cannot be empty in Triton, which shows a scalar, or one for each row, as [1].
+            lacks_axis = port.get("dims") == [1] and array.ndim == int(bool(self.is_batched))
+            return array.reshape(*array.shape, 1) if lacks_axis else array
         outer, inner = self.shapes(port)
         if not _matches(array, inner):
             raise Invalid(

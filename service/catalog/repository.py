@@ -109,6 +109,13 @@ class Repository:
         await self._resolve(name, "")
         await self._set_unloaded(name, True)
 
+    async def explained(self, name: str, error: NotFound) -> NotFound:
+        """With the reason, if the model is a folder of the Triton repository that is not served."""
+        if error.code != "model_not_found" or self._mirror is None or name not in await self._mirror.names():
+            return error
+        problem = await self._mirror.problem(name)
+        return NotFound(error.code, f"{quote(name)} of the Triton repository is not served: {problem}")
+
     async def _is_in_repository(self, mirror: Mirror, record: ModelRecord) -> bool:
         if record.versions:
             return record.repository is not None
@@ -167,10 +174,7 @@ class Repository:
         try:
             return await self._catalog.resolve(ref)
         except NotFound as error:
-            if error.code == "model_not_found" and self._mirror is not None and name in await self._mirror.names():
-                problem = await self._mirror.problem(name)
-                raise NotFound(error.code, f"{quote(name)} of the Triton repository is not served: {problem}") from None
-            raise
+            raise await self.explained(name, error) from None
 
     async def _view(self, record: ModelRecord, number: int) -> View:
         changes.require_not_unloaded(record)

@@ -1,16 +1,18 @@
 """The protocol's inference, on the handler of every prediction."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+import numpy as np
+
 from service.api.allowance import PIECE_BYTES
 from service.api.handler import Caller, Handler
-from service.errors import Invalid, quote, suggest
+from service.errors import Invalid, NotFound, quote, suggest
 from service.face import Face
 from service.serving.execution import Answer
 from service.serving.predictor import Call
-from service.tensors import Feeds, Signature, Spec, Tensor
+from service.tensors import NUMPY_DTYPES, Feeds, Signature, Spec, Tensor
 from service.wire.inputs import checked_feeds, require_rank
 from service.wire.protocol.classification import classify
 from service.wire.protocol.datatypes import is_carried
@@ -31,6 +33,8 @@ _LARGE_ITEMS = 2**14
 class Inference:
     handler: Handler
     face: Callable[[str, int], Face]
+    # Adds why a model of a Triton repository was left out.
+    explained: Callable[[str, NotFound], Awaitable[NotFound]]
 
     async def answer(
         self,
@@ -43,7 +47,10 @@ class Inference:
         """`encode` runs on a thread for a larger answer, and inside a sequence's turn."""
         if any(wanted.classes for wanted in request.outputs):
             quick_answer_bytes = SLOW_ENCODING_BYTES
-        return await self.handler.answer(call, caller, _Prediction(request, self.face, encode, quick_answer_bytes))
+        try:
+            return await self.handler.answer(call, caller, _Prediction(request, self.face, encode, quick_answer_bytes))
+        except NotFound as error:
+            raise await self.explained(request.ref.partition(":")[0], error) from None
 
 
 class _Prediction(Generic[_Encoded]):
@@ -82,7 +89,10 @@ class _Prediction(Generic[_Encoded]):
             given = raw_input(request.raw, signature.required)
             return checked_feeds({given.name: given}, signature, decode_input)
         inputs, request.inputs = request.inputs, []
-        return checked_feeds({given.name: given for given in inputs}, signature, self._decode)
+        feeds = checked_feeds({given.name: given for given in inputs}, signature, self._decode)
+        if self.sequence is not None and self.sequence.start:
+            return _configured_zeros(self._face, signature, feeds) | feeds
+        return feeds
 
     def encode(self, call: Call, names: tuple[str, ...], answer: Answer, turn: int | None) -> _Encoded:
         # An optional output may be absent.
@@ -105,8 +115,21 @@ class _Prediction(Generic[_Encoded]):
     def _classified(self, name: str, scores: Tensor, classes: int) -> Tensor:
         is_batched = self._face.is_batched
         if is_batched is None:
-            is_batched = bool(self._signature.row_inputs)
+            has_rows = scores.ndim > 1 or self._signature.output_by_name[name].has_free_rows
+            is_batched = bool(self._signature.row_inputs) and has_rows
         return classify(name, scores, classes, self._face.labels.get(name, ()), is_batched and scores.ndim > 0)
+
+
+def _configured_zeros(face: Face, signature: Signature, feeds: Feeds) -> Feeds:
+    """The first state, where `initial_state` gives sizes that the model may leave free."""
+    rows = next((len(array) for array in feeds.values() if array.ndim), 1)
+    zeros: Feeds = {}
+    for name, initial in face.initial_states.items():
+        if (spec := signature.input_by_name.get(name)) is not None and spec.has_default and spec.shape:
+            shape = [rows] * bool(face.is_batched) + initial["dims"]
+            dtype = NUMPY_DTYPES[spec.dtype]
+            zeros[name] = np.full(shape, "", object) if dtype.hasobject else np.zeros(shape, dtype)
+    return zeros
 
 
 def _work(given: InferInput) -> int:

@@ -22,6 +22,7 @@ MOST_LABEL_BYTES = 2**22
 _MOST_NAMED_FIELDS = 100
 _MOST_DIMENSIONS = 32
 _MOST_INSTANCES = 256
+_MOST_INITIAL_ELEMENTS = 2**26
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Configuration:
         if not self.face.config:
             return None
         check_state(self.settings.get("state", {}), signature)
+        for name, initial in self.face.initial_states.items():
+            self._fitted_input({"name": name, "dims": initial["dims"]}, signature)
         for name, port in self.face.listed_outputs.items():
             _require_fit("output", port, signature.output_by_name.get(name), signature.output_by_name)
         inputs = [self._fitted_input(port, signature) for port in self.face.listed_inputs.values()]
@@ -191,6 +194,9 @@ def _require_onnx(config: Mapping[str, Any]) -> None:
 def _require_sound_shapes(face: Face) -> None:
     if face.config.get("max_batch_size", 0) < 0:
         raise _invalid("`max_batch_size` is negative", "use 0 for a model without a batch axis")
+    for name, initial in face.initial_states.items():
+        if math.prod(filter(None, initial["dims"])) > _MOST_INITIAL_ELEMENTS:
+            raise _invalid(f"the state {quote(name)} starts with over {_MOST_INITIAL_ELEMENTS} zeros", "shrink `dims`")
     for role, ports in (("input", face.listed_inputs), ("output", face.listed_outputs)):
         if len(ports) < len(face.config.get(role, ())):
             raise _invalid(f"the configuration lists an {role} twice", "keep one of the two")

@@ -104,6 +104,8 @@ class View:
         state: dict[str, Any] = {"input_name": input_name, "output_name": output_name}
         if is_carried(spec := self.verdict.signature.input_by_name[input_name]):
             state |= {key: value for key, value in self._port(spec, {}).items() if key != "name"}
+        if (initial := self.face.initial_states.get(input_name)) is not None:
+            state["initial_state"] = [initial]
         return state
 
     def _instance_group(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ def classify(name: str, scores: Tensor, classes: int, labels: Sequence[str], is_
     values = np.take_along_axis(rows, order, axis=1)
     texts = [
         (f"{value:f}" if is_float else str(value))
-        + (f":{index}:{labels[index]}" if index < len(labels) else f":{index}")
+        + (f":{index}:{labels[index]}" if index < len(labels) and labels[index] else f":{index}")
         for value, index in zip(values.ravel().tolist(), order.ravel().tolist(), strict=True)
     ]
     return np.array(texts, dtype=object).reshape(*leading, order.shape[1])

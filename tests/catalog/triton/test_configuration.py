@@ -45,5 +45,7 @@ def test_sizes_are_limited():
         read("#" * (MOST_CONFIG_BYTES + 1))
     with pytest.raises(TooLarge):
         read('output { name: "y" label_filename: "l" }', b"a" * (MOST_LABEL_BYTES + 1))
+    with pytest.raises(Invalid, match="zeros"):
+        read("sequence_batching { state { initial_state { dims: [100000, 100000] } } }")
     with pytest.raises(Invalid, match="instance_group"):
         read("instance_group { count: 2000000000 }")
