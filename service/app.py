@@ -11,6 +11,7 @@ import uvloop
 
 from service import __version__, logs
 from service.api.access import Access
+from service.api.convoy import Convoy
 from service.api.editing import edit_routes
 from service.api.front import Front
 from service.api.handler import Handler
@@ -127,7 +128,8 @@ class _Server:
         handler = Handler(predictor, sequences, metrics.unattributed, config)
         inference = Inference(handler, repository.face, repository.explained)
         facts = Facts(registry, deployer.refresh, life.readings, self._why_not_ready)
-        direct = (PredictRoute(handler, access), InferRoute(inference, access))
+        predict = PredictRoute(handler, access)
+        direct = (predict, InferRoute(inference, access))
         routers = (
             model_routes(catalog, publisher, access, mebibytes(config.max_upload_mb)),
             edit_routes(Editor(store, lab, catalog, publisher), access, mebibytes(config.max_body_mb)),
@@ -137,7 +139,7 @@ class _Server:
             repository_routes(repository, access, mebibytes(config.max_upload_mb)),
         )
         front = Front(direct, routers, self._opened, config)
-        connection = ShortcutConnection.to(direct, self._opened, config)
+        connection = ShortcutConnection.to(direct, Convoy(predict), self._opened, config)
         self._http = DrainingServer(
             http_config(config, front, connection), seat.listener, config.drain_delay_s, config.drain_timeout_s
         )

@@ -26,6 +26,12 @@ class Histogram:
         self.counts[bisect_left(self.bounds, value)] += 1
         self.sum += value
 
+    def observe_spans(self, starts: Sequence[float], end: float) -> None:
+        counts, bounds = self.counts, self.bounds
+        for start in starts:
+            counts[bisect_left(bounds, end - start)] += 1
+            self.sum += end - start
+
     def add(self, other: "Histogram") -> None:
         self.counts = [ours + theirs for ours, theirs in zip(self.counts, other.counts, strict=True)]
         self.sum += other.sum
@@ -79,6 +85,11 @@ class VersionMeter:
         self.request_seconds.observe(seconds)
         if status != 200:
             self.failure_seconds += seconds
+
+    def answered_together(self, starts: Sequence[float], ran: float, ended: float) -> None:
+        self.statuses[200] += len(starts)
+        self.request_seconds.observe_spans(starts, ended)
+        self.queue_seconds.observe_spans(starts, ran)
 
     def waited(self, seconds: float) -> None:
         self.queue_seconds.observe(seconds)

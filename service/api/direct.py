@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from service.api.access import Access
 from service.api.bodies import declared_length
-from service.api.errors import Reply, failure_reply
+from service.api.errors import Headers, Reply, failure_reply
 from service.api.handler import CALLER_GONE, Caller, Handler
 from service.api.sites import RequestHeaders
-from service.errors import WrongMethod, quote
+from service.errors import ServiceError, WrongMethod, quote
 from service.serving.batcher import CallerGone
 from service.serving.predictor import Call
+from service.wire.request import PredictRequest
 
 
 @dataclass(slots=True)
@@ -24,6 +25,8 @@ class HttpRequest(Caller):
     headers: RequestHeaders
     # The body if it is at hand, or its chunks, given the limit.
     body: bytes | Callable[[int], AsyncIterator[bytes]]
+    # If a convoy has parsed the body already.
+    parsed: PredictRequest | None = None
 
 
 class DirectRoute(ABC):
@@ -37,10 +40,31 @@ class DirectRoute(ABC):
     @abstractmethod
     async def _predict(self, call: Call, http: HttpRequest) -> Reply: ...
 
-    async def reply(self, http: HttpRequest) -> Reply:
+    def admits(self, headers: RequestHeaders) -> bool:
+        try:
+            self.access.require_predict(headers)
+        except ServiceError:
+            return False
+        return True
+
+    def awaits_whole(self, headers: RequestHeaders, query: bytes, length: int) -> bool:
+        """Whether nothing could refuse the request before its body has arrived."""
+        handler = self.handler
+        return (
+            length <= min(handler.body_limit, handler.allowance.limit // 2 - handler.allowance.used)
+            and time.perf_counter() >= handler.shedding.until
+            and b"timeout_ms" not in query
+            and self.admits(headers)
+        )
+
+    def echoed_headers(self, headers: RequestHeaders) -> Headers:
+        """Those of a reply that follow from its request's."""
+        fields = self.access.sites.cors_headers(headers)
+        return fields if (identity := headers.get(b"x-request-id")) is None else [(b"x-request-id", identity), *fields]
+
+    async def reply(self, http: HttpRequest, started: float) -> Reply:
         """With all its headers."""
-        request_id = http.headers.get(b"x-request-id")
-        call = self.handler.begin()
+        call = Call(started, self.handler.unattributed)
         try:
             if http.method != "POST":
                 raise WrongMethod(
@@ -53,7 +77,7 @@ class DirectRoute(ABC):
             error.__traceback__ = None
         except Exception as error:
             identity = {"model": call.model, "version": call.version} if call.version else {}
-            reply = failure_reply(error, request_id, path=http.path[:300], **identity)
+            reply = failure_reply(error, http.headers.get(b"x-request-id"), path=http.path[:300], **identity)
             if reply.status == 405:
                 reply.headers.append((b"allow", b"POST"))
             # The traceback holds the request's tensors and its model, in a cycle.
@@ -63,10 +87,7 @@ class DirectRoute(ABC):
         if reply.status == 503:
             await self.handler.shedding.take_turn()
         reply.headers.append((b"content-length", b"%d" % len(reply.body)))
-        if request_id is not None:
-            reply.headers.append((b"x-request-id", request_id))
-        if self.access.sites.shares:
-            reply.headers += self.access.sites.cors_headers(http.headers)
+        reply.headers += self.echoed_headers(http.headers)
         call.meter.answered(reply.status, time.perf_counter() - call.started)
         return reply
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -80,8 +81,8 @@ class Front:
             return
         body = partial(chunks, scope, receive, setting="max_body_mb")
         is_gone = scope["state"]["connection"].is_gone
-        reply = await direct.reply(HttpRequest(is_gone, 0, scope["method"], path, scope["query_string"], headers, body))
-        await self._send(reply, send)
+        http = HttpRequest(is_gone, 0, scope["method"], path, scope["query_string"], headers, body)
+        await self._send(await direct.reply(http, time.perf_counter()), send)
 
     async def _counting_body(self, scope: Scope, receive: Receive, send: Send) -> None:
         allowance, held = self._allowance, 0

@@ -9,11 +9,13 @@ from service.api.direct import DirectRoute, HttpRequest
 from service.api.errors import JSON_TYPE, Reply
 from service.api.formats import media_type_of, prefers_npz
 from service.api.handler import LARGE_BODY_BYTES, in_time
+from service.api.sites import RequestHeaders
+from service.errors import ServiceError
 from service.serving.execution import Answer
 from service.serving.predictor import Call
 from service.tensors import Feeds, Signature
 from service.wire.glance import glance, glanced_timeout
-from service.wire.npy import NPZ
+from service.wire.npy import NPY, NPZ
 from service.wire.outputs import encode_json, encode_npz, require_npz_outputs
 from service.wire.request import PredictRequest, parse_request, parsed_bytes
 
@@ -21,6 +23,16 @@ from service.wire.request import PredictRequest, parse_request, parsed_bytes
 class PredictRoute(DirectRoute):
     def serves(self, path: str) -> bool:
         return path == "/predict"
+
+    def is_plain_json(self, headers: RequestHeaders) -> bool:
+        """Whether the headers pass, and have JSON going both ways."""
+        try:
+            check_headers(headers, self.handler.body_limit, "max_body_mb")
+            wants_npz = prefers_npz(headers.get(b"accept", b""))
+        except ServiceError:
+            return False
+        is_json = media_type_of(headers.get(b"content-type", b"")) not in (NPY, NPZ)
+        return is_json and not wants_npz and self.admits(headers)
 
     async def _predict(self, call: Call, http: HttpRequest) -> Reply:
         handler, headers, body = self.handler, http.headers, http.body
@@ -38,8 +50,9 @@ class PredictRoute(DirectRoute):
         if is_large := len(body) > LARGE_BODY_BYTES or media_type == NPZ:
             request = await self._parse_large(call, http, body, media_type)
         else:
-            request = parse_request(body, media_type, http.query, handler.body_limit)
+            request = http.parsed or parse_request(body, media_type, http.query, handler.body_limit)
         del body
+        http.body = b""
         return await handler.answer(
             call, http, _Prediction(request, is_large, prefers_npz(headers.get(b"accept", b"")))
         )

@@ -1,70 +1,98 @@
-"""Hands an ordinary small prediction straight to its handler, since ASGI costs more than a tiny model.
+"""Hands an ordinary prediction straight to its route, since ASGI costs more than a tiny model.
 
-Everything else goes through uvicorn's own code: other routes, large or chunked bodies, `Expect`, HTTP/1.0,
-and a request that is pipelined behind an unanswered one. httptools does all the parsing either way.
+Everything else goes through uvicorn's own code: other routes, huge or chunked bodies, `Expect`, HTTP/1.0, and a request
+that is pipelined behind an unanswered one. httptools does all the parsing either way, but parses equal heads only once.
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import ClassVar, cast
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
-from service.api.allowance import PIECE_BYTES, SMALL_BYTES, Allowance
+from service.api.allowance import SMALL_BYTES
 from service.api.bodies import declared_length
 from service.api.connection import Connection
-from service.api.direct import DirectRoute, HttpRequest
-from service.api.pace import Pace
-from service.api.sites import RequestHeaders
+from service.api.convoy import Convoy
+from service.api.direct import DirectRoute
+from service.api.exchange import Exchange, Head
+from service.api.pace import Pace, Wait
 from service.config import Config
 
 _UNUSUAL_HEADERS = frozenset({b"expect", b"upgrade", b"transfer-encoding"})
+_END_OF_HEAD = b"\r\n\r\n"
+_MOST_HEADS = 1024
+_LONGEST_HEAD = 4096
+# Larger bodies count against the allowance only once they are whole, so together they may be this share of it.
+_ARRIVING_SHARE = 1 / 32
+_NOTHING = Wait.NOTHING
 
 
-_Target = tuple[DirectRoute, str]
+class _Shared:
+    """What the connections of a server have in common."""
 
+    def __init__(self, routes: Sequence[DirectRoute], convoy: Convoy, opened: asyncio.Event, root: str) -> None:
+        self.convoy = convoy
+        self.opened = opened
+        # By their bytes, up to the blank line.
+        self.heads: dict[bytes, Head] = {}
+        self.room = int(routes[0].handler.allowance.limit * _ARRIVING_SHARE)
+        self.find = lru_cache(maxsize=1024)(self._find)
+        self._routes = routes
+        self._root = root
 
-def _finder(routes: Sequence[DirectRoute], root: str) -> Callable[[bytes], _Target | None]:
-    @lru_cache(maxsize=1024)
-    def find(sent: bytes) -> _Target | None:
+    def _find(self, sent: bytes) -> tuple[DirectRoute, str] | None:
         # Escapes are left to uvicorn.
         if b"%" in sent or b"#" in sent or not sent.isascii():
             return None
         path = sent.decode()
-        path = path.removeprefix(root) if path.startswith(f"{root}/") else path
-        return next(((route, path) for route in routes if route.serves(path)), None)
+        path = path.removeprefix(self._root) if path.startswith(f"{self._root}/") else path
+        return next(((route, path) for route in self._routes if route.serves(path)), None)
 
-    return find
-
-
-class _Exchange:
-    """One request on the shortcut, with the attributes that uvicorn's protocol uses of its own request cycle."""
-
-    response_started = response_complete = disconnected = False
-    # uvicorn sets it when the connection is lost, and nothing waits for it.
-    message_event = asyncio.Event()
-
-    def __init__(self, target: _Target, query: bytes, headers: RequestHeaders, keep_alive: bool) -> None:
-        self.route, self.path = target
-        self.query = query
-        self.headers = headers
-        self.keep_alive = keep_alive
-        self.body = b""
+    def remember(self, text: bytes, head: Head) -> None:
+        """`text` runs from where the parser began a request to the first CRLF CRLF."""
+        # Only then is that also where the parser began and ended the head.
+        if text.startswith(b"POST ") and text.count(b"\n") == text.count(b"\r\n"):
+            if len(self.heads) >= _MOST_HEADS:
+                self.heads.clear()
+            self.heads[text] = head
 
 
 class ShortcutConnection(Connection):
-    _find: ClassVar["staticmethod[[bytes], _Target | None]"]
-    _opened: ClassVar[asyncio.Event]
-    # The exchange whose body is arriving.
-    _arriving: _Exchange | None = None
+    _shared: ClassVar[_Shared]
+    # The exchange whose body is arriving, that body so far, and the shared room that it has taken.
+    _arriving: Exchange | None = None
+    _parts: list[bytes]
+    _room_taken = 0
+    # While a read that began a request is parsed: its bytes up to the first blank line.
+    _new_head = b""
 
     @classmethod
-    def to(cls, routes: Sequence[DirectRoute], opened: asyncio.Event, config: Config) -> type["ShortcutConnection"]:
-        find = staticmethod(_finder(routes, config.root_path or ""))
-        shared = {"_find": find, "_opened": opened, "pace": Pace(config.client_timeout_s)}
-        return type(cls.__name__, (cls,), shared)
+    def to(
+        cls, routes: Sequence[DirectRoute], convoy: Convoy, opened: asyncio.Event, config: Config
+    ) -> type["ShortcutConnection"]:
+        shared = _Shared(routes, convoy, opened, config.root_path or "")
+        return type(cls.__name__, (cls,), {"_shared": shared, "pace": Pace(config.client_timeout_s)})
+
+    def data_received(self, data: bytes) -> None:
+        cycle = self.cycle
+        if self._part is _NOTHING and (cycle is None or cycle.response_complete):
+            end = data.find(_END_OF_HEAD, 0, _LONGEST_HEAD) + 4
+            head = self._shared.heads.get(text := data[:end])
+            if head is None:
+                self._new_head = text if end > 4 else b""
+            elif len(data) - end == head.length and not self.flow.write_paused:
+                self._requests += 1
+                self.cycle = exchange = Exchange(self, head, data[end:])  # type: ignore[assignment]
+                self._shared.convoy.join(exchange)
+                return
+        super().data_received(data)
+        self._new_head = b""
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._stop_gathering()
 
     def on_message_begin(self) -> None:
         # uvicorn would build an ASGI scope here, before it is known to be needed.
@@ -73,71 +101,61 @@ class ShortcutConnection(Connection):
 
     def on_headers_complete(self) -> None:
         self.head_arrived()
-        path, _, query = self.url.partition(b"?")
-        if (target := self._find(path)) is not None and self._is_ordinary(headers := dict(self.headers)):
-            self._arriving = _Exchange(target, query, headers, self.parser.should_keep_alive())
-            self.cycle = cast(RequestResponseCycle, self._arriving)
+        text, self._new_head = self._new_head, b""
+        if (head := self._ordinary_head()) is None:
+            url, fields, expects_continue = self.url, self.headers, self.expect_100_continue
+            super().on_message_begin()
+            self.url, self.expect_100_continue = url, expects_continue
+            self.headers += fields
+            super().on_headers_complete()
             return
-        url, fields, expects_continue = self.url, self.headers, self.expect_100_continue
-        super().on_message_begin()
-        self.url, self.expect_100_continue = url, expects_continue
-        self.headers += fields
-        super().on_headers_complete()
+        self._arriving, self._parts = Exchange(self, head, b""), []
+        self._arriving.keep_alive = self.parser.should_keep_alive()
+        self.cycle = cast(RequestResponseCycle, self._arriving)
+        if head.length > SMALL_BYTES:
+            self._room_taken = head.length
+            self._shared.room -= head.length
+        # A request's own id never comes again.
+        elif self._arriving.keep_alive and b"x-request-id" not in head.headers:
+            self._shared.remember(text, head)
 
-    def _is_ordinary(self, headers: RequestHeaders) -> bool:
-        return (
-            0 < declared_length(headers) <= SMALL_BYTES
+    def _ordinary_head(self) -> Head | None:
+        shared = self._shared
+        sent_path, _, query = self.url.partition(b"?")
+        if (found := shared.find(sent_path)) is None:
+            return None
+        (route, path), headers = found, dict(self.headers)
+        length = declared_length(headers)
+        is_ordinary = (
+            (0 < length <= SMALL_BYTES or (0 < length <= shared.room and route.awaits_whole(headers, query, length)))
             and _UNUSUAL_HEADERS.isdisjoint(headers)
             and (self.cycle is None or self.cycle.response_complete)
             # uvicorn's own path waits for a caller that does not read its replies.
             and not self.flow.write_paused
             and self.parser.get_method() == b"POST"
             and self.parser.get_http_version() == "1.1"
-            and self._opened.is_set()
+            and shared.opened.is_set()
         )
+        if not is_ordinary:
+            return None
+        return Head(route, path, query, headers, length, shared.convoy.lines_for(route, headers, length))
 
     def on_body(self, body: bytes) -> None:
         self.body_arrived()
         if self._arriving is None:
             super().on_body(body)
         else:
-            self._arriving.body += body
+            self._parts.append(body)
 
     def on_message_complete(self) -> None:
         self.ended()
-        if self._arriving is None:
+        if (exchange := self._arriving) is None:
             super().on_message_complete()
             return
-        # The loop holds a task only weakly.
-        self._answering = self.loop.create_task(self._answer(self._arriving))
-        self._arriving = None
+        exchange.body = b"".join(self._parts)
+        self._stop_gathering()
+        self._shared.convoy.join(exchange)
 
-    async def _answer(self, exchange: _Exchange) -> None:
-        reply = await exchange.route.reply(
-            HttpRequest(self.is_gone, 0, "POST", exchange.path, exchange.query, exchange.headers, exchange.body)
-        )
-        exchange.response_started = True
-        if self.is_gone():
-            exchange.response_complete = True
-            return
-        fields = self.server_state.default_headers + reply.headers
-        if not exchange.keep_alive:
-            fields.append((b"connection", b"close"))
-        head = b"\r\n".join(map(b": ".join, fields))
-        if len(reply.body) <= PIECE_BYTES:
-            self.transport.write(b"".join((STATUS_LINE[reply.status], head, b"\r\n\r\n", reply.body)))
-        else:
-            self.transport.write(b"".join((STATUS_LINE[reply.status], head, b"\r\n\r\n")))
-            await self._write_in_pieces(exchange.route.handler.allowance, reply.body)
-        exchange.body, exchange.response_complete = b"", True
-        if not exchange.keep_alive:
-            self.transport.close()
-        self.on_response_complete()
-
-    async def _write_in_pieces(self, allowance: Allowance, body: bytes) -> None:
-        with closing(allowance.pieces(body)) as pieces:
-            for piece in pieces:
-                await self.flow.drain()
-                if self.is_gone():
-                    return
-                self.transport.write(piece)
+    def _stop_gathering(self) -> None:
+        self._shared.room += self._room_taken
+        self._arriving, self._parts, self._room_taken = None, [], 0

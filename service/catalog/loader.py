@@ -119,12 +119,10 @@ class Loader:
         turn, is_alone = self._loads_begun, not self._reserved
         self._reserved.append(expected)
         try:
-            pool, growth = await asyncio.to_thread(self._open, model, verdict, example, settings)
+            pool, growth = await asyncio.to_thread(self._open, model, size, verdict, example, settings)
         finally:
             self._reserved.remove(expected)
             self._note_freed()
-        layout = cpu_layout(settings, self._runtime.hardware.cpus)
-        pool.threads = layout.sessions * (layout.threads - 1)
         pool.footprint = {device: each for device, each in expected.items() if device == CPU or device in pool.devices}
         # Folded constants and repacked weights can dwarf the files. On a GPU, CUDA's own libraries would be counted.
         if is_alone and turn == self._loads_begun and expected.keys() == {CPU} and growth > _NOISE_BYTES:
@@ -134,12 +132,14 @@ class Loader:
         weakref.finalize(pool, self._note_freed)
         return pool
 
-    def _open(self, model: Path, verdict: Verdict, example: Path | None, settings: Settings) -> tuple[Pool, int]:
+    def _open(
+        self, model: Path, size: int, verdict: Verdict, example: Path | None, settings: Settings
+    ) -> tuple[Pool, int]:
         feeds = None
         if example is not None:
             feeds = feeds_from_arrays(read_npz(example.read_bytes(), sys.maxsize), verdict.signature)
         before = resident_bytes()
-        pool = open_pool(self._runtime, model, verdict, feeds, settings, self._on_poisoned)
+        pool = open_pool(self._runtime, model, size, verdict, feeds, settings, self._on_poisoned)
         if resident_bytes() - before > _NOISE_BYTES:
             return_freed_memory()
         return pool, resident_bytes() - before

@@ -12,7 +12,7 @@ from itertools import chain
 
 from service import logs
 from service.errors import DeadlinePassed, Unavailable
-from service.runtime.session import Cancellation, Fault
+from service.runtime.session import CPU, Cancellation, Fault, SessionError
 from service.serving.backlog import Backlog
 from service.serving.cost import CpuCost, input_size
 from service.serving.execution import Answer, Execution, Policy, device_unavailable, join_answers
@@ -23,7 +23,7 @@ from service.serving.queue import Job, Piece, Queue
 from service.serving.rows import cut
 from service.settings import Settings
 from service.state import with_state
-from service.tensors import Feeds
+from service.tensors import Feeds, Value
 from service.verdict import Verdict
 from service.wire.limits import output_bytes, output_too_large
 
@@ -31,6 +31,8 @@ from service.wire.limits import output_bytes, output_too_large
 _TURN_SECONDS = 0.002
 # How often a busy version looks for callers that have left.
 _SWEEP_SECONDS = 0.25
+# Larger outputs would keep the event loop too long with their encoding.
+_MOST_BYTES_NOW = 2**18
 
 
 class CallerGone(Exception):
@@ -67,6 +69,8 @@ class Batcher:
         self._policy = Policy(
             planner.row_inputs, planner.output_axes, verdict.index_limits, verdict.length_limit, pool.cpu, pool.gpu_only
         )
+        self._most_bytes_now = int(min(_MOST_BYTES_NOW, worker.max_output_bytes))
+        self._row_bytes = 1
         self.meter = meter
         self._worker = worker
         self._loop = asyncio.get_running_loop()
@@ -102,6 +106,43 @@ class Batcher:
         self._unwatched.append(job)
         self._schedule()
         return job.result
+
+    @property
+    def can_answer_now(self) -> bool:
+        """Whether `answer_now` would overtake nobody, and may find the run short."""
+        pool = self.pool
+        is_free = pool.on_cpu and pool.has_free_lane and not self._queue and not self.settings.max_wait_ms
+        return is_free and self._cost.is_short(1) and self._row_bytes <= self._most_bytes_now
+
+    @property
+    def rows_now(self) -> int:
+        """How many rows are worth stacking for `answer_now`, on the first axis of every input."""
+        if not self._planner.stacks_on_first_axis:
+            return 1
+        return max(1, min(self.settings.max_batch_rows, self._most_bytes_now // self._row_bytes))
+
+    def answer_now(self, feeds: Feeds, outputs: tuple[str, ...], requests: int) -> list[Value] | None:
+        """One run on the event loop, for requests that their caller has stacked. None means: `submit` them."""
+        plan, size = self._planner.plan(feeds, outputs, self.settings, 1), input_size(feeds)
+        may_share = plan.group is not None and plan.rows <= self.settings.max_batch_rows
+        if plan.piece_rows < plan.rows or (requests > 1 and not may_share) or not self._cost.is_short(size):
+            return None
+        started, spent = time.perf_counter(), time.thread_time()
+        try:
+            results = self.pool.cpu.run(outputs, feeds)
+        except SessionError:
+            results = None
+        seconds = time.perf_counter() - started
+        self._cost.observe(size, plan.rows, time.thread_time() - spent, results is not None)
+        self.meter.ran(CPU, plan.rows, seconds)
+        if results is None:
+            return None
+        size = sum(map(output_bytes, results))
+        self._row_bytes = max(1, size // max(1, plan.rows))
+        if size > self._most_bytes_now:
+            return None
+        self.meter.computed(requests, requests, plan.rows, seconds)
+        return results
 
     def require_room(self) -> None:
         """Raises if the queue would refuse any request at all."""

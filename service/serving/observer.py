@@ -1,6 +1,6 @@
 """What serving reports about itself. Called on the event loop only."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 
@@ -13,6 +13,9 @@ class Meter(Protocol):
     state_bytes: int
 
     def answered(self, status: int, seconds: float) -> None: ...
+
+    def answered_together(self, starts: Sequence[float], ran: float, ended: float) -> None:
+        """Successes that began apart and shared the rest. The times are by time.perf_counter."""
 
     def waited(self, seconds: float) -> None: ...
 

@@ -1,6 +1,7 @@
 """Opens a version's sessions on the devices that its settings ask for, and proves them before they serve."""
 
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from service.errors import Conflict, Invalid, listing, quote
 from service.runtime.agreement import COARSE_TOLERANCE, GPU_TOLERANCE, first_disagreement
 from service.runtime.session import Fault, Hardware, Runtime, Session, SessionError, computes_on_its_device
 from service.serving.pool import Fallback, Pool
+from service.serving.rows import cut
 from service.settings import Settings
 from service.tensors import Feeds
 from service.verdict import Verdict
@@ -21,6 +23,8 @@ _MOST_THREADS = 1024
 _SMALL_MODEL_BYTES = 2**24
 _THREADS_FOR_SMALL_MODELS = 256
 _THREADS_FOR_ALL_MODELS = 2048
+_QUICK_ROW_SECONDS = 0.00025
+_TIMINGS = 4
 
 
 class CpuLayout(NamedTuple):
@@ -78,13 +82,17 @@ def expected_devices(settings: Settings, hardware: Hardware) -> tuple[list[str],
 def open_pool(
     runtime: Runtime,
     model: Path,
+    model_bytes: int,
     verdict: Verdict,
     example: Feeds | None,
     settings: Settings,
     on_poisoned: Callable[[], None],
 ) -> Pool:
     """Blocks. `example` is an input that the model is known to answer."""
-    return _Opening(runtime, model, verdict, example, settings, on_poisoned).pool()
+    opening = _Opening(runtime, model, model_bytes, verdict, example, settings, on_poisoned)
+    pool = opening.pool()
+    pool.threads = opening.threads
+    return pool
 
 
 def _gpu_ids(settings: Settings, hardware: Hardware) -> list[int]:
@@ -112,6 +120,7 @@ class _Opening:
         self,
         runtime: Runtime,
         model: Path,
+        model_bytes: int,
         verdict: Verdict,
         example: Feeds | None,
         settings: Settings,
@@ -120,9 +129,12 @@ class _Opening:
         self._on_poisoned = on_poisoned
         self._runtime = runtime
         self._model = model
+        self._model_bytes = model_bytes
         self._verdict = verdict
         self._example = example
         self._settings = settings
+        # Those that the CPU sessions have of their own.
+        self.threads = 0
         self._outputs = [spec.name for spec in verdict.signature.outputs if spec.is_supported]
 
     def pool(self) -> Pool:
@@ -147,6 +159,8 @@ class _Opening:
                 "invalid_setting", f"`sessions` times `threads` is {threads}, over {_MOST_THREADS}; lower one of them"
             )
         try:
+            if layout.threads > 1 and (quick := self._quick_session()) is not None:
+                return [quick] * layout.lanes_each
             sessions = [self._runtime.open_cpu(self._model, layout.threads) for _ in range(layout.sessions)]
         except SessionError as error:
             raise Invalid(
@@ -157,7 +171,27 @@ class _Opening:
                 # Only a warm-up: a model that draws random numbers may fail on what it once answered.
                 with contextlib.suppress(SessionError):
                     session.run(self._outputs, self._example)
+        self.threads = layout.sessions * (layout.threads - 1)
         return sessions * layout.lanes_each
+
+    def _quick_session(self) -> Session | None:
+        """Without threads, if waking one would take as long as a row does. Many rows are still split over the lanes."""
+        verdict, settings = self._verdict, self._settings
+        free_sizes = (sum(type(size) is not int for size in spec.shape or ()) for spec in verdict.signature.inputs)
+        has_known_cost = verdict.steady_cost and max(free_sizes, default=0) <= 1 and self._example is not None
+        is_ours_to_choose = settings.sessions == settings.threads == "auto" and settings.batching != "off"
+        is_small = self._model_bytes < _SMALL_MODEL_BYTES
+        if not (has_known_cost and is_ours_to_choose and is_small and verdict.row_axes and verdict.mergeable):
+            return None
+        assert self._example is not None
+        session, row = self._runtime.open_cpu(self._model, 1), cut(self._example, verdict.row_axes.inputs, 0, 1)
+        with contextlib.suppress(SessionError):
+            for _ in range(_TIMINGS):
+                started = time.thread_time()
+                session.run(self._outputs, row)
+                if time.thread_time() - started < _QUICK_ROW_SECONDS:
+                    return session
+        return None
 
     def _gpu_lanes(self, ids: list[int], cpu: Session) -> list[Session]:
         if self._example is None:

@@ -34,6 +34,9 @@ class Planner:
         self._splits = verdict.mergeable and batching != "off" and not self._row_by_row
         can_stack = bool(signature.row_inputs) and all(spec.is_tensor for spec in signature.required)
         self.merges = self._splits or (batching == "force" and can_stack)
+        # Whether requests merge by putting all their inputs, and so all their outputs, end to end.
+        has_other_axes = any(self.row_inputs.values()) or any(self.output_axes.values())
+        self.stacks_on_first_axis = self.merges and not self._shared_inputs and not has_other_axes
 
     def plan(self, feeds: Feeds, outputs: tuple[str, ...], settings: Settings, sessions: int) -> Plan:
         rows = count_rows(feeds, self.row_inputs)

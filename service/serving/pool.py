@@ -40,6 +40,7 @@ class Pool:
         self.failure: str | None = None
         self._cpu_lanes = list(cpu_lanes)
         self._lanes = list(gpu_lanes or cpu_lanes)
+        self.on_cpu = not gpu_lanes
         self._free = deque(self._lanes)
         self.session_count = len(set(self._lanes))
         # For the budget: when a request last came, by time.perf_counter; bytes by device; the sessions' own threads.
@@ -50,10 +51,6 @@ class Pool:
     @property
     def has_free_lane(self) -> bool:
         return bool(self._free)
-
-    @property
-    def on_cpu(self) -> bool:
-        return self._lanes == self._cpu_lanes
 
     @property
     def devices(self) -> list[str]:
@@ -91,5 +88,5 @@ class Pool:
             self.failure = fallback.reason
         elif not self._lanes:
             self._lanes, self._free = list(self._cpu_lanes), deque(self._cpu_lanes)
-            self.fallback = fallback
+            self.fallback, self.on_cpu = fallback, True
         self.session_count = len(set(self._lanes))

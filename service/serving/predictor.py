@@ -2,15 +2,19 @@
 
 import asyncio
 import contextlib
+import random
 import time
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 from service.errors import NotFound, ServiceError
 from service.names import Ref, parse_ref
 from service.serving.batcher import Batcher, deadline_passed
 from service.serving.observer import Meter, Observer
 from service.serving.registry import Registry
+
+_Item = TypeVar("_Item")
 
 
 class Source(Protocol):
@@ -29,6 +33,16 @@ class Call:
     meter: Meter
     model: str = ""
     version: int = 0
+
+
+@dataclass(slots=True)
+class Dealt(Generic[_Item]):
+    """The requests that fall to one version. It has no batcher unless it is loaded."""
+
+    model: str
+    version: int
+    batcher: Batcher | None
+    items: list[_Item]
 
 
 class Predictor:
@@ -57,9 +71,7 @@ class Predictor:
                     batcher = await self._fetch(call, ref)
             except TimeoutError:
                 raise deadline_passed() from None
-        batcher.pool.last_used = call.started
-        if type(ref.selector) is int:
-            batcher.last_pinned = call.started
+        _note_use(batcher, ref, call.started)
         return batcher
 
     def loaded(self, call: Call, model: str | None) -> Batcher | None:
@@ -68,6 +80,26 @@ class Predictor:
             return self._choose(call, self.ref(model))
         except ServiceError:
             return None
+
+    def deal(self, model: str | None, items: list[_Item], now: float) -> list[Dealt[_Item]]:
+        """As `loaded`, for several requests with one ref. Nothing is dealt for a ref that is not known here."""
+        try:
+            ref = self.ref(model)
+            deployment = self._registry.get(ref)
+            weights = deployment.weights(ref.selector)
+        except ServiceError:
+            return []
+        shares = dict.fromkeys(weights, items)
+        if len(weights) > 1:
+            shares = defaultdict(list)
+            for version, item in zip(random.choices([*weights], [*weights.values()], k=len(items)), items, strict=True):
+                shares[version].append(item)
+        dealt = []
+        for version, share in shares.items():
+            if (batcher := deployment.loaded.get(version)) is not None:
+                _note_use(batcher, ref, now)
+            dealt.append(Dealt(ref.name, version, batcher, share))
+        return dealt
 
     def renew(self, call: Call, name: str, version: int, held: Batcher) -> Batcher:
         """The version's present batcher, with its present settings; if it has none any more, the one that is held."""
@@ -94,3 +126,9 @@ class Predictor:
                 return await asyncio.shield(self._source.load(ref.name, call.version))
         await asyncio.shield(self._source.refresh(ref.name))
         return self._choose(call, ref) or await asyncio.shield(self._source.load(ref.name, call.version))
+
+
+def _note_use(batcher: Batcher, ref: Ref, now: float) -> None:
+    batcher.pool.last_used = now
+    if type(ref.selector) is int:
+        batcher.last_pinned = now

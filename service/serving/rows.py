@@ -50,12 +50,15 @@ def stack(requests: Sequence[Feeds], row_inputs: Mapping[str, int]) -> Feeds:
     }
 
 
-def unstack(outputs: Sequence[Value], axes: Sequence[int], sizes: Sequence[int]) -> list[list[Value]]:
-    total = sum(sizes)
+def require_rows(outputs: Sequence[Value], axes: Sequence[int], total: int) -> None:
     for output, axis in zip(outputs, axes, strict=True):
         shape = output.shape if type(output) is np.ndarray else (len(output),) if type(output) is list else ()
         if len(shape) <= axis or shape[axis] != total:
             raise RowsMismatch
+
+
+def unstack(outputs: Sequence[Value], axes: Sequence[int], sizes: Sequence[int]) -> list[list[Value]]:
+    require_rows(outputs, axes, sum(sizes))
     parts, start, are_first = [], 0, not any(axes)
     for size in sizes:
         if are_first:

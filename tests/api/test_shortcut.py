@@ -1,21 +1,12 @@
 """A small prediction skips ASGI. On the wire, it must be the same as one that does not."""
 
-import json
 import signal
 
 import pytest
 
 from tests.support.models import adding
 from tests.support.server import wait_until
-from tests.support.wire import Wire
-
-
-def request(body, *headers, target="/predict?model=shortcut", chunked=False, version="1.1"):
-    """A chunked body always takes the ASGI path."""
-    body = body if isinstance(body, str) else json.dumps({"inputs": body})
-    framing = "Transfer-Encoding: chunked" if chunked else f"Content-Length: {len(body)}"
-    content = f"{len(body):x}\r\n{body}\r\n0\r\n\r\n" if chunked else body
-    return "\r\n".join((f"POST {target} HTTP/{version}", "Host: localhost", framing, *headers, "", content)).encode()
+from tests.support.wire import Wire, request
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -64,3 +64,11 @@ class Wire:
     def refusal(self):
         status, _, body = self.reply()
         return status, json.loads(body).get("code")
+
+
+def request(body, *headers, target="/predict?model=shortcut", chunked=False, version="1.1"):
+    """A chunked body always takes the ASGI path."""
+    body = body if isinstance(body, str) else json.dumps({"inputs": body})
+    framing = "Transfer-Encoding: chunked" if chunked else f"Content-Length: {len(body)}"
+    content = f"{len(body):x}\r\n{body}\r\n0\r\n\r\n" if chunked else body
+    return "\r\n".join((f"POST {target} HTTP/{version}", "Host: localhost", framing, *headers, "", content)).encode()

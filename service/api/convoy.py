@@ -1,0 +1,119 @@
+"""Answers the small JSON predictions of one turn of the event loop together, where their model is quick.
+
+They are checked, converted, run and encoded once for all, with no task or future for any. A convoy never refuses: at
+the first doubt its requests go the ordinary way, each alone, which has the last word on every error.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE
+
+from service.api.allowance import SMALL_BYTES
+from service.api.direct import DirectRoute
+from service.api.errors import JSON_TYPE, Headers
+from service.api.exchange import Exchange, header_lines
+from service.api.predict import PredictRoute
+from service.api.sites import RequestHeaders
+from service.errors import ServiceError
+from service.runtime.session import CPU
+from service.serving.batcher import Batcher
+from service.serving.predictor import Dealt
+from service.serving.rows import RowsMismatch, require_rows
+from service.wire.request import PredictRequest, parse_request
+from service.wire.together import encode_each, stacked_feeds
+
+_Member = tuple[Exchange, PredictRequest]
+
+
+class Convoy:
+    def __init__(self, route: PredictRoute) -> None:
+        self._route = route
+        self._handler = route.handler
+        self._waiting: list[Exchange] = []
+        # uvicorn replaces its default headers whenever they change.
+        self._defaults: Headers | None = None
+        self._start = b""
+
+    def lines_for(self, route: DirectRoute, headers: RequestHeaders, length: int) -> bytes | None:
+        """None unless a request with this head may join."""
+        if route is not self._route or length > SMALL_BYTES or not self._route.is_plain_json(headers):
+            return None
+        return header_lines(route.echoed_headers(headers))
+
+    def join(self, exchange: Exchange) -> None:
+        if exchange.head.convoy_lines is None or exchange.started < self._handler.shedding.until:
+            exchange.answer_by_route()
+            return
+        if not self._waiting:
+            asyncio.get_running_loop().call_soon(self._leave)
+        self._waiting.append(exchange)
+
+    def _leave(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        try:
+            for (model, _, timeout_ms), members in self._groups(waiting).items():
+                for dealt in self._handler.predictor.deal(model, members, members[-1][0].started):
+                    if dealt.batcher is not None and dealt.batcher.can_answer_now:
+                        for part in _parts(dealt.items, dealt.batcher):
+                            self._answer(dealt, dealt.batcher, part, timeout_ms)
+                for exchange, request in members:
+                    if exchange.body:
+                        exchange.answer_by_route(request)
+        finally:
+            # Even a bug must leave nobody waiting.
+            for exchange in waiting:
+                if exchange.body:
+                    exchange.answer_by_route()
+
+    def _groups(self, waiting: list[Exchange]) -> dict[tuple[str | None, object, float | None], list[_Member]]:
+        groups = defaultdict[tuple[str | None, object, float | None], list[_Member]](list)
+        for exchange in waiting:
+            try:
+                request = parse_request(exchange.body, "", exchange.head.query, 0)
+            except ServiceError:
+                continue
+            if request.sequence is not None or exchange.connection.transport.is_closing():
+                exchange.answer_by_route(request)
+            else:
+                outputs = request.outputs and tuple(request.outputs)
+                groups[request.model, outputs, request.timeout_ms].append((exchange, request))
+        return groups
+
+    def _answer(
+        self, dealt: Dealt[_Member], batcher: Batcher, members: list[_Member], timeout_ms: float | None
+    ) -> None:
+        (first, request), signature = members[0], batcher.signature
+        try:
+            names = request.output_names(signature)
+            if len(members) == 1:
+                feeds, sizes = request.feeds(signature), None
+            else:
+                feeds, sizes = stacked_feeds([each.inputs for _, each in members], signature)
+            began = time.perf_counter()
+            if began - first.started > (timeout_ms or batcher.settings.timeout_ms) / 1000:
+                return
+            if (outputs := batcher.answer_now(feeds, names, len(members))) is None:
+                return
+            if sizes is not None:
+                require_rows(outputs, [0] * len(outputs), sum(sizes))
+        except (ServiceError, RowsMismatch):
+            return
+        envelope = {"model": dealt.model, "version": dealt.version, "device": CPU}
+        start = self._reply_start(first.connection.server_state.default_headers)
+        for (exchange, _), body in zip(members, encode_each(envelope, names, outputs, sizes), strict=True):
+            exchange.answer_with(start, body)
+        batcher.meter.answered_together([exchange.started for exchange, _ in members], began, time.perf_counter())
+
+    def _reply_start(self, defaults: Headers) -> bytes:
+        if defaults is not self._defaults:
+            self._defaults, self._start = defaults, STATUS_LINE[200] + header_lines([*defaults, JSON_TYPE])
+        return self._start
+
+
+def _parts(members: list[_Member], batcher: Batcher) -> Iterator[list[_Member]]:
+    """As if each had one row. Those with more overfill a batch at worst, and then go the ordinary way."""
+    size = batcher.rows_now
+    return (members[start : start + size] for start in range(0, len(members), size))

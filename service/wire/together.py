@@ -1,0 +1,76 @@
+"""The JSON of several predictions to one batch, and back, at about the cost of one."""
+
+from collections.abc import Sequence
+from itertools import accumulate, chain, pairwise
+from typing import Any
+
+import numpy as np
+import orjson
+
+from service.errors import Invalid
+from service.tensors import Feeds, Signature, Spec, Value, widened
+from service.wire.inputs import checked_feeds, require_rank
+from service.wire.json_values import decode_value
+from service.wire.outputs import encode_json
+
+
+def stacked_feeds(inputs: list[Any], signature: Signature) -> tuple[Feeds, list[int]]:
+    """With the rows of each request. Raises unless each has just the required inputs, as nested arrays that stack."""
+    required = signature.required
+    kinds = set(map(type, inputs))
+    if kinds == {list} and len(required) == 1:
+        columns = [inputs]
+    elif kinds == {dict} and set(map(len, inputs)) == {len(required)}:
+        columns = [[each.get(spec.name) for each in inputs] for spec in required]
+    else:
+        raise _apart()
+    sizes: list[int] = []
+    stacked = {}
+    for spec, column in zip(required, columns, strict=True):
+        if set(map(type, column)) != {list} or not all(column) or not spec.shape:
+            raise _apart()
+        if len(spec.shape) == 2 and type(column[0][0]) is not list:
+            rows, stacked[spec.name] = [1] * len(column), column
+        else:
+            rows, stacked[spec.name] = list(map(len, column)), list(chain.from_iterable(column))
+        if sizes and rows != sizes:
+            raise _apart()
+        sizes = rows
+    return checked_feeds(stacked, signature, _decode), sizes
+
+
+def encode_each(
+    envelope: dict[str, Any], names: Sequence[str], outputs: Sequence[Value], sizes: list[int] | None
+) -> list[bytes]:
+    """What `encode_json` gives for each request's rows. Without `sizes`, all is one request's."""
+    if sizes is None:
+        return [encode_json(envelope, dict(zip(names, outputs, strict=True)))]
+    if max(sizes) == 1 and all(texts := list(map(_row_texts, outputs))):
+        keys = b",".join(orjson.dumps(name).replace(b"%", b"%%") + b":%b" for name in names)
+        template = orjson.dumps(envelope)[:-1].replace(b"%", b"%%") + b',"outputs":{' + keys + b"}}"
+        return [template % row for row in zip(*texts, strict=True)]
+    return [
+        encode_json(envelope, {name: output[start:stop] for name, output in zip(names, outputs, strict=True)})
+        for start, stop in pairwise(accumulate(sizes, initial=0))
+    ]
+
+
+def _row_texts(output: Value) -> list[bytes]:
+    """Each row as a batch of one; none unless the output is of finite numbers."""
+    if type(output) is not np.ndarray or output.dtype.hasobject or not output.size:
+        return []
+    text = orjson.dumps(np.ascontiguousarray(widened(output)), option=orjson.OPT_SERIALIZE_NUMPY)
+    if b"null" in text:
+        return []
+    opening, closing = b"[" * (output.ndim - 1), b"]" * (output.ndim - 1)
+    return text.replace(closing + b"," + opening, closing + b"]\n[" + opening).split(b"\n")
+
+
+def _decode(data: Any, spec: Spec) -> Value:
+    array = decode_value(data, spec.dtype, spec.name)
+    require_rank(array, spec)
+    return array
+
+
+def _apart() -> Invalid:
+    return Invalid("invalid_shape", "the requests differ in form; convert each alone")
