@@ -60,6 +60,8 @@ from service.workers.watch import WatchedRuntime, WatchedSession
 _MOST_RUN_THREADS = 1024
 # Loads, disk writes and large bodies share these, and some of them block for long.
 _MOST_CHORE_THREADS = 64
+# At the usual 700, the requests in flight alone would start a collection every few of them.
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 
 def serve(config: Config, seeds: Mapping[str, Path], seat: Seat, runtime: Runtime | None = None) -> int:
@@ -196,6 +198,7 @@ class _Server:
         await self._follower.load_aliased()
         # What exists now lives as long as the process, and the collector need not walk it again.
         gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         self._has_loaded = True
         await self._life.become_ready()
         await self._follower.run()

@@ -7,7 +7,6 @@ the first doubt its requests go the ordinary way, each alone, which has the last
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
@@ -26,6 +25,9 @@ from service.wire.request import PredictRequest, parse_request
 from service.wire.together import encode_each, stacked_feeds
 
 _Member = tuple[Exchange, PredictRequest]
+
+# More would outgrow the caches, and share nothing more.
+_MOST_WAITING = 64
 
 
 class Convoy:
@@ -50,20 +52,25 @@ class Convoy:
         if not self._waiting:
             asyncio.get_running_loop().call_soon(self._leave)
         self._waiting.append(exchange)
+        if len(self._waiting) >= _MOST_WAITING:
+            self._leave()
 
     def _leave(self) -> None:
         waiting, self._waiting = self._waiting, []
         try:
             for (model, _, timeout_ms), members in self._groups(waiting).items():
                 for dealt in self._handler.predictor.deal(model, members, members[-1][0].started):
-                    if dealt.batcher is not None and dealt.batcher.can_answer_now:
-                        for part in _parts(dealt.items, dealt.batcher):
-                            self._answer(dealt, dealt.batcher, part, timeout_ms)
+                    batcher, start = dealt.batcher, 0
+                    while start < len(dealt.items) and batcher is not None and batcher.can_answer_now:
+                        # As if each had one row. With more they overfill a batch, and go the ordinary way.
+                        part = dealt.items[start : start + batcher.rows_now]
+                        self._answer(dealt, batcher, part, timeout_ms)
+                        start += len(part)
                 for exchange, request in members:
                     if exchange.body:
                         exchange.answer_by_route(request)
         finally:
-            # Even a bug must leave nobody waiting.
+            # Those that did not parse; and even a bug must leave nobody waiting.
             for exchange in waiting:
                 if exchange.body:
                     exchange.answer_by_route()
@@ -93,9 +100,7 @@ class Convoy:
             else:
                 feeds, sizes = stacked_feeds([each.inputs for _, each in members], signature)
             began = time.perf_counter()
-            if began - first.started > (timeout_ms or batcher.settings.timeout_ms) / 1000:
-                return
-            if (outputs := batcher.answer_now(feeds, names, len(members))) is None:
+            if (outputs := batcher.answer_now(feeds, names, len(members), first.started, timeout_ms)) is None:
                 return
             if sizes is not None:
                 require_rows(outputs, [0] * len(outputs), sum(sizes))
@@ -111,9 +116,3 @@ class Convoy:
         if defaults is not self._defaults:
             self._defaults, self._start = defaults, STATUS_LINE[200] + header_lines([*defaults, JSON_TYPE])
         return self._start
-
-
-def _parts(members: list[_Member], batcher: Batcher) -> Iterator[list[_Member]]:
-    """As if each had one row. Those with more overfill a batch at worst, and then go the ordinary way."""
-    size = batcher.rows_now
-    return (members[start : start + size] for start in range(0, len(members), size))

@@ -8,11 +8,12 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from service.api.allowance import PIECE_BYTES, Allowance
+from service.api.allowance import PIECE_BYTES, SMALL_BYTES, Allowance
 from service.api.shedding import Shedding
 from service.config import Config, mebibytes
 from service.errors import Invalid, Unavailable
-from service.serving.batcher import CallerGone, deadline_passed
+from service.runtime.session import CPU
+from service.serving.batcher import Batcher, CallerGone, deadline_passed
 from service.serving.execution import Answer
 from service.serving.observer import Meter
 from service.serving.predictor import Call, Predictor
@@ -94,6 +95,11 @@ class Handler:
                 feeds = await in_time(call, timeout_ms, self._large_feeds(caller, prediction, signature))
             else:
                 feeds = prediction.take_feeds(signature)
+            # Company would gain a large request nothing, and the queue costs it turns of the event loop.
+            if caller.held > SMALL_BYTES and (
+                answer := _answer_now(call, batcher, feeds, names, prediction.timeout_ms)
+            ):
+                return await self._encode(call, caller, prediction, names, answer)
             answering = batcher.submit(feeds, names, call.started, prediction.timeout_ms, caller.is_gone)
         except Unavailable:
             self.shedding.begin(prediction.model)
@@ -104,10 +110,7 @@ class Handler:
                     error.code, f"{error.message}, or send `sequence` for the server to keep the state"
                 ) from None
             raise
-        answer = await answering
-        if self._answer_bytes(caller, answer) > prediction.quick_answer_bytes:
-            return await asyncio.to_thread(prediction.encode, call, names, answer, None)
-        return prediction.encode(call, names, answer, None)
+        return await self._encode(call, caller, prediction, names, await answering)
 
     async def parse_large(self, caller: Caller, measure: Callable[[], int], parse: Callable[[], _Result]) -> _Result:
         """On a thread, a few at a time. `measure` gives the bytes that the request will hold once it is parsed."""
@@ -145,9 +148,7 @@ class Handler:
             else:
                 feeds = prediction.take_feeds(signature)
             answer = await turn.run(feeds, names, call.started, prediction.timeout_ms, caller.is_gone)
-            if self._answer_bytes(caller, answer) > prediction.quick_answer_bytes:
-                return await asyncio.to_thread(prediction.encode, call, names, answer, turn.number)
-            return prediction.encode(call, names, answer, turn.number)
+            return await self._encode(call, caller, prediction, names, answer, turn.number)
 
     async def _large_feeds(self, caller: Caller, prediction: Prediction[object], signature: Signature) -> Feeds:
         feeds = await asyncio.to_thread(prediction.take_feeds, signature)
@@ -156,14 +157,33 @@ class Handler:
             self.hold(caller, sum(value.nbytes for value in feeds.values()))
         return feeds
 
-    def _answer_bytes(self, caller: Caller, answer: Answer) -> int:
-        """Raises if it is too large, before its text takes several times as much."""
+    async def _encode(
+        self,
+        call: Call,
+        caller: Caller,
+        prediction: Prediction[_Result],
+        names: tuple[str, ...],
+        answer: Answer,
+        turn: int | None = None,
+    ) -> _Result:
+        # Checked first, since its text takes several times as much.
         size = sum(map(output_bytes, answer.outputs))
         if size > self.output_limit:
             raise output_too_large(self.output_limit)
         if size > PIECE_BYTES:
             self.hold(caller, caller.held + size)
-        return size
+        if size > prediction.quick_answer_bytes:
+            return await asyncio.to_thread(prediction.encode, call, names, answer, turn)
+        return prediction.encode(call, names, answer, turn)
+
+
+def _answer_now(
+    call: Call, batcher: Batcher, feeds: Feeds, names: tuple[str, ...], timeout_ms: float | None
+) -> Answer | None:
+    if not batcher.can_answer_now or (outputs := batcher.answer_now(feeds, names, 1, call.started, timeout_ms)) is None:
+        return None
+    call.meter.waited(0)
+    return Answer(outputs, (CPU,))
 
 
 async def in_time(call: Call, timeout_ms: float | None, work: Awaitable[_Result]) -> _Result:

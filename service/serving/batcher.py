@@ -70,7 +70,8 @@ class Batcher:
             planner.row_inputs, planner.output_axes, verdict.index_limits, verdict.length_limit, pool.cpu, pool.gpu_only
         )
         self._most_bytes_now = int(min(_MOST_BYTES_NOW, worker.max_output_bytes))
-        self._row_bytes = 1
+        # Of the last `answer_now`: the size of a row's inputs, and the bytes of its outputs.
+        self._row_size = self._row_bytes = 1
         self.meter = meter
         self._worker = worker
         self._loop = asyncio.get_running_loop()
@@ -109,9 +110,8 @@ class Batcher:
 
     @property
     def can_answer_now(self) -> bool:
-        """Whether `answer_now` would overtake nobody, and may find the run short."""
-        pool = self.pool
-        is_free = pool.on_cpu and pool.has_free_lane and not self._queue and not self.settings.max_wait_ms
+        """Whether `answer_now` is worth a try. With a lane free, whoever is queued runs in this turn too."""
+        is_free = self.pool.on_cpu and self.pool.has_free_lane and not self.settings.max_wait_ms
         return is_free and self._cost.is_short(1) and self._row_bytes <= self._most_bytes_now
 
     @property
@@ -119,15 +119,21 @@ class Batcher:
         """How many rows are worth stacking for `answer_now`, on the first axis of every input."""
         if not self._planner.stacks_on_first_axis:
             return 1
-        return max(1, min(self.settings.max_batch_rows, self._most_bytes_now // self._row_bytes))
+        by_cost, by_bytes = self._cost.most_short // self._row_size, self._most_bytes_now // self._row_bytes
+        return max(1, min(self.settings.max_batch_rows, by_cost, by_bytes))
 
-    def answer_now(self, feeds: Feeds, outputs: tuple[str, ...], requests: int) -> list[Value] | None:
+    def answer_now(
+        self, feeds: Feeds, outputs: tuple[str, ...], requests: int, began: float, timeout_ms: float | None
+    ) -> list[Value] | None:
         """One run on the event loop, for requests that their caller has stacked. None means: `submit` them."""
         plan, size = self._planner.plan(feeds, outputs, self.settings, 1), input_size(feeds)
+        self._row_size = max(1, size // max(1, plan.rows))
         may_share = plan.group is not None and plan.rows <= self.settings.max_batch_rows
         if plan.piece_rows < plan.rows or (requests > 1 and not may_share) or not self._cost.is_short(size):
             return None
         started, spent = time.perf_counter(), time.thread_time()
+        if started - began > (timeout_ms or self.settings.timeout_ms) / 1000:
+            return None
         try:
             results = self.pool.cpu.run(outputs, feeds)
         except SessionError:

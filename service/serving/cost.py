@@ -19,18 +19,26 @@ class CpuCost:
         self._is_steady = is_steady
         # The largest input whose run is known to be short.
         self._short_size = 0
+        self._was_long = False
         # The most rows that are worth merging, once that is known.
         self.useful_rows: int | None = None
 
-    def is_short(self, size: int) -> bool:
+    @property
+    def most_short(self) -> int:
         # Up to twice a known size, so that the knowledge can grow without leaving the event loop.
-        return 0 < size <= 2 * self._short_size
+        return 2 * self._short_size
+
+    def is_short(self, size: int) -> bool:
+        return 0 < size <= self.most_short
 
     def observe(self, size: int, rows: int, seconds: float, answered: bool) -> None:
         if seconds > _SHORT_RUN_SECONDS:
-            self._short_size = min(self._short_size, size // 4)
+            # One run that is a little long may only have met cold caches.
+            if self._was_long or seconds > 4 * _SHORT_RUN_SECONDS:
+                self._short_size = min(self._short_size, size // 4)
         elif self._is_steady and answered:
             self._short_size = max(self._short_size, size)
+        self._was_long = seconds > _SHORT_RUN_SECONDS
         if answered and seconds and rows >= _FEW_ROWS:
             self.useful_rows = max(_FEW_ROWS, int(rows * _LONG_RUN_SECONDS / seconds))
 

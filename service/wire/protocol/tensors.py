@@ -17,6 +17,7 @@ from service.wire.protocol.datatypes import DATATYPES
 Raw = bytes | memoryview
 
 _LENGTH = struct.Struct("<I")
+_BY_DTYPE = {NUMPY_DTYPES[name]: datatype for name, datatype in DATATYPES.items()}
 
 
 @dataclass(slots=True)
@@ -55,7 +56,7 @@ def not_carried(spec: Spec, role: str) -> Invalid:
 
 
 def datatype_of(array: Tensor) -> str:
-    return "BYTES" if array.dtype.hasobject else DATATYPES[array.dtype.name]
+    return _BY_DTYPE[array.dtype]
 
 
 def raw_bytes(array: Tensor) -> bytes:
