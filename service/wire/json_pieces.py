@@ -7,12 +7,14 @@ event loop from every other request, and from this one's deadline.
 import re
 import secrets
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from service.errors import ServiceError
+from service.wire.json_numbers import Numbers, parse_numbers
 from service.wire.limits import MAX_RANK
 
-PIECE_BYTES = 2**18
+PIECE_BYTES = 2**16
 
 _Parse = Callable[[bytes], Any]
 
@@ -24,21 +26,23 @@ class _Unusual(Exception):
     """The body is malformed, or its bulk is something other than arrays of numbers."""
 
 
-def parse_in_pieces(body: bytes, parse: _Parse, piece_bytes: int = PIECE_BYTES) -> Any:
-    """What `parse` gives for the whole body, or raises."""
+def parse_in_pieces(body: bytes, parse: _Parse, piece_bytes: int = PIECE_BYTES, as_numbers: bool = False) -> Any:
+    """What `parse` gives for the whole body, or raises. With `as_numbers`, a field's value may be `Numbers`."""
     try:
-        return _parse_around_arrays(body, parse, piece_bytes)
+        return _parse_around_arrays(body, parse, piece_bytes, as_numbers)
     except (_Unusual, ServiceError, RecursionError):
         pass
     return parse(body)
 
 
-def _parse_around_arrays(body: bytes, parse: _Parse, piece_bytes: int) -> Any:
-    arrays: dict[str, list[Any]] = {}
+def _parse_around_arrays(body: bytes, parse: _Parse, piece_bytes: int, as_numbers: bool) -> Any:
+    arrays: dict[str, list[Any] | Numbers] = {}
     frame, position = [], 0
     for start, end in list(_long_arrays(body, piece_bytes)):
         marker = secrets.token_hex(16)
-        arrays[marker] = _parse_array(body, start, end, parse, piece_bytes)
+        as_lists = partial(_parse_array, body, start, end, parse, piece_bytes)
+        numbers = parse_numbers(body, start, end, 2 * piece_bytes) if as_numbers else None
+        arrays[marker] = as_lists() if numbers is None else Numbers(numbers, as_lists)
         frame += [body[position:start], b'"%b"' % marker.encode()]
         position = end
     if not arrays:
@@ -47,7 +51,7 @@ def _parse_around_arrays(body: bytes, parse: _Parse, piece_bytes: int) -> Any:
     # A marker is left if its array stood where only a key may.
     if arrays:
         raise _Unusual
-    return document
+    return document.as_lists() if type(document) is Numbers else document
 
 
 def _long_arrays(body: bytes, piece_bytes: int) -> Iterator[tuple[int, int]]:
@@ -94,9 +98,10 @@ def _join(whole: list[Any], part: list[Any], depth: int) -> None:
     whole += part
 
 
-def _filled(value: Any, arrays: dict[str, list[Any]]) -> Any:
+def _filled(value: Any, arrays: dict[str, list[Any] | Numbers]) -> Any:
     if type(value) is dict:
         return {key: _filled(item, arrays) for key, item in value.items()}
     if type(value) is list:
-        return [_filled(item, arrays) for item in value]
+        items = (_filled(item, arrays) for item in value)
+        return [item.as_lists() if type(item) is Numbers else item for item in items]
     return arrays.pop(value, value) if type(value) is str else value

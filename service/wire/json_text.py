@@ -12,9 +12,11 @@ from service.wire.json_pieces import PIECE_BYTES, parse_in_pieces
 _BINARY_BODIES = {b"\x93NUMPY": "application/x-npy", b"PK\x03\x04": "application/x-npz"}
 
 
-def parse_data(body: bytes) -> Any:
+def parse_data(body: bytes, as_numbers: bool = False) -> Any:
     """For tensor data: fast, and accepts the NaN and Infinity tokens that Python's clients send."""
-    return parse_in_pieces(body, _parse_fast) if len(body) > 4 * PIECE_BYTES else _parse_fast(body)
+    if len(body) <= 2 * PIECE_BYTES:
+        return _parse_fast(body)
+    return parse_in_pieces(body, _parse_fast, as_numbers=as_numbers)
 
 
 def _parse_fast(body: bytes) -> Any:

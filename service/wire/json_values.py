@@ -12,6 +12,7 @@ import numpy as np
 
 from service.errors import Invalid, quote
 from service.tensors import NARROW_DTYPES, NUMPY_DTYPES, Tensor, Value, kind_of, map_types, sequence_element
+from service.wire.json_numbers import Numbers
 from service.wire.limits import MAX_RANK, check_declared_shape
 from service.wire.narrow import carrier, narrowed
 
@@ -48,6 +49,8 @@ def is_shaped_data(data: Any) -> bool:
 def decode_value(data: Any, dtype: str, name: str) -> Value:
     if dtype in NUMPY_DTYPES:
         return _tensor(data, dtype, name)
+    if type(data) is Numbers:
+        data = data.as_lists()
     if (element := sequence_element(dtype)) is not None:
         if element not in NUMPY_DTYPES:
             raise _unfeedable(dtype, name)
@@ -91,6 +94,9 @@ def _map(data: Any, key_type: str, value_type: str, name: str) -> dict[Any, Any]
 def _tensor(data: Any, dtype: str, name: str) -> Tensor:
     if type(data) is dict:
         return _shaped_tensor(data, dtype, name)
+    if type(data) is Numbers:
+        array = _cast(data.array, dtype)
+        return _tensor(data.as_lists(), dtype, name) if array is None else array
     shape, items = _flatten(data, name)
     return _flat_tensor(items, dtype, name).reshape(shape)
 
@@ -104,7 +110,11 @@ def _shaped_tensor(data: dict[str, Any], dtype: str, name: str) -> Tensor:
             "with sizes of 0 or more",
         )
     check_declared_shape(shape, f"input {quote(name)}")
-    nesting, items = _flatten(data["data"], name)
+    if type(values := data["data"]) is Numbers:
+        if values.array.shape in (tuple(shape), (math.prod(shape),)):
+            return _tensor(values, dtype, name).reshape(shape)
+        values = values.as_lists()
+    nesting, items = _flatten(values, name)
     if len(items) != math.prod(shape) or (len(nesting) > 1 and items and nesting != shape):
         raise Invalid(
             "invalid_shape",
@@ -112,6 +122,23 @@ def _shaped_tensor(data: dict[str, Any], dtype: str, name: str) -> Tensor:
             "send as many values as the shape holds",
         )
     return _flat_tensor(items, dtype, name).reshape(shape)
+
+
+def _cast(array: Tensor, dtype: str) -> Tensor | None:
+    """None unless every number plainly fits."""
+    kind, target = _KINDS[dtype], NUMPY_DTYPES[dtype]
+    if dtype in NARROW_DTYPES:
+        return None
+    if kind == "f":
+        try:
+            with np.errstate(over="raise"):
+                return array.astype(np.float64, copy=False).astype(target, copy=False)
+        except FloatingPointError:
+            return None
+    if kind not in "iu" or array.dtype != np.int64:
+        return None
+    fits = np.iinfo(target).min <= int(array.min()) and int(array.max()) <= np.iinfo(target).max
+    return array.astype(target, copy=False) if fits else None
 
 
 def _flatten(data: Any, name: str) -> tuple[list[int], list[Any]]:
@@ -168,7 +195,7 @@ def _convert(item: Any, dtype: str, name: str) -> Any:
     kind, found = _KINDS[dtype], type(item)
     if found in _PLAIN_TYPES[kind]:
         return item
-    if found is list:
+    if found in (list, Numbers):
         raise _ragged(name)
     if kind == "f" and (item is None or found is str) and item in _NON_FINITE:
         return _NON_FINITE[item]

@@ -8,6 +8,7 @@ from service.errors import Invalid, TooLarge, quote, suggest
 from service.settings import LONGEST_TIMEOUT_MS
 from service.tensors import Feeds, Signature
 from service.wire.inputs import feeds_from_arrays, feeds_from_json, unsupported
+from service.wire.json_numbers import count_byte
 from service.wire.json_text import parse_data
 from service.wire.npy import NPY, NPZ, npz_bytes, read_npy, read_npz
 from service.wire.sequence import QUERY_FIELDS as _SEQUENCE_FIELDS
@@ -57,7 +58,7 @@ def parsed_bytes(body: bytes, media_type: str, max_bytes: int) -> int:
         return 0
     if media_type == NPZ:
         return min(npz_bytes(body), max_bytes)
-    values, containers = body.count(b","), body.count(b"[") + body.count(b"{")
+    values, containers = count_byte(body, b","), count_byte(body, b"[") + count_byte(body, b"{")
     # A number that takes an object of its own also takes four bytes of text.
     size = 8 * values + min(24 * values, 6 * len(body)) + 64 * containers
     if size > _MOST_EXPANSION * max_bytes:
@@ -93,7 +94,7 @@ def parse_request(body: bytes, media_type: str, query: bytes, max_bytes: int) ->
 
 
 def _json_fields(body: bytes) -> dict[str, Any]:
-    fields = parse_data(body)
+    fields = parse_data(body, as_numbers=True)
     if type(fields) is not dict:
         raise Invalid("invalid_request", 'the body is not a JSON object; send {"inputs": ...}')
     if not fields.keys() <= _BODY_FIELDS:

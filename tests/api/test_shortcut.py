@@ -1,6 +1,8 @@
 """A small prediction skips ASGI. On the wire, it must be the same as one that does not."""
 
+import contextlib
 import signal
+import socket
 
 import pytest
 
@@ -78,6 +80,33 @@ def test_a_caller_that_leaves_the_queue_costs_no_run(server, chunked):
     assert server.outputs(name, [5]) == {"y": [6]}
     assert server.metric("ortserve_batch_rows_sum", model=name) == 1
     assert server.metric("ortserve_requests_total", model=name, status=499) == 1
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.parametrize("missing", [0, 8])
+def test_a_caller_that_closes_its_sending_half_has_left(server, chunked, missing):
+    name = f"shortcut-half-{chunked}-{missing}"
+    server.publish(name, adding(1), max_wait_ms=60_000, max_batch_rows=2)
+    whole = request([1], target=f"/predict?model={name}", chunked=chunked)
+    with Wire(server) as wire:
+        wire.send(whole[: len(whole) - missing])
+        wire.socket.shutdown(socket.SHUT_WR)
+        assert wire.socket.recv(1) == b""
+    assert server.outputs(name, [5, 6]) == {"y": [6, 7]}
+    assert server.metric("ortserve_batch_rows_sum", model=name) == 2
+
+
+def test_long_bodies_in_many_packets_are_answered_however_many_arrive_at_once(start_server):
+    # A thirty-second of this is room for two of them on the shortcut.
+    server = start_server(max_queued_mb=8)
+    server.publish("shortcut", adding(1), max_queue_rows=10**6, max_batch_rows=10**5)
+    for _ in range(2):
+        with contextlib.ExitStack() as stack:
+            sent = {stack.enter_context(Wire(server)): request([n] * 35_000) for n in range(5)}
+            for start in range(0, 110_000, 10_000):
+                for wire, whole in sent.items():
+                    wire.send(whole[start : start + 10_000])
+            assert [wire.answer() for wire in sent] == [[n + 1] * 35_000 for n in range(5)]
 
 
 @pytest.mark.parametrize("chunked", [False, True])

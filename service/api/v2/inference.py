@@ -14,6 +14,7 @@ from service.serving.execution import Answer
 from service.serving.predictor import Call
 from service.tensors import NUMPY_DTYPES, Feeds, Signature, Spec, Tensor
 from service.wire.inputs import checked_feeds, require_rank
+from service.wire.json_numbers import Numbers
 from service.wire.protocol.classification import classify
 from service.wire.protocol.datatypes import is_carried
 from service.wire.protocol.http_body import raw_input
@@ -136,4 +137,6 @@ def _work(given: InferInput) -> int:
     """In the conversions of single values that would take as long."""
     if isinstance(given.data, list):
         return len(given.data)
+    if isinstance(given.data, Numbers):
+        return given.data.array.size
     return len(given.data) // (4 if given.datatype == "BYTES" else _LARGE_RAW_BYTES // _LARGE_ITEMS)

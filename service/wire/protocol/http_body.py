@@ -6,6 +6,7 @@ from typing import Any
 
 from service.errors import Invalid, Unreadable, quote
 from service.tensors import NUMPY_DTYPES, Spec, Value
+from service.wire.json_numbers import Numbers
 from service.wire.json_text import parse_data
 from service.wire.outputs import dump_strictly
 from service.wire.protocol.datatypes import DATATYPES
@@ -31,7 +32,7 @@ def json_length(header: bytes | None, body: bytes) -> int:
 
 def parse_body(name: str, version: str, body: bytes, length: int) -> InferRequest:
     """Unknown fields pass, since clients add their own."""
-    fields = parse_data(body[:length])
+    fields = parse_data(body[:length], as_numbers=True)
     if type(fields) is not dict:
         raise Invalid("invalid_request", 'the body is not a JSON object; send {"inputs": [...]}')
     binary = memoryview(body)[length:]
@@ -107,7 +108,8 @@ def _input(entry: dict[str, Any], binary: memoryview) -> tuple[InferInput, int]:
     refuse_shared_memory(parameters)
     size = count(parameters, "binary_data_size")
     if size is None:
-        return InferInput(name, datatype, shape, _field(entry, "data", list, owner)), 0
+        data = entry["data"] if type(entry.get("data")) is Numbers else _field(entry, "data", list, owner)
+        return InferInput(name, datatype, shape, data), 0
     if entry.get("data"):
         raise Invalid("invalid_request", f"{owner} has both `data` and binary_data_size; keep one")
     if size > len(binary):

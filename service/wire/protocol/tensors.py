@@ -10,6 +10,7 @@ import numpy as np
 from service.errors import Invalid, Unreadable, quote
 from service.tensors import NUMPY_DTYPES, Spec, Tensor
 from service.wire.inputs import unsupported
+from service.wire.json_numbers import Numbers
 from service.wire.json_values import decode_value
 from service.wire.limits import check_declared_shape
 from service.wire.protocol.datatypes import DATATYPES
@@ -26,7 +27,7 @@ class InferInput:
     datatype: str
     shape: list[int]
     # A list may be flat or nested, and holds `str` or `bytes` for BYTES.
-    data: list[Any] | Raw
+    data: list[Any] | Numbers | Raw
 
 
 def decode_input(given: InferInput, spec: Spec) -> Tensor:
@@ -38,9 +39,9 @@ def decode_input(given: InferInput, spec: Spec) -> Tensor:
     if not all(type(size) is int and size >= 0 for size in given.shape):
         raise Invalid("invalid_shape", f"input {quote(name)} has the shape {quote(given.shape)}; send sizes from 0")
     check_declared_shape(given.shape, f"input {quote(name)}")
-    if not isinstance(data := given.data, list):
+    if not isinstance(data := given.data, list | Numbers):
         return _from_raw(data, given, spec.dtype).reshape(given.shape)
-    if data and type(data[0]) is bytes:
+    if isinstance(data, list) and data and type(data[0]) is bytes:
         data = [_text(item, name) for item in data]
     tensor: Tensor = decode_value({"shape": given.shape, "data": data}, spec.dtype, name)
     return tensor
