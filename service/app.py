@@ -8,39 +8,33 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import uvloop
+from starlette.types import ASGIApp
 
 from service import __version__, logs
 from service.api.access import Access
 from service.api.convoy import Convoy
-from service.api.editing import edit_routes
 from service.api.front import Front
 from service.api.handler import Handler
-from service.api.models import model_routes
-from service.api.operations import operation_routes
+from service.api.late import LateApplication
 from service.api.predict import PredictRoute
-from service.api.runs import run_routes
 from service.api.shortcut import ShortcutConnection
 from service.api.transport import http_config
 from service.api.v2.facts import Facts
 from service.api.v2.infer_route import InferRoute
 from service.api.v2.inference import Inference
-from service.api.v2.repository import repository_routes
-from service.api.v2.server import server_routes
 from service.catalog.catalog import Catalog
 from service.catalog.deployer import Deployer
-from service.catalog.editor import Editor
 from service.catalog.follower import Follower
 from service.catalog.loader import Loader
 from service.catalog.publisher import Publisher
 from service.catalog.repository import Repository
-from service.catalog.runner import Runner
 from service.catalog.seeds import Seeder
 from service.catalog.triton.configuration import Interpreter
 from service.catalog.triton.mirror import Mirror
 from service.catalog.verdicts import Verdicts
 from service.config import Config, mebibytes
 from service.lab.launcher import Lab
-from service.metrics import Metrics
+from service.metrics.collection import Metrics
 from service.runtime.cpus import usable_cpus
 from service.runtime.memory import usable_memory
 from service.runtime.onnxruntime_sessions import OrtRuntime
@@ -60,8 +54,8 @@ from service.workers.watch import WatchedRuntime, WatchedSession
 _MOST_RUN_THREADS = 1024
 # Loads, disk writes and large bodies share these, and some of them block for long.
 _MOST_CHORE_THREADS = 64
-# At the usual 700, the requests in flight alone would start a collection every few of them.
-_OBJECTS_BETWEEN_COLLECTIONS = 10_000
+# For the predictions that waited for the start, which would share the interpreter with the control plane's build.
+_HEAD_START_SECONDS = 0.1
 
 
 def serve(config: Config, seeds: Mapping[str, Path], seat: Seat, runtime: Runtime | None = None) -> int:
@@ -132,15 +126,31 @@ class _Server:
         facts = Facts(registry, deployer.refresh, life.readings, self._why_not_ready)
         predict = PredictRoute(handler, access)
         direct = (predict, InferRoute(inference, access))
-        routers = (
-            model_routes(catalog, publisher, access, mebibytes(config.max_upload_mb)),
-            edit_routes(Editor(store, lab, catalog, publisher), access, mebibytes(config.max_body_mb)),
-            run_routes(Runner(store, lab, catalog), access, mebibytes(config.max_body_mb)),
-            operation_routes(whole_runtime, self._scrape, access, self._why_not_ready),
-            server_routes(facts, access),
-            repository_routes(repository, access, mebibytes(config.max_upload_mb)),
-        )
-        front = Front(direct, routers, self._opened, config)
+
+        def build_control_plane() -> ASGIApp:
+            # Imported late: FastAPI and the routes cost as much as all the rest of the start.
+            from service.api.control_plane import control_plane
+            from service.api.editing import edit_routes
+            from service.api.models import model_routes
+            from service.api.operations import operation_routes
+            from service.api.runs import run_routes
+            from service.api.v2.repository import repository_routes
+            from service.api.v2.server import server_routes
+            from service.catalog.editor import Editor
+            from service.catalog.runner import Runner
+
+            routers = (
+                model_routes(catalog, publisher, access, mebibytes(config.max_upload_mb)),
+                edit_routes(Editor(store, lab, catalog, publisher), access, mebibytes(config.max_body_mb)),
+                run_routes(Runner(store, lab, catalog), access, mebibytes(config.max_body_mb)),
+                operation_routes(whole_runtime, self._scrape, access, self._why_not_ready),
+                server_routes(facts, access),
+                repository_routes(repository, access, mebibytes(config.max_upload_mb)),
+            )
+            return control_plane(routers)
+
+        self._control_plane = LateApplication(build_control_plane)
+        front = Front(direct, self._control_plane, self._opened, config)
         connection = ShortcutConnection.to(direct, Convoy(predict), self._opened, config)
         self._http = DrainingServer(
             http_config(config, front, connection), seat.listener, config.drain_delay_s, config.drain_timeout_s
@@ -196,10 +206,12 @@ class _Server:
         finally:
             self._opened.set()
         await self._follower.load_aliased()
+        self._has_loaded = True
+        await asyncio.sleep(_HEAD_START_SECONDS)
+        # Even if no request has needed it, so that a failure ends the start and `ready` leaves nothing to build.
+        await self._control_plane.built()
         # What exists now lives as long as the process, and the collector need not walk it again.
         gc.freeze()
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-        self._has_loaded = True
         await self._life.become_ready()
         await self._follower.run()
 

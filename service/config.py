@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from service.errors import Invalid, NotFound, StartupError, nearest, quote
@@ -211,6 +210,9 @@ def _read_text(key: str, text: str) -> object:
 
 
 def _read_file(file: Path) -> dict[str, Any]:
+    # Imported late, since it is slow and many servers have no file.
+    import yaml
+
     # Scalars stay text, like variables and flags: YAML's own typing would turn `off` into false.
     try:
         content = file.read_bytes()
@@ -248,6 +250,8 @@ def _read_file(file: Path) -> dict[str, Any]:
 
 def _refuse_bare_marks(content: bytes, file: Path) -> None:
     """YAML reads `!abc` and `&abc` as marks on an empty value, which would quietly turn a key off."""
+    import yaml
+
     for event in yaml.parse(content, yaml.BaseLoader):
         if isinstance(event, yaml.ScalarEvent) and not event.value and (event.tag or event.anchor):
             line = event.start_mark.line + 1 if event.start_mark else "?"

@@ -63,7 +63,8 @@ _Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False), Number]
 
 
 class _Fields(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    # Each is built at its first use, so that neither a start nor an upload pays for them all.
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 class Encoded(_Fields):

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from service.metrics import Metrics
+from service.metrics.collection import Metrics
 from tests.support.models import adding
 
 LABELS = {

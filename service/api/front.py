@@ -6,27 +6,16 @@ import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import partial
-from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import RedirectResponse
-from fastapi_offline import FastAPIOffline
-from starlette.exceptions import HTTPException
-from starlette.routing import Route
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from service import __version__
-from service.api import schemas
 from service.api.allowance import PIECE_BYTES
 from service.api.bodies import chunks
 from service.api.direct import DirectRoute, HttpRequest
 from service.api.errors import Headers, Reply, failure_reply
 from service.api.sites import RequestHeaders
-from service.api.v2.openapi import INFER_PATHS
 from service.config import Config
-from service.errors import Forbidden, Invalid, NotFound, ServiceError, Unavailable, Unreadable, WrongMethod, quote
-from service.serving.batcher import CallerGone
+from service.errors import Forbidden, Unavailable
 
 _REQUEST_ID = b"x-request-id"
 # Besides predictions, these keep their bodies in memory. An upload's goes to the disk.
@@ -37,13 +26,13 @@ _PAGE_GUARDS = [(b"x-frame-options", b"SAMEORIGIN"), (b"x-content-type-options",
 
 class Front:
     def __init__(
-        self, direct: Sequence[DirectRoute], routers: Sequence[APIRouter], opened: asyncio.Event, config: Config
+        self, direct: Sequence[DirectRoute], control_plane: ASGIApp, opened: asyncio.Event, config: Config
     ) -> None:
         self._direct = direct
         self._allowance = direct[0].handler.allowance
         self._sites = direct[0].access.sites
         self._root = config.root_path or ""
-        self._control_plane = _control_plane(routers)
+        self._control_plane = control_plane
         # Until the store has been read, a model that exists would be a 404.
         self._opened = opened
 
@@ -126,71 +115,3 @@ def _adding(send: Send, headers: Headers) -> Send:
         await send(message)
 
     return send_with_headers
-
-
-def _control_plane(routers: Sequence[APIRouter]) -> FastAPI:
-    # This variant serves the assets of /docs itself, so that a browser calls no other host.
-    app = FastAPIOffline(
-        title="ortserve",
-        version=__version__,
-        summary="The device, the batch and the pool change the speed, never the answer.",
-        redoc_url=None,
-        static_url="/docs/assets",
-        swagger_ui_parameters={"validatorUrl": None},
-        redirect_slashes=False,
-        generate_unique_id_function=lambda route: route.name,
-        telemetry={"auto_configure": False},
-    )
-    for router in routers:
-        app.include_router(router)
-    app.add_api_route("/", _to_docs, include_in_schema=False)
-    for kind in (ServiceError, OSError, CallerGone, HTTPException, RequestValidationError, Exception):
-        app.add_exception_handler(kind, partial(_on_failure, routers))
-    generate = app.openapi
-
-    def openapi() -> dict[str, Any]:
-        schema = generate()
-        schema["paths"] = {"/predict": {"post": schemas.PREDICT}, **schema["paths"], **INFER_PATHS}
-        schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        schema["security"] = [{}, {"key": []}]
-        return schema
-
-    app.openapi = openapi  # type: ignore[method-assign]
-    return app
-
-
-async def _to_docs(request: Request) -> Response:
-    return RedirectResponse(f"{request.scope['root_path']}/docs")
-
-
-async def _on_failure(routers: Sequence[APIRouter], request: Request, failure: Exception) -> Response:
-    request_id = dict(request.scope["headers"]).get(_REQUEST_ID)
-    where = f"{request.method} {quote(request.scope['path'])}"
-    reply = failure_reply(_ours(failure, where), request_id, method=request.method, path=request.scope["path"][:300])
-    response = Response(reply.body, reply.status)
-    response.raw_headers += reply.headers
-    if reply.status == 405:
-        response.headers["Allow"] = _allowed_methods(
-            routers, request.scope["path"].removeprefix(request.scope["root_path"])
-        )
-    return response
-
-
-def _allowed_methods(routers: Sequence[APIRouter], path: str) -> str:
-    """Of every route at the path; Starlette names only the first one's. Pages outside the routers take GET."""
-    routes = (route for router in routers for route in router.routes if isinstance(route, Route))
-    methods = {method for route in routes if route.path_regex.match(path) for method in route.methods or ()}
-    return ", ".join(sorted(methods)) or "GET"
-
-
-def _ours(failure: Exception, where: str) -> Exception:
-    if isinstance(failure, HTTPException):
-        if failure.status_code == 405:
-            return WrongMethod("method_not_allowed", f"{where} is not allowed; /docs lists each route's methods")
-        return NotFound("route_not_found", f"there is no route {where}; /docs lists them all")
-    if isinstance(failure, RequestValidationError):
-        first = failure.errors()[0]
-        return Invalid("invalid_request", f"{quote(first['loc'][-1])} is not valid ({first['msg']}); see /docs")
-    if isinstance(failure, CallerGone):
-        return Unreadable("invalid_request", "the caller left before its body had arrived; nothing was stored")
-    return failure

@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable
 
 from fastapi import APIRouter, Request, Response
 
-from service import metrics
 from service.api import schemas
 from service.api.access import Access
 from service.errors import Unavailable
+from service.metrics.exposition import CONTENT_TYPE
 from service.runtime.session import Gpu, Runtime
 from service.runtime.usage import read_usage
 
@@ -48,7 +48,7 @@ def operation_routes(
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def prometheus_metrics(request: Request) -> Response:
         access.require_site(dict(request.scope["headers"]))
-        return Response(await scrape(), media_type=metrics.CONTENT_TYPE)
+        return Response(await scrape(), media_type=CONTENT_TYPE)
 
     return router
 

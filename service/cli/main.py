@@ -6,14 +6,6 @@ from typing import Annotated
 import typer
 
 from service import __version__
-from service.cli.compare import compare
-from service.cli.doctor import doctor
-from service.cli.edit import edit
-from service.cli.manage import alias, list_models, remove, show
-from service.cli.predict import predict
-from service.cli.pull import pull
-from service.cli.push import push
-from service.cli.run import RunCommand, run
 from service.cli.serve import serve
 from service.cli.terminal import Refusal, complain, escape_what_cannot_be_encoded
 from service.errors import ServiceError
@@ -28,17 +20,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.command()(serve)
-app.command()(push)
-app.command("list")(list_models)
-app.command()(show)
-app.command()(pull)
-app.command()(alias)
-app.command("rm")(remove)
-app.command()(predict)
-app.command()(edit)
-app.command(cls=RunCommand)(run)
-app.command()(compare)
-app.command()(doctor)
 
 
 def _print_version(wanted: bool) -> None:
@@ -58,6 +39,11 @@ def _options(
 
 def main() -> None:
     escape_what_cannot_be_encoded()
+    if sys.argv[1:2] != ["serve"]:
+        # Imported late, so that a server's start does not pay for the other commands.
+        from service.cli.tools import add_tools
+
+        add_tools(app)
     try:
         app(prog_name="ortserve")
     except (Refusal, ServiceError, OSError) as error:

@@ -1,5 +1,6 @@
 """ortserve serve."""
 
+import gc
 import os
 import re
 import shutil
@@ -17,6 +18,9 @@ from service.names import check_model_name
 if TYPE_CHECKING:
     from service.config import Config
     from service.workers.seat import Seat
+
+# At the usual 700, the imports would start hundreds of collections, and then the requests in flight alone would.
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 
 def serve(
@@ -47,6 +51,9 @@ def serve(
     read_only: Annotated[bool, typer.Option("--read-only", help="Turn off the routes that change state.")] = False,
 ) -> None:
     """Serve the models in the store and those named here."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # On import, numpy's BLAS starts a spinning thread for each core, and the server multiplies no matrices with it.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imported late, so that the client commands start quickly.
     from service.config import load_config
     from service.workers.seat import inherited_seat

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from service.errors import DeadlinePassed, Invalid, Unavailable
-from service.metrics import VersionMeter
+from service.meters import VersionMeter
 from service.runtime.onnxruntime_sessions import OrtRuntime
 from service.serving.batcher import Batcher, CallerGone, Worker
 from service.serving.pool import Pool

@@ -1,8 +1,6 @@
-"""Prometheus metrics. prometheus_client only renders them, since its own counters take a lock for each observation."""
+"""Readings in Prometheus's form. prometheus_client only renders, since its own counters take a lock to count."""
 
-import time
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
 from prometheus_client import ProcessCollector, generate_latest
@@ -17,7 +15,7 @@ from prometheus_client.registry import Collector
 
 from service import __version__
 from service.meters import UNATTRIBUTED, Histogram, Readings, VersionMeter
-from service.runtime.session import Runtime
+from service.runtime.session import Gpu, Runtime
 from service.runtime.usage import read_usage
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -35,91 +33,62 @@ _TRITON_METRICS: dict[str, tuple[str, Callable[[VersionMeter], float]]] = {
     "compute_infer_duration_us": ("The time of requests in runs.", lambda meter: meter.work.request_seconds * 1e6),
 }
 _TRITON_REASONS = {200: None, 499: "CANCELED", 503: "REJECTED", 504: "REJECTED"}
+_PROCESS = ProcessCollector(namespace="ortserve", registry=None)
 
 
-class Metrics:
-    def __init__(self, runtime: Runtime, started: float | None = None, as_triton: bool = False) -> None:
-        self._as_triton = as_triton
-        self.unattributed = VersionMeter()
-        self._runtime = runtime
-        self._started = started or time.time()
-        self._meters = defaultdict[str, defaultdict[int, VersionMeter]](lambda: defaultdict(VersionMeter))
-        self._versions: dict[str, Collection[int]] = {}
-        self._gauges: dict[str, tuple[str, Callable[[], float], bool]] = {}
-        self._process = ProcessCollector(namespace="ortserve", registry=None)
+def process_gauges() -> dict[str, float]:
+    """Those that add up over the workers."""
+    return {family.name: family.samples[0].value for family in _PROCESS.collect() if family.name.endswith(_SUMMED)}
 
-    def meter(self, model: str, version: int) -> VersionMeter:
-        return self._meters[model][version]
 
-    def retain(self, model: str, versions: Collection[int]) -> None:
-        meters, self._versions[model] = self._meters[model], frozenset(versions)
-        for version in [version for version in meters if version not in versions]:
-            del meters[version]
-        if not meters:
-            del self._meters[model]
-        if not versions:
-            del self._versions[model]
+def render(
+    readings: Readings,
+    meters: list[tuple[list[str], VersionMeter]],
+    gauges: list[tuple[str, str, float]],
+    runtime: Runtime,
+    started: float,
+    as_triton: bool,
+) -> bytes:
+    """`meters` come with their labels, and each of `gauges` is a name, a meaning and a value."""
+    families = _version_families(meters, readings.meters[UNATTRIBUTED])
+    if as_triton:
+        families += _triton_families(meters)
+    families += (GaugeMetricFamily(*gauge) for gauge in gauges)
+    families += _server_families(readings, runtime, started)
+    families += _gpu_families(runtime.hardware.gpus)
+    return generate_latest(_Families(families))
 
-    def add_gauge(self, name: str, meaning: str, read: Callable[[], float], adds_up: bool = True) -> None:
-        """One that does not add up is the same in every worker."""
-        self._gauges[f"ortserve_{name}"] = (meaning, read, adds_up)
 
-    def read(self) -> Readings:
-        readings = Readings(cpu_seconds=time.process_time())
-        readings.meters[UNATTRIBUTED].add(self.unattributed)
-        for model, meters in self._meters.items():
-            for version, meter in meters.items():
-                readings.meters[model, version].add(meter)
-        readings.gauges.update((name, read()) for name, (_, read, adds_up) in self._gauges.items() if adds_up)
-        for family in self._process.collect():
-            if family.name.endswith(_SUMMED):
-                readings.gauges[family.name] = family.samples[0].value
-        return readings
+def _server_families(readings: Readings, runtime: Runtime, started: float) -> Iterator[Metric]:
+    for family in _PROCESS.collect():
+        if family.name.endswith(_SUMMED):
+            yield GaugeMetricFamily(family.name, family.documentation, readings.gauges[family.name])
+    yield CounterMetricFamily("ortserve_process_cpu_seconds", "CPU time of all workers.", readings.cpu_seconds)
+    yield GaugeMetricFamily("ortserve_process_start_time_seconds", "When the server started.", started)
+    restarts = CounterMetricFamily("ortserve_worker_restarts", "Workers that were replaced.", labels=["reason"])
+    for reason in _RESTART_REASONS:
+        restarts.add_metric([reason], readings.restarts[reason])
+    yield restarts
+    build = GaugeMetricFamily("ortserve_build_info", "Versions in use.", labels=["ortserve", "onnxruntime"])
+    build.add_metric([__version__, runtime.version], 1)
+    yield build
 
-    def render(self, readings: Readings) -> bytes:
-        """Of one worker or of all. It may run on any thread."""
-        meters = [
-            ([model, str(version)], meter)
-            for (model, version), meter in readings.meters.items()
-            # A worker that has ended leaves counts of versions that may be deleted since.
-            if version in self._versions.get(model, ())
-        ]
-        families = _version_families(meters, readings.meters[UNATTRIBUTED])
-        if self._as_triton:
-            families += _triton_families(meters)
-        return generate_latest(_Families([*families, *self._server_families(readings), *self._gpu_families()]))
 
-    def _server_families(self, readings: Readings) -> Iterator[Metric]:
-        for name, (meaning, read, adds_up) in self._gauges.items():
-            yield GaugeMetricFamily(name, meaning, readings.gauges[name] if adds_up else read())
-        for family in self._process.collect():
-            if family.name.endswith(_SUMMED):
-                yield GaugeMetricFamily(family.name, family.documentation, readings.gauges[family.name])
-        yield CounterMetricFamily("ortserve_process_cpu_seconds", "CPU time of all workers.", readings.cpu_seconds)
-        yield GaugeMetricFamily("ortserve_process_start_time_seconds", "When the server started.", self._started)
-        restarts = CounterMetricFamily("ortserve_worker_restarts", "Workers that were replaced.", labels=["reason"])
-        for reason in _RESTART_REASONS:
-            restarts.add_metric([reason], readings.restarts[reason])
-        yield restarts
-        build = GaugeMetricFamily("ortserve_build_info", "Versions in use.", labels=["ortserve", "onnxruntime"])
-        build.add_metric([__version__, self._runtime.version], 1)
-        yield build
-
-    def _gpu_families(self) -> list[Metric]:
-        busy, used, total = (
-            GaugeMetricFamily(f"ortserve_gpu_{name}", meaning, labels=["device"])
-            for name, meaning in (
-                ("utilization_ratio", "The share of time that the card was busy, for any process."),
-                ("memory_used_bytes", "Memory in use on the card, by any process."),
-                ("memory_total_bytes", "The card's memory."),
-            )
+def _gpu_families(gpus: Sequence[Gpu]) -> list[Metric]:
+    busy, used, total = (
+        GaugeMetricFamily(f"ortserve_gpu_{name}", meaning, labels=["device"])
+        for name, meaning in (
+            ("utilization_ratio", "The share of time that the card was busy, for any process."),
+            ("memory_used_bytes", "Memory in use on the card, by any process."),
+            ("memory_total_bytes", "The card's memory."),
         )
-        for gpu in self._runtime.hardware.gpus:
-            total.add_metric([gpu.device], gpu.memory_mb * 2**20)
-            if (usage := read_usage(gpu)) is not None:
-                busy.add_metric([gpu.device], usage.utilization)
-                used.add_metric([gpu.device], usage.memory_used_mb * 2**20)
-        return [busy, used, total]
+    )
+    for gpu in gpus:
+        total.add_metric([gpu.device], gpu.memory_mb * 2**20)
+        if (usage := read_usage(gpu)) is not None:
+            busy.add_metric([gpu.device], usage.utilization)
+            used.add_metric([gpu.device], usage.memory_used_mb * 2**20)
+    return [busy, used, total]
 
 
 class _Families(Collector):

@@ -1,0 +1,26 @@
+"""Every command but `serve`."""
+
+import typer
+
+from service.cli.compare import compare
+from service.cli.doctor import doctor
+from service.cli.edit import edit
+from service.cli.manage import alias, list_models, remove, show
+from service.cli.predict import predict
+from service.cli.pull import pull
+from service.cli.push import push
+from service.cli.run import RunCommand, run
+
+
+def add_tools(app: typer.Typer) -> None:
+    app.command()(push)
+    app.command("list")(list_models)
+    app.command()(show)
+    app.command()(pull)
+    app.command()(alias)
+    app.command("rm")(remove)
+    app.command()(predict)
+    app.command()(edit)
+    app.command(cls=RunCommand)(run)
+    app.command()(compare)
+    app.command()(doctor)

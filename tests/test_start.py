@@ -1,0 +1,52 @@
+"""A start does only what a prediction needs before it answers one."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.models import adding
+from tests.support.server import PATIENCE_SECONDS, wait_until
+
+LATE = (sys.executable, "-m", "tests.support.late")
+NOT_FOR_A_PREDICTION = {
+    *("google.protobuf", "grpc", "httpx", "obstore", "onnx", "prometheus_client", "pynvml", "rich", "yaml"),
+    *("service.api.schemas", "service.catalog.editor", "service.cli.push", "service.graph.edit", "service.runs"),
+}
+
+
+@pytest.fixture
+def start_without_fastapi(start_server, tmp_path):
+    def start():
+        (tmp_path / "fastapi.shut").touch()
+        server = start_server(command=LATE, wait_ready=False)
+        wait_until((tmp_path / "imported").exists, "the import of FastAPI to begin")
+        return server
+
+    yield start
+    (tmp_path / "fastapi.shut").unlink(missing_ok=True)
+
+
+def test_predictions_are_answered_before_the_rest_is_imported(start_server, start_without_fastapi, tmp_path):
+    start_server().publish("early", adding(1))
+    server = start_without_fastapi()
+    imported = set((tmp_path / "imported").read_text().split())
+    assert imported & {"onnxruntime", *NOT_FOR_A_PREDICTION} == {"onnxruntime"}
+
+    with ThreadPoolExecutor() as threads:
+        readiness = threads.submit(server.http.get, "/readyz")
+        try:
+            assert server.outputs("early", {"x": [1]}) == {"y": [2]}
+            assert not readiness.done()
+            assert not server.events("ready")
+        finally:
+            (tmp_path / "fastapi.shut").unlink()
+        assert readiness.result().json() == {"status": "ready"}
+
+
+def test_a_failure_of_the_late_part_ends_the_server_though_no_request_needs_it(start_without_fastapi, tmp_path):
+    server = start_without_fastapi()
+    (tmp_path / "fastapi.shut").rename(tmp_path / "fastapi.broken")
+    assert server.process.wait(PATIENCE_SECONDS) == 1
+    assert "FastAPI is broken" in server.log
+    assert not server.events("ready")
