@@ -5,7 +5,7 @@ from pydantic import BaseModel
 from service.tensors import Signature
 
 # Raise this when a check or a field changes its meaning: stored verdicts are then recomputed.
-CHECKS_REVISION = 3
+CHECKS_REVISION = 4
 
 
 class RowAxes(BaseModel):
@@ -13,6 +13,18 @@ class RowAxes(BaseModel):
 
     inputs: dict[str, int]
     outputs: dict[str, int] = {}
+
+
+class Padding(BaseModel):
+    """How a request may be made longer: on the right, with `off` in the mask and zeros in the other inputs."""
+
+    # The length axis of each input that has one.
+    inputs: dict[str, int]
+    mask: str
+    on: int
+    off: int
+    # The length axes of each output that has some.
+    outputs: dict[str, tuple[int, ...]] = {}
 
 
 class Verdict(BaseModel):
@@ -23,6 +35,9 @@ class Verdict(BaseModel):
     reason: str
     # Of a mergeable model: the axes along which it was proven so.
     row_axes: RowAxes | None = None
+    # Of a mergeable model whose inputs have a free length: how it was proven paddable, and why it is or is not.
+    padding: Padding | None = None
+    padding_reason: str | None = None
     # The digest of an npz of inputs that the model is known to answer: for warm-up and proving a GPU.
     example: str | None = None
     draws_random_numbers: bool

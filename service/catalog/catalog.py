@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from service.catalog import changes
 from service.catalog.deployer import Deployer
 from service.catalog.descriptions import (
-    Batching,
     Change,
     Description,
     ModelSummary,
     breaking_changes,
+    describe_batching,
     lost_state,
     ports,
     summary_fields,
@@ -196,7 +196,7 @@ class Catalog:
             devices=devices,
             placement=placement,
             fallback_reason=reason,
-            batching=Batching(mergeable=verdict.mergeable, reason=verdict.reason, merging=merging),
+            batching=describe_batching(verdict, merging),
             settings=settings.model_dump(),
             warnings=warnings,
             etag=changes.etag(record),

@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 from service.comparison import Comparison, Diff
 from service.errors import listing, quote
 from service.tensors import Shape, Signature, Spec
+from service.verdict import Verdict
 
 
 class Port(TypedDict):
@@ -29,7 +30,7 @@ class AliasTarget(TypedDict, total=False):
 
 class Batching(BaseModel):
     mergeable: bool = Field(description="Whether admission showed that requests can share a run.")
-    paddable: bool = Field(False, description="Always false: requests are never padded.")
+    paddable: bool = Field(description="Whether it showed that requests of different lengths can, too.")
     reason: str
     merging: bool = Field(description="Whether requests do share runs, given the `batching` setting.")
 
@@ -78,6 +79,11 @@ class Change(ModelSummary):
 def summary_fields(name: str, versions: Any, aliases: Mapping[str, Mapping[int, float]]) -> dict[str, Any]:
     targets = {alias: _target(weights) for alias, weights in aliases.items()}
     return {"name": name, "versions": sorted(versions), "aliases": targets}
+
+
+def describe_batching(verdict: Verdict, merging: bool) -> Batching:
+    reason = "; ".join(filter(None, (verdict.reason, verdict.padding_reason)))
+    return Batching(mergeable=verdict.mergeable, paddable=verdict.padding is not None, reason=reason, merging=merging)
 
 
 def ports(signature: Signature) -> dict[str, list[Port]]:

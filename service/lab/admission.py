@@ -10,6 +10,7 @@ from service.graph.files import Model
 from service.graph.rows.observed import Doubt
 from service.lab.lowering import StandIns, for_runtime, lowering_warning
 from service.lab.merging import prove_mergeable, require_batch_axis
+from service.lab.padding import length_axes, prove_paddable
 from service.lab.probes import LOOP_PROBE_SECONDS, NoProbes, Prober, probe_threads
 from service.lab.sources import read_linked, read_samples, save, unfit_samples, weights_folder
 from service.lab.tasks import UNMERGED_HINT, Report, Task
@@ -75,7 +76,23 @@ class Admission:
             verdict.reason = f"the probes failed: {error}"
             verdict.warnings.append(f"the model's probes failed ({error}), so {UNMERGED_HINT}")
         report.finished = True
+        if verdict.mergeable and length_axes(signature):
+            # Merging stands, even if the process dies in these probes.
+            verdict.padding_reason = "not paddable: the probes did not finish"
+            yield report
+            self._decide_on_padding(model, verdict, prober)
         yield report
+
+    def _decide_on_padding(self, model: Model, verdict: Verdict, prober: Prober) -> None:
+        try:
+            verdict.padding = padding = prove_paddable(model, verdict, prober, self._weights_folder, self._threads)
+            verdict.padding_reason = (
+                f"paddable: {padding.off} in {padding.mask[-80:]!r} keeps padding out of the answer"
+            )
+        except Doubt as doubt:
+            verdict.padding_reason = f"not paddable: {doubt}"
+        except (NoProbes, SessionError) as error:
+            verdict.padding_reason = f"not paddable: the probes failed: {error}"
 
     def _prepare(self, report: Report) -> tuple[Model, Path]:
         """The model as onnxruntime is to load it: binary, not too new, and reading its weights from files of ours."""

@@ -102,7 +102,7 @@ def _prove(
             for name, layout in layouts.items():
                 # Rounding follows the size of a whole intermediate value, not of each element.
                 if not agree(
-                    alone[name], layout.take_row(together[batch][name], *place), tolerance, _size(alone[name])
+                    alone[name], layout.take_row(together[batch][name], *place), tolerance, largest(alone[name])
                 ):
                     raise _changed("the value", name)
             # The outputs as they will be served, with onnxruntime's fusions, and to the promised tolerance.
@@ -125,7 +125,7 @@ def _run_together(prober: Prober, feeds: Feeds) -> list[Value]:
         raise _FailsTogether(f"rows that run alone fail together: {error}") from None
 
 
-def _size(value: Value) -> float:
+def largest(value: Value) -> float:
     if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
         return 1
     return float(np.abs(value).max(initial=1, where=np.isfinite(value)))

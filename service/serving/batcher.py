@@ -33,6 +33,9 @@ _TURN_SECONDS = 0.002
 _SWEEP_SECONDS = 0.25
 # Larger outputs would keep the event loop too long with their encoding.
 _MOST_BYTES_NOW = 2**18
+# The share of a run that may be padding. A GPU has width to spare, and gains more from fewer runs.
+_MOST_WASTE_ON_CPU = 0.1
+_MOST_WASTE_ON_GPU = 0.5
 
 
 class CallerGone(Exception):
@@ -67,7 +70,13 @@ class Batcher:
         self._identity = {"model": model, "version": version}
         self._planner = planner = Planner(verdict, settings)
         self._policy = Policy(
-            planner.row_inputs, planner.output_axes, verdict.index_limits, verdict.length_limit, pool.cpu, pool.gpu_only
+            planner.row_inputs,
+            planner.output_axes,
+            verdict.index_limits,
+            verdict.length_limit,
+            pool.cpu,
+            pool.gpu_only,
+            planner.padding,
         )
         self._most_bytes_now = int(min(_MOST_BYTES_NOW, worker.max_output_bytes))
         # Of the last `answer_now`: the size of a row's inputs, and the bytes of its outputs.
@@ -83,7 +92,7 @@ class Batcher:
         self._wait_timer: asyncio.TimerHandle | None = None
         self._sweep_timer: asyncio.TimerHandle | None = None
         self._backlog = Backlog()
-        self._cost = CpuCost(verdict.steady_cost)
+        self._cost = CpuCost(verdict.steady_cost, planner.lengths_vary)
         if pool.fallback is not None:
             self._report_fallback(pool.fallback)
 
@@ -139,7 +148,8 @@ class Batcher:
         except SessionError:
             results = None
         seconds = time.perf_counter() - started
-        self._cost.observe(size, plan.rows, time.thread_time() - spent, results is not None)
+        positions = plan.rows * self._planner.positions(feeds)
+        self._cost.observe(size, positions, time.thread_time() - spent, results is not None)
         self.meter.ran(CPU, plan.rows, seconds)
         if results is None:
             return None
@@ -181,16 +191,22 @@ class Batcher:
             if now > turn_ends:
                 self._schedule()
                 break
-            if pieces := [p for p in self._queue.take(first, self._batch_rows()) if self._is_wanted(p, now)]:
+            if pieces := [p for p in self._take(first) if self._is_wanted(p, now)]:
                 self._start(pieces)
         self._watch_deadlines()
         self._report_queue()
         self._plan_sweep()
 
-    def _batch_rows(self) -> int:
+    def _take(self, first: Job) -> list[Piece]:
+        rows = self.settings.max_batch_rows
         # Whoever sets a wait asks for full batches.
-        limit = self.settings.max_batch_rows
-        return limit if self.settings.max_wait_ms else min(limit, self._cost.useful_rows or limit)
+        positions = None if self.settings.max_wait_ms else self._cost.useful_positions
+        if first.length:
+            waste = _MOST_WASTE_ON_CPU if self.pool.on_cpu else _MOST_WASTE_ON_GPU
+            return self._queue.take_near(first, rows, positions or math.inf, waste)
+        if positions is not None:
+            rows = min(rows, positions // self._planner.positions(first.feeds))
+        return self._queue.take(first, rows)
 
     def _next_job(self) -> Job | None:
         """None while every job waits for company."""
@@ -223,7 +239,8 @@ class Batcher:
             for job, start, rows in pieces
         ]
         sizes, first = [piece.rows for piece in pieces], pieces[0].job
-        size = input_size(requests[0]) * max(1, sum(sizes)) // max(1, sizes[0])
+        longest = max(range(len(pieces)), key=lambda index: pieces[index].job.length) if first.length else 0
+        size = input_size(requests[longest]) * max(1, sum(sizes)) // max(1, sizes[longest])
         cancellation = None if self._cost.is_short(size) else Cancellation(self.settings.timeout_ms / 1000)
         execution = Execution(self.pool.acquire(), self._policy, first.outputs, first.divisible, cancellation)
         if cancellation is None:
@@ -263,7 +280,9 @@ class Batcher:
             requests, rows = sum(not piece.start for piece in answered), sum(piece.rows for piece in answered)
             self.meter.computed(len(answered), requests, rows, sum(run.seconds for run in execution.runs))
         if self.pool.on_cpu:
-            self._cost.observe(size, sum(piece.rows for piece in pieces), seconds, type(results[0]) is Answer)
+            first = pieces[0].job
+            length = max(piece.job.length for piece in pieces) if first.length else self._planner.positions(first.feeds)
+            self._cost.observe(size, length * sum(piece.rows for piece in pieces), seconds, type(results[0]) is Answer)
         for piece, result in zip(pieces, results, strict=True):
             self._deliver(piece, result)
 

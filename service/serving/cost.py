@@ -12,16 +12,19 @@ _SHORT_RUN_SECONDS = 0.0005
 _LONG_RUN_SECONDS = 0.06
 # ...unless it has so few rows that reading the weights may still be most of its cost.
 _FEW_ROWS = 16
+# Where lengths vary, each token or frame uses the weights as a row does, and this many make an efficient run.
+_FEW_POSITIONS = 256
 
 
 class CpuCost:
-    def __init__(self, is_steady: bool) -> None:
+    def __init__(self, is_steady: bool, lengths_vary: bool = False) -> None:
+        self._fewest_positions = _FEW_POSITIONS if lengths_vary else _FEW_ROWS
         self._is_steady = is_steady
         # The largest input whose run is known to be short.
         self._short_size = 0
         self._was_long = False
-        # The most rows that are worth merging, once that is known.
-        self.useful_rows: int | None = None
+        # The most positions that are worth merging, once that is known. A row of a fixed size is one position.
+        self.useful_positions: int | None = None
 
     @property
     def most_short(self) -> int:
@@ -31,7 +34,7 @@ class CpuCost:
     def is_short(self, size: int) -> bool:
         return 0 < size <= self.most_short
 
-    def observe(self, size: int, rows: int, seconds: float, answered: bool) -> None:
+    def observe(self, size: int, positions: int, seconds: float, answered: bool) -> None:
         if seconds > _SHORT_RUN_SECONDS:
             # One run that is a little long may only have met cold caches.
             if self._was_long or seconds > 4 * _SHORT_RUN_SECONDS:
@@ -39,8 +42,8 @@ class CpuCost:
         elif self._is_steady and answered:
             self._short_size = max(self._short_size, size)
         self._was_long = seconds > _SHORT_RUN_SECONDS
-        if answered and seconds and rows >= _FEW_ROWS:
-            self.useful_rows = max(_FEW_ROWS, int(rows * _LONG_RUN_SECONDS / seconds))
+        if answered and seconds and positions >= _FEW_ROWS:
+            self.useful_positions = max(self._fewest_positions, int(positions * _LONG_RUN_SECONDS / seconds))
 
 
 def input_size(feeds: Feeds) -> int:

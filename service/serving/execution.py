@@ -10,8 +10,10 @@ import numpy as np
 from service.errors import Invalid, ServiceError, TooLarge, Unavailable
 from service.runtime.session import CPU, Cancellation, Fault, Session, SessionError
 from service.serving import rows as row_ops
+from service.serving.padding import length_of, pad, trim
 from service.serving.pool import Fallback
 from service.tensors import Feeds, Value
+from service.verdict import Padding
 
 
 @dataclass(slots=True)
@@ -38,6 +40,7 @@ class Policy:
     length_limit: int | None
     cpu: Session
     gpu_only: bool
+    padding: Padding | None
 
     def axes_of(self, outputs: Sequence[str]) -> list[int]:
         return [self.output_axes.get(name, 0) for name in outputs]
@@ -72,12 +75,21 @@ class Execution:
     def answer(self, requests: Sequence[Feeds], sizes: Sequence[int]) -> Sequence[Answer | ServiceError]:
         if len(requests) == 1:
             return [self._alone(requests[0], sizes[0])]
-        merged = row_ops.stack(requests, self._policy.row_inputs)
+        padding = self._policy.padding
+        lengths = [length_of(feeds, padding) for feeds in requests] if padding else []
+        longest = max(lengths, default=0)
+        even = [pad(feeds, padding, longest) for feeds in requests] if padding else requests
+        merged = row_ops.stack(even, self._policy.row_inputs)
         try:
             if self._indices_are_safe(merged):
                 devices = (self.lane.device,)
                 outputs = self._run(self.lane, merged, sum(sizes))
                 parts = row_ops.unstack(outputs, self._policy.axes_of(self._outputs), sizes)
+                if padding and min(lengths) < longest:
+                    parts = [
+                        trim(part, self._outputs, padding, longest, length)
+                        for part, length in zip(parts, lengths, strict=True)
+                    ]
                 return [Answer(part, devices) for part in parts]
         except (SessionError, row_ops.RowsMismatch):
             pass

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from service.serving.padding import is_like_the_probes, length_of
 from service.serving.rows import count_rows, group_key
 from service.settings import Settings
 from service.state import with_state
@@ -20,6 +21,8 @@ class Plan(NamedTuple):
     piece_rows: int
     # Whether its rows were shown to be independent, so that it may be halved too.
     divisible: bool
+    # Its length if it may be padded, and then its group holds other lengths too; else 0.
+    length: int = 0
 
 
 class Planner:
@@ -37,6 +40,28 @@ class Planner:
         # Whether requests merge by putting all their inputs, and so all their outputs, end to end.
         has_other_axes = any(self.row_inputs.values()) or any(self.output_axes.values())
         self.stacks_on_first_axis = self.merges and not self._shared_inputs and not has_other_axes
+        # State that went through the padding would be kept.
+        self.padding = verdict.padding if self._splits and not settings.state else None
+        free_axes = {
+            name: [
+                axis
+                for axis, size in enumerate(signature.input_by_name[name].shape or ())
+                if axis != row_axis and not isinstance(size, int)
+            ]
+            for name, row_axis in self.row_inputs.items()
+        }
+        self._free_axes = {name: axes for name, axes in free_axes.items() if axes and self.merges}
+
+    @property
+    def lengths_vary(self) -> bool:
+        return bool(self._free_axes)
+
+    def positions(self, feeds: Feeds) -> int:
+        """How long each row is, in tokens, frames or pixels; 1 if the model's rows are all of one size."""
+        most = 1
+        for name, axes in self._free_axes.items():
+            most = max(most, math.prod(feeds[name].shape[axis] for axis in axes))
+        return most
 
     def plan(self, feeds: Feeds, outputs: tuple[str, ...], settings: Settings, sessions: int) -> Plan:
         rows = count_rows(feeds, self.row_inputs)
@@ -50,6 +75,10 @@ class Planner:
             return Plan(rows, None, rows, False)
         if self._splits and (pieces := _count_pieces(rows, settings.max_batch_rows, sessions)) > 1:
             return Plan(rows, None, math.ceil(rows / pieces), True)
+        if self.padding is not None and is_like_the_probes(feeds, self.padding, self.row_inputs):
+            # The length is the only size in which a paddable model's rows can differ.
+            key = group_key(feeds, {}, self._shared_inputs)
+            return Plan(rows, None if key is None else (outputs, key), rows, True, length_of(feeds, self.padding))
         key = group_key(feeds, self.row_inputs, self._shared_inputs)
         return Plan(rows, None if key is None else (outputs, key), rows, self._splits)
 

@@ -4,7 +4,7 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 from service.serving.execution import Answer
@@ -12,6 +12,8 @@ from service.tensors import Feeds
 
 # Others take turns with a split job's pieces, so it holds them up by no more than a few.
 _MOST_TURNS = 16
+# How many of a group's oldest jobs are searched for near lengths, so that a long queue costs no more.
+_MOST_SEARCHED = 256
 
 
 @dataclass(slots=True, eq=False)
@@ -24,6 +26,8 @@ class Job:
     # The rows in each run; fewer than `rows` for a job that is split.
     piece_rows: int
     divisible: bool
+    # Its length if it may be padded, else 0.
+    length: int
     arrived: float
     deadline: float
     is_gone: Callable[[], bool]
@@ -122,6 +126,22 @@ class Queue:
             if rows > max_rows and pieces:
                 break
             pieces.append(Piece(job, 0, job.rows))
+        for piece in pieces:
+            self.discard(piece.job)
+        return pieces
+
+    def take_near(self, first: Job, max_rows: int, max_positions: float, most_waste: float) -> list[Piece]:
+        """A job that may be padded, with those nearest in length, while padding is at most that share of the run."""
+        waiting = islice(self._groups.get(first.group, ()), max(_MOST_SEARCHED, max_rows))
+        pieces = [Piece(first, 0, first.rows)]
+        rows, longest, real = first.rows, first.length, first.rows * first.length
+        for job in sorted(waiting, key=lambda job: abs(job.length - first.length)):
+            if job is first or rows + job.rows > max_rows:
+                continue
+            padded = (rows + job.rows) * max(longest, job.length)
+            if padded <= max_positions and real + job.rows * job.length >= padded * (1 - most_waste):
+                pieces.append(Piece(job, 0, job.rows))
+                rows, longest, real = rows + job.rows, max(longest, job.length), real + job.rows * job.length
         for piece in pieces:
             self.discard(piece.job)
         return pieces
