@@ -65,6 +65,7 @@ max_state_mb: 1024         # the state of all open sequences
 device: auto               # auto (GPUs when they work and agree with the CPU), cpu or gpu
 gpus: all                  # device ids, one session each; [0, 0] is two on one card
 gpu_memory_mb: null        # a cap for each GPU session
+gpu_path: plain            # plain, bound (reused buffers) or graphs (CUDA graphs too): see docs/devices.md
 sessions: auto             # CPU sessions
 threads: auto              # threads in each CPU session
 max_batch_rows: 64         # the most rows merged into one run; larger requests are split

@@ -68,6 +68,9 @@ class Settings(BaseModel):
         "all", description="all, or a list of up to 64 device ids such as [0, 1]"
     )
     gpu_memory_mb: _Count | None = Field(None, description="a whole number from 1, or null for no cap")
+    gpu_path: Annotated[Literal["plain", "bound", "graphs"], Word] = Field(
+        "plain", description="plain, bound or graphs"
+    )
     sessions: Annotated[Literal["auto"] | _Cores, Word] = Field(
         "auto", description="auto, or a whole number from 1 to 256"
     )

@@ -37,6 +37,11 @@ def discover(load_library: Callable[[str], Any] = ctypes.CDLL) -> Hardware:
     return Hardware(usable_cpus(), gpus, problem, supported)
 
 
+def runtime_library() -> Any:
+    """The one that `discover` has loaded."""
+    return ctypes.CDLL(f"libcudart.so.{ort.cuda_version.partition('.')[0]}")
+
+
 def _open_driver(load_library: Callable[[str], Any]) -> Any:
     try:
         return load_library("libcuda.so.1")

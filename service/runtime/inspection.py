@@ -56,7 +56,7 @@ class InspectedSession(OrtSession):
 
     def kernels(self) -> Iterator[Kernel]:
         """Ends the profile, and gives what ran after the first run, which warms the session."""
-        events = json.loads(Path(self._session.end_profiling()).read_bytes().decode(errors="replace"), strict=False)
+        events = json.loads(Path(self.native.end_profiling()).read_bytes().decode(errors="replace"), strict=False)
         warm_from = next(at for at, event in enumerate(events) if event["name"] == "model_run")
         for event in events[warm_from:]:
             if event["cat"] == "Node" and event["name"].endswith(_KERNEL_SUFFIX):

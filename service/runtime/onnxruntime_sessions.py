@@ -12,17 +12,22 @@ from typing import Any
 import onnxruntime as ort
 
 from service.runtime import arena, cuda
+from service.runtime.bound import BoundSession
+from service.runtime.bound_proof import prove
+from service.runtime.capture_gate import GATE
 from service.runtime.faults import translate
 from service.runtime.graph_size import has_more_nodes
+from service.runtime.launchers import GraphLauncher, Launcher, NodeLauncher
 from service.runtime.narrow_values import NarrowSession
-from service.runtime.session import CPU, Cancellation, Fault, Hardware, SessionError
+from service.runtime.run_options import FATAL_ONLY, run_options
+from service.runtime.session import CPU, Cancellation, Fault, Hardware, SessionError, Tuning
+from service.runtime.staging import CudaStaging
 from service.tensors import NARROW_DTYPES, Feeds, Signature, Spec, Value
 
 VERSION: str = ort.__version__
 
 _CPU_PROVIDER = "CPUExecutionProvider"
-# Failures reach us as exceptions; onnxruntime's own log would only break the form of ours.
-_FATAL_ONLY = 4
+_HOST_MEMORY = ("Cpu", "CudaPinned")
 _WAIT_SECONDS = 0.005
 # onnxruntime's search for repeated subexpressions is quadratic on a deep residual graph: minutes at 100,000 nodes.
 _MOST_NODES_DEDUPLICATED = 20_000
@@ -34,7 +39,7 @@ _DTYPE_NAMES = {
     **{f"float8{name}": f"float8_{name}" for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")},
 }
 
-ort.set_default_logger_severity(_FATAL_ONLY)
+ort.set_default_logger_severity(FATAL_ONLY)
 
 
 class OrtSession:
@@ -43,7 +48,7 @@ class OrtSession:
         try:
             skipped = ["CommonSubexpressionElimination"] if has_more_nodes(model, _MOST_NODES_DEDUPLICATED) else []
             # The built-in fallback would drop device_id, and hide a failure behind the CPU.
-            self._session = ort.InferenceSession(
+            self.native = ort.InferenceSession(
                 model,
                 options,
                 providers,
@@ -54,18 +59,14 @@ class OrtSession:
         except Exception as error:
             raise translate(error, on_gpu=device != CPU) from None
         # A provider that fails to start leaves a CPU session, without an exception.
-        if device != CPU and cuda.PROVIDER not in self._session.get_providers():
+        if device != CPU and cuda.PROVIDER not in self.native.get_providers():
             raise SessionError(Fault.DRIVER_ERROR, "onnxruntime could not start its CUDA provider")
         signature = self.signature()
         has_narrow = any(spec.dtype in NARROW_DTYPES for spec in signature.inputs + signature.outputs)
-        self._runner = NarrowSession(self._session, signature) if has_narrow else self._session
+        self._runner = NarrowSession(self.native, signature) if has_narrow else self.native
 
     def run(self, outputs: Sequence[str], feeds: Feeds, cancellation: Cancellation | None = None) -> list[Value]:
-        options = None
-        if cancellation is not None:
-            options = ort.RunOptions()
-            options.log_severity_level = _FATAL_ONLY
-            cancellation.when_requested(lambda: setattr(options, "terminate", True))
+        options = None if cancellation is None else run_options(cancellation)
         try:
             results: list[Value] = self._runner.run(outputs, feeds, options)
         except Exception as error:
@@ -75,16 +76,16 @@ class OrtSession:
     @cached_property
     def operators_by_device(self) -> dict[str, list[str]]:
         operators: dict[str, list[str]] = {}
-        for part in self._session.get_provider_graph_assignment_info():
+        for part in self.native.get_provider_graph_assignment_info():
             device = self.device if part.ep_name == cuda.PROVIDER else CPU
             operators.setdefault(device, []).extend(node.op_type for node in part.get_nodes())
         return operators
 
     def signature(self) -> Signature:
         """A shape is None for a scalar too: onnxruntime reports it as it does an unknown rank."""
-        inputs = [_spec(argument) for argument in self._session.get_inputs()]
-        inputs += [_spec(argument, True) for argument in self._session.get_overridable_initializers()]
-        return Signature(tuple(inputs), tuple(_spec(argument) for argument in self._session.get_outputs()))
+        inputs = [_spec(argument) for argument in self.native.get_inputs()]
+        inputs += [_spec(argument, True) for argument in self.native.get_overridable_initializers()]
+        return Signature(tuple(inputs), tuple(_spec(argument) for argument in self.native.get_outputs()))
 
 
 class _CappedSession(OrtSession):
@@ -130,6 +131,17 @@ class _CappedSession(OrtSession):
             self._runner.run(outputs, feeds, arena.emptying_options())
 
 
+class _GpuSession(OrtSession):
+    def __init__(self, model: Path, gpu: int, provider_options: dict[str, str]) -> None:
+        providers = [(cuda.PROVIDER, provider_options), _CPU_PROVIDER]
+        with GATE.working():
+            super().__init__(model, session_options(threads=1), f"cuda:{gpu}", providers)
+
+    def run(self, outputs: Sequence[str], feeds: Feeds, cancellation: Cancellation | None = None) -> list[Value]:
+        with GATE.working():
+            return super().run(outputs, feeds, cancellation)
+
+
 class OrtRuntime:
     version = VERSION
     # What the runs of each CPU session may allocate, if it is capped.
@@ -148,8 +160,21 @@ class OrtRuntime:
             return _CappedSession(model, options, CPU, [_CPU_PROVIDER])
 
     def open_gpu(self, model: Path, gpu: int, memory_mb: int | None, tf32: bool) -> OrtSession:
-        providers = [(cuda.PROVIDER, cuda_options(gpu, memory_mb, tf32)), _CPU_PROVIDER]
-        return OrtSession(model, session_options(threads=1), f"cuda:{gpu}", providers)
+        return _GpuSession(model, gpu, cuda_options(gpu, memory_mb, tf32))
+
+    def open_tuned(self, model: Path, gpu: int, memory_mb: int | None, tf32: bool, tuning: Tuning) -> BoundSession:
+        plain = self.open_gpu(model, gpu, memory_mb, tf32)
+        staging = CudaStaging(cuda.runtime_library(), gpu)
+        launcher: Launcher = NodeLauncher(plain.native, staging)
+        if tuning.with_graphs:
+            # onnxruntime refuses this for a model with control flow, or one that computes on the CPU too.
+            capturing = _GpuSession(model, gpu, cuda_options(gpu, memory_mb, tf32) | {"enable_cuda_graph": "1"})
+            if any(memory.name in _HOST_MEMORY for memory in capturing.native.get_input_memory_infos()):
+                raise SessionError(Fault.MODEL, "an input is read on the CPU, and a graph would keep its first value")
+            launcher = GraphLauncher(capturing.native, staging)
+        session = BoundSession(plain, launcher, tuning.rows, tuning.tolerance)
+        prove(session, tuning)
+        return session
 
 
 def cuda_options(gpu: int, memory_mb: int | None, tf32: bool) -> dict[str, str]:
@@ -200,7 +225,7 @@ def options_apart(threads: int, weights_folder: Path) -> Any:
 
 def session_options(threads: int) -> Any:
     options = ort.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
+    options.log_severity_level = FATAL_ONLY
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -6,6 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Protocol
 
+from service.runtime.buckets import IndependentRows
 from service.tensors import Feeds, Value
 
 CPU = "cpu"
@@ -27,6 +28,10 @@ class Fault(StrEnum):
     DEVICE_LOST = "device_lost"
     # No CUDA call can succeed again in this process.
     STICKY_ERROR = "sticky_error"
+
+
+# After these, the card is no use.
+FATAL_FAULTS = frozenset({Fault.DEVICE_LOST, Fault.STICKY_ERROR})
 
 
 class SessionError(Exception):
@@ -100,6 +105,21 @@ class Hardware:
     own_gpus: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True)
+class Tuning:
+    """How a session is to reuse its buffers, and what to prove that on."""
+
+    with_graphs: bool
+    # An input that the model is known to answer.
+    example: Feeds
+    outputs: Sequence[str]
+    tolerance: float
+    # None unless rows may be added to a run.
+    rows: IndependentRows | None
+    # Buckets are warmed up to this size.
+    most_rows: int
+
+
 class Runtime(Protocol):
     @property
     def version(self) -> str: ...
@@ -110,3 +130,6 @@ class Runtime(Protocol):
     def open_cpu(self, model: Path, threads: int) -> Session: ...
 
     def open_gpu(self, model: Path, gpu: int, memory_mb: int | None, tf32: bool) -> Session: ...
+
+    def open_tuned(self, model: Path, gpu: int, memory_mb: int | None, tf32: bool, tuning: Tuning) -> Session:
+        """Warmed, and proven against plain runs on the same card; or else a SessionError that says why not."""

@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from service.errors import Conflict, Invalid, listing, quote
-from service.runtime.agreement import COARSE_TOLERANCE, GPU_TOLERANCE, first_disagreement
-from service.runtime.session import Fault, Hardware, Runtime, Session, SessionError, computes_on_its_device
-from service.serving.pool import Fallback, Pool
+from service.errors import Conflict, Invalid, listing
+from service.runtime.session import Hardware, Runtime, Session, SessionError
+from service.serving.gpu_opening import GpuOpening, NoGpu
+from service.serving.pool import Pool
 from service.serving.rows import cut
 from service.settings import Settings
 from service.tensors import Feeds
 from service.verdict import Verdict
 
 # A change to any other setting keeps the sessions.
-POOL_SETTINGS = frozenset({"device", "gpus", "gpu_memory_mb", "sessions", "threads", "precision"})
+POOL_SETTINGS = frozenset({"device", "gpus", "gpu_memory_mb", "gpu_path", "sessions", "threads", "precision"})
 # Of one version. Tens of thousands would use up what the host allows for all its processes.
 _MOST_THREADS = 1024
 # Each session has threads of its own, and a thousand sessions must not have a thousand for each core.
@@ -31,11 +31,6 @@ class CpuLayout(NamedTuple):
     sessions: int
     threads: int
     lanes_each: int
-
-
-class _NoGpu(Exception):
-    def __init__(self, kind: str, reason: str) -> None:
-        self.fallback = Fallback(kind, reason)
 
 
 def cpu_layout(settings: Settings, cpus: int) -> CpuLayout:
@@ -61,8 +56,9 @@ def within_threads(settings: Settings, model_bytes: int, threads_in_use: int, cp
 def planned_gpus(settings: Settings, hardware: Hardware) -> list[int]:
     """The card of each GPU session that a load will try to open."""
     try:
-        return _gpu_ids(settings, hardware)
-    except _NoGpu:
+        # Graphs have a session of their own beside the plain one.
+        return _gpu_ids(settings, hardware) * (2 if settings.gpu_path == "graphs" else 1)
+    except NoGpu:
         return []
 
 
@@ -75,7 +71,7 @@ def expected_devices(settings: Settings, hardware: Hardware) -> tuple[list[str],
     """The devices and fallback reason of a version that is not loaded, as far as the hardware decides."""
     try:
         return [f"cuda:{gpu}" for gpu in dict.fromkeys(_gpu_ids(settings, hardware))] or ["cpu"], None
-    except _NoGpu as error:
+    except NoGpu as error:
         return [] if settings.device == "gpu" else ["cpu"], error.fallback.reason
 
 
@@ -99,11 +95,11 @@ def _gpu_ids(settings: Settings, hardware: Hardware) -> list[int]:
     if settings.device == "cpu":
         return []
     if hardware.cuda_problem is not None:
-        raise _NoGpu("no_gpu", hardware.cuda_problem)
+        raise NoGpu("no_gpu", hardware.cuda_problem)
     if settings.gpus == "all":
         return list(hardware.own_gpus) or [gpu.id for gpu in hardware.gpus]
     if problem := _missing_gpus(settings.gpus, hardware):
-        raise _NoGpu("no_gpu", problem)
+        raise NoGpu("no_gpu", problem)
     return settings.gpus
 
 
@@ -126,7 +122,7 @@ class _Opening:
         settings: Settings,
         on_poisoned: Callable[[], None],
     ) -> None:
-        self._on_poisoned = on_poisoned
+        self._gpus = GpuOpening(runtime, model, verdict, settings, on_poisoned)
         self._runtime = runtime
         self._model = model
         self._model_bytes = model_bytes
@@ -145,12 +141,12 @@ class _Opening:
             cpu_lanes = self._cpu_lanes()
             if not ids:
                 return Pool(cpu_lanes)
-            gpu_lanes = self._gpu_lanes(ids, cpu_lanes[0])
-        except _NoGpu as error:
+            gpu_lanes = self._gpus.lanes(ids, cpu_lanes[0], self._example)
+        except NoGpu as error:
             if gpu_only:
                 raise Conflict("gpu_unavailable", f"`device` is gpu, but {error.fallback.reason}") from None
             return Pool(cpu_lanes or self._cpu_lanes(), fallback=error.fallback)
-        return Pool(cpu_lanes, gpu_lanes, gpu_only=gpu_only, warnings=self._gpu_warnings())
+        return Pool(cpu_lanes, gpu_lanes, gpu_only=gpu_only, warnings=self._gpus.warnings())
 
     def _cpu_lanes(self) -> list[Session]:
         layout = cpu_layout(self._settings, self._runtime.hardware.cpus)
@@ -192,48 +188,3 @@ class _Opening:
                 if time.thread_time() - started < _QUICK_ROW_SECONDS:
                     return session
         return None
-
-    def _gpu_lanes(self, ids: list[int], cpu: Session) -> list[Session]:
-        if self._example is None:
-            raise _NoGpu("unproven", "no input is known on which to prove a GPU; upload the model with `samples`")
-        try:
-            return [self._proven_gpu(gpu, cpu, self._example) for gpu in ids]
-        except SessionError as error:
-            if error.fault is Fault.STICKY_ERROR:
-                self._on_poisoned()
-            raise _NoGpu(
-                "load_failed", f"the model does not run on the GPU ({error}); check with `ortserve doctor`"
-            ) from None
-
-    def _proven_gpu(self, gpu: int, cpu: Session, example: Feeds) -> Session:
-        is_tf32 = self._settings.precision == "tf32"
-        session = self._runtime.open_gpu(self._model, gpu, self._settings.gpu_memory_mb, is_tf32)
-        if not computes_on_its_device(session):
-            raise _NoGpu(
-                "no_gpu_nodes",
-                "no operator of the model computes on CUDA; use the CPU, or for a tree ensemble, "
-                "a version made of tensor operators (tensorize_trees)",
-            )
-        # cuDNN loads lazily, so only a run shows that the session works.
-        found = session.run(self._outputs, example)
-        if self._verdict.draws_random_numbers:
-            return session
-        tolerance = COARSE_TOLERANCE if is_tf32 or self._verdict.computes_in_float16 else GPU_TOLERANCE
-        if output := first_disagreement(self._outputs, cpu.run(self._outputs, example), found, tolerance):
-            raise _NoGpu(
-                "disagreement",
-                f"the output {quote(output)} on {session.device} differs from the CPU's by over {tolerance:g}; "
-                "use the CPU, or upload real inputs as `samples`",
-            )
-        return session
-
-    def _gpu_warnings(self) -> list[str]:
-        warnings = []
-        if self._verdict.draws_random_numbers:
-            warnings.append("the graph draws random numbers, so the GPU was not compared with the CPU")
-        if gathers := self._verdict.unguarded_gathers:
-            warnings.append(
-                f"the indices of {gathers[0]} cannot be checked before a run; "
-                "out of range, a GPU gives zeros where the CPU refuses"
-            )
-        return warnings

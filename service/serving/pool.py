@@ -1,11 +1,14 @@
 """A version's sessions, and which of them are free."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from service.runtime.session import CPU, Session
+
+# By device, over all the versions of this process, since they share its cards. Only the event loop touches it.
+_runs_in_flight = Counter[str]()
 
 
 @dataclass(frozen=True)
@@ -71,9 +74,17 @@ class Pool:
         self._last_rescue = fallback.reason
 
     def acquire(self) -> Session:
-        return self._free.popleft()
+        """On the card with the fewest runs in flight; among equals, the lane that has been free the longest."""
+        if self.on_cpu:
+            return self._free.popleft()
+        lane = min(self._free, key=lambda each: _runs_in_flight[each.device])
+        self._free.remove(lane)
+        _runs_in_flight[lane.device] += 1
+        return lane
 
     def release(self, lane: Session) -> None:
+        if lane.device != CPU:
+            _runs_in_flight[lane.device] -= 1
         if lane in self._lanes:
             self._free.append(lane)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from service import logs
 from service.errors import Unavailable
 from service.runtime.memory import resident_bytes
-from service.runtime.session import Cancellation, Fault, Hardware, Runtime, Session, SessionError
+from service.runtime.session import Cancellation, Fault, Hardware, Runtime, Session, SessionError, Tuning
 from service.tensors import Feeds, Value
 from service.workers.incidents import FRAME_PREFIX, Incidents
 from service.workers.seat import Seat
@@ -129,6 +129,9 @@ class WatchedRuntime:
 
     def open_gpu(self, model: Path, gpu: int, memory_mb: int | None, tf32: bool) -> Session:
         return WatchedSession(self._watch, model.name, self._runtime.open_gpu, model, gpu, memory_mb, tf32)
+
+    def open_tuned(self, model: Path, gpu: int, memory_mb: int | None, tf32: bool, tuning: Tuning) -> Session:
+        return WatchedSession(self._watch, model.name, self._runtime.open_tuned, model, gpu, memory_mb, tf32, tuning)
 
 
 class WatchedSession:

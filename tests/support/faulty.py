@@ -2,6 +2,7 @@
 
 `python -m tests.support.faulty serve ...` is ortserve with two such cards. A card fails when its input holds
 one of the values in TRIGGERS, and as the variables FAULTY_AT_LOAD and FAULTY_MOST_ROWS say.
+Its tuned paths are the real ones on the CPU provider; FAULTY_STALE lists those whose inputs stop arriving.
 """
 
 import ctypes
@@ -12,9 +13,13 @@ import numpy as np
 
 from service import app
 from service.cli.main import main
+from service.runtime.bound import BoundSession
+from service.runtime.bound_proof import prove
 from service.runtime.faults import translate
+from service.runtime.launchers import GraphLauncher, NodeLauncher
 from service.runtime.onnxruntime_sessions import OrtRuntime
 from service.runtime.session import Gpu, Hardware
+from service.runtime.staging import CpuStaging
 
 HOST_NAME = "secret-host"
 
@@ -73,6 +78,25 @@ class FaultyGpuSession:
         return [result + np.float32(0.1) for result in results] if at_load == "disagree" else results
 
 
+class StaleStaging(CpuStaging):
+    """Each block on the device takes only so many copies, and then keeps an earlier caller's data."""
+
+    def __init__(self, copies):
+        self._copies = copies
+        self._left = {}
+
+    def on_device(self, size):
+        block = super().on_device(size)
+        self._left[block] = self._copies
+        return block
+
+    def copy(self, target, source):
+        if target in self._left:
+            self._left[target] -= 1
+        if self._left.get(target, 0) >= 0:
+            super().copy(target, source)
+
+
 class FaultyRuntime(OrtRuntime):
     hardware = Hardware(2, tuple(Gpu(index, "Stand-in", f"GPU-{index}", 1024, "9.0") for index in range(2)))
 
@@ -80,6 +104,14 @@ class FaultyRuntime(OrtRuntime):
         if os.environ.get("FAULTY_AT_LOAD") == "open":
             raise _failure(cuda_failure(2, "out of memory"))
         return FaultyGpuSession(self.open_cpu(model, 1), gpu)
+
+    def open_tuned(self, model, gpu, memory_mb, tf32, tuning):
+        path, launcher = ("graphs", GraphLauncher) if tuning.with_graphs else ("bound", NodeLauncher)
+        staging = StaleStaging(copies=2) if path in os.environ.get("FAULTY_STALE", "") else CpuStaging()
+        plain = self.open_gpu(model, gpu, memory_mb, tf32)
+        session = BoundSession(plain, launcher(self.open_cpu(model, 1).native, staging), tuning.rows, tuning.tolerance)
+        prove(session, tuning)
+        return session
 
 
 if __name__ == "__main__":

@@ -1,0 +1,164 @@
+"""A session that runs the shapes it keeps meeting through reused buffers, and all else plainly."""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from service import logs
+from service.errors import quote
+from service.runtime.agreement import first_disagreement
+from service.runtime.buckets import IndependentRows, bucket_for
+from service.runtime.buffers import BufferSet, Slot, bytes_for, can_bind, slot_for
+from service.runtime.capture_gate import GpuBusy
+from service.runtime.faults import translate
+from service.runtime.launchers import Launcher
+from service.runtime.session import CPU, FATAL_FAULTS, Cancellation, Fault, Session, SessionError
+from service.tensors import Feeds, Value
+
+MOST_SETS = 64
+# On the device, and as much again in pinned memory.
+MOST_BYTES = 2**28
+_MOST_SHAPES_COUNTED = 4096
+# How long a capture may hold up other runs while it waits for those in flight.
+_SERVING_PATIENCE_SECONDS = 0.05
+_LOADING_PATIENCE_SECONDS = 2
+
+
+class _Layout(NamedTuple):
+    inputs: tuple[Slot, ...]
+    outputs: tuple[str, ...]
+    # None where the rows stay as they are.
+    bucket: int | None
+
+
+class BoundSession:
+    """The output shapes of the model must follow from its input shapes."""
+
+    def __init__(
+        self,
+        plain: Session,
+        launcher: Launcher,
+        rows: IndependentRows | None,
+        tolerance: float,
+        most_sets: int = MOST_SETS,
+        most_bytes: int = MOST_BYTES,
+    ) -> None:
+        self.device = plain.device
+        self.plain = plain
+        self.bound_runs = 0
+        # Why every run is plain from now on.
+        self.failure: str | None = None
+        self._launcher = launcher
+        self._rows = rows
+        self._tolerance = tolerance
+        self._sets_left, self._bytes_left = most_sets, most_bytes
+        self._sets: dict[_Layout, BufferSet] = {}
+        # Those that have given a plain run's answer since the last one was made.
+        self._checked: set[BufferSet] = set()
+        self._sightings = Counter[_Layout]()
+        self._in_use = threading.Lock()
+
+    @property
+    def operators_by_device(self) -> dict[str, list[str]]:
+        return self.plain.operators_by_device
+
+    def run(self, outputs: Sequence[str], feeds: Feeds, cancellation: Cancellation | None = None) -> list[Value]:
+        layout, rows = self._layout(outputs, feeds)
+        # A second thread does not wait for the buffers, so nothing stands between it and its cancellation.
+        if layout is None or not self._in_use.acquire(blocking=False):
+            return self.plain.run(outputs, feeds, cancellation)
+        try:
+            if (buffers := self._sets.get(layout)) is not None:
+                return self._run_bound(buffers, outputs, feeds, rows, cancellation)
+            results = self.plain.run(outputs, feeds, cancellation)
+            if self._is_due(layout):
+                with contextlib.suppress(GpuBusy):
+                    self._add(layout, feeds, rows, results, _SERVING_PATIENCE_SECONDS)
+            return results
+        finally:
+            self._in_use.release()
+
+    def warm(self, outputs: Sequence[str], feeds: Feeds) -> bool:
+        """Makes the buffers for these shapes now. False if they get none; GpuBusy if they cannot for now."""
+        layout, rows = self._layout(outputs, feeds)
+        with self._in_use:
+            if layout is not None and layout not in self._sets:
+                self._add(layout, feeds, rows, self.plain.run(outputs, feeds), _LOADING_PATIENCE_SECONDS)
+            return layout in self._sets
+
+    def _layout(self, outputs: Sequence[str], feeds: Feeds) -> tuple[_Layout | None, int]:
+        if self.failure is not None or not (feeds and outputs and all(map(can_bind, feeds.values()))):
+            return None, 0
+        rows = (self._rows and self._rows.count(feeds)) or 0
+        axes, bucket = (self._rows.input_axes, bucket_for(rows)) if self._rows and rows else ({}, None)
+        inputs = tuple(slot_for(name, feeds[name], axes.get(name), bucket or 0) for name in sorted(feeds))
+        return _Layout(inputs, tuple(outputs), bucket), rows
+
+    def _is_due(self, layout: _Layout) -> bool:
+        """At its 2nd, 4th, 8th... sighting: a stray shape takes no room, and one that got none asks ever less."""
+        if len(self._sightings) >= _MOST_SHAPES_COUNTED:
+            self._sightings.clear()
+        self._sightings[layout] += 1
+        return self._sightings[layout] > 1 and self._sightings[layout].bit_count() == 1
+
+    def _add(self, layout: _Layout, feeds: Feeds, rows: int, results: list[Value], patience_seconds: float) -> None:
+        outputs = self._output_slots(layout, rows, results)
+        if outputs is None or not self._sets_left or (size := bytes_for([*layout.inputs, *outputs])) > self._bytes_left:
+            return
+        # A capture may reuse scratch memory that an earlier graph still reads.
+        self._checked.clear()
+        try:
+            self._sets[layout] = self._launcher.prepare(layout.inputs, outputs, feeds, rows, patience_seconds)
+        except GpuBusy:
+            raise
+        except Exception as error:
+            # A capture that broke off may leave its session in any state, so only a lack of memory is forgiven.
+            if (failure := self._survivable(error)).fault is Fault.OUT_OF_MEMORY:
+                self._sets_left = 0
+            else:
+                self._give_up(str(failure))
+            return
+        self._sets_left -= 1
+        self._bytes_left -= size
+
+    def _output_slots(self, layout: _Layout, rows: int, results: list[Value]) -> list[Slot] | None:
+        slots = []
+        for name, value in zip(layout.outputs, results, strict=True):
+            axis = self._rows.output_axes.get(name, 0) if self._rows and layout.bucket else None
+            if not can_bind(value) or (axis is not None and value.shape[axis : axis + 1] != (rows,)):
+                return None
+            slots.append(slot_for(name, value, axis, layout.bucket or 0))
+        return slots
+
+    def _run_bound(
+        self, buffers: BufferSet, outputs: Sequence[str], feeds: Feeds, rows: int, cancellation: Cancellation | None
+    ) -> list[Value]:
+        try:
+            results = self._launcher.run(buffers, feeds, rows, cancellation)
+        except Exception as error:
+            self._survivable(error)
+            # The buffers or the added rows may be to blame. If not, this fails too, and in the caller's own terms.
+            return self.plain.run(outputs, feeds, cancellation)
+        if buffers not in self._checked:
+            expected = self.plain.run(outputs, feeds, cancellation)
+            if output := first_disagreement(outputs, expected, results, self._tolerance):
+                self._give_up(f"the output {quote(output)} differs from a plain run's")
+                return expected
+            self._checked.add(buffers)
+        self.bound_runs += 1
+        return results
+
+    def _survivable(self, error: Exception) -> SessionError:
+        """Raises a fault after which the card is no use."""
+        failure = error if isinstance(error, SessionError) else translate(error, on_gpu=self.device != CPU)
+        if failure.fault in FATAL_FAULTS:
+            raise failure from None
+        return failure
+
+    def _give_up(self, reason: str) -> None:
+        self.failure = reason
+        self._sets.clear()
+        self._checked.clear()
+        logs.warning("bound buffers are no longer used", device=self.device, reason=reason)
