@@ -7,7 +7,7 @@ CLIENT_TESTS := build/clients/bin/python -m pytest --confcutdir tests/clients
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-clients soak test-large test-image test-compose test-kubernetes conformance lint bench bench-edit bench-binary bench-trace bench-store bench-overload fuzz lock
+.PHONY: run test test-clients soak test-large test-image test-compose test-kubernetes conformance lint bench bench-gpu bench-parse bench-edit bench-binary bench-trace bench-store bench-overload fuzz lock
 
 # Serve the example model. Pass further flags as ARGS="--port 9000".
 run: .venv/runtime
@@ -23,8 +23,10 @@ test-clients: .venv/runtime build/clients/installed build/perf-analyzer/installe
 	$(CLIENT_TESTS) tests/clients/kserve $(ARGS)
 
 build/clients/installed: tests/clients/requirements.lock
+build/peers/installed: benchmarks/peers/requirements.lock
+build/clients/installed build/peers/installed:
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-deps --require-hashes -r $<
+	$(@D)/bin/python -m pip install --quiet --no-deps --require-hashes -r $^
 	touch $@
 
 # It needs glibc 2.38, which conda-forge has for the systems that do not.
@@ -65,9 +67,15 @@ lint: .venv/development
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Needs wrk.
-bench: .venv/development
+# ortserve beside its peers; ARGS="--help" shows how to pick a part. Needs wrk, Linux on x86-64, and Python 3.11 or 3.12.
+bench: .venv/development build/peers/installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: .venv/development build/peers/installed
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+bench-parse: .venv/development
+	$(BIN)/python -m benchmarks.parsing
 
 bench-edit: .venv/development
 	$(BIN)/python -m benchmarks.editing $(ARGS)
@@ -99,6 +107,9 @@ lock:
 	echo hatchling | $(filter-out pyproject.toml --extra all,$(COMPILE)) - --constraint requirements-dev.lock \
 		-o deploy/locks/build.lock
 	$(filter-out pyproject.toml --extra all,$(COMPILE)) tests/clients/requirements.in -o tests/clients/requirements.lock
+	grep -oE '^(onnxruntime-gpu|orjson)==[^ ]+' requirements-dev.lock | \
+		$(filter-out pyproject.toml --extra all --universal,$(COMPILE)) - benchmarks/peers/requirements.in \
+		--python-platform x86_64-manylinux_2_35 -o benchmarks/peers/requirements.lock
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("ortserve needs Python 3.11 or later: run make PYTHON=python3.11")'

@@ -1,88 +1,90 @@
-"""Measures ortserve beside a plain FastAPI route and bare onnxruntime, and prints Markdown tables."""
+"""Measures ortserve beside mosec, Triton's Python backend, MLServer and FastAPI, and prints Markdown tables."""
 
 import argparse
 import json
-import shutil
+import signal
+import subprocess
 import sys
 import tempfile
-from collections import defaultdict
-from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import median
 
-import numpy as np
+import onnxruntime
 
-from benchmarks import bare
-from benchmarks.servers import CONTENDERS, Load, running
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks import chart, contest, neighbours, report, scale, starts
+from benchmarks.figures import Figures
+from benchmarks.run import MODELS, Run
+from benchmarks.servers import PEERS, PEERS_PYTHON, ROOT
+from benchmarks.tuning import Winners
 
-_CONNECTIONS = (1, 64)
-
-
-@dataclass
-class Results:
-    loads: dict[tuple[str, int], list[Load]] = field(default_factory=lambda: defaultdict(list))
-    idle_mib: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    bare_rates: list[float] = field(default_factory=list)
-
-    def rate(self, contender: str, connections: int) -> float:
-        return median(load.rate for load in self.loads[contender, connections])
+_PARTS = ("peers", "neighbours", "connections", "models", "start")
+_SERVERS = ("ortserve", *PEERS)
+_OUTPUT = ROOT / "build/bench"
 
 
-def measure(workload: Workload, folder: Path, rounds: int, seconds: int) -> Results:
-    results, expected = Results(), bare.expected_outputs(workload)
-    body = json.dumps({"inputs": {name: value.tolist() for name, value in workload.row.items()}})
-    for _ in range(rounds):
-        for contender in CONTENDERS:
-            with running(contender, workload.file, body, folder) as server:
-                answer = server.predict()
-                for name, value in expected.items():
-                    np.testing.assert_allclose(answer[name], value, rtol=1e-4, atol=1e-4)
-                results.idle_mib[contender].append(server.resident_mib())
-                server.load(1, seconds=1)
-                for connections in _CONNECTIONS:
-                    results.loads[contender, connections].append(server.load(connections, seconds))
-        results.bare_rates.append(bare.best_rate(workload))
-    return results
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--parts", nargs="+", choices=_PARTS, help="all by default, or only peers beside --models or --servers")
+    add("--models", nargs="+", choices=MODELS)
+    add("--servers", nargs="+", choices=_SERVERS)
+    add("--connections", nargs="+", type=int, choices=(1, 64), default=[1, 64])
+    add("--rounds", type=int, default=3)
+    add("--seconds", type=int, help="the length of each load; by default 3, and 4 for MiniLM")
+    add("--device", choices=("cpu", "gpu"), default="cpu")
+    add("--reuse-tuning", action="store_true", help="take each peer's last winner, where there is one")
+    add("--results", type=Path, help="where the raw figures go; by default build/bench/results-DEVICE.json")
+    add("--report", nargs="+", type=Path, metavar="RESULTS", help="measure nothing, and report these files")
+    add("--chart", type=Path, help="by default docs/performance.svg after a whole run on the CPU, else in build/bench")
+    return parser
 
 
-def print_tables(measured: dict[str, Results]) -> None:
-    print("| Model | Connections | Server | Requests/s | Range | p50 ms | p99 ms | ortserve's multiple |")
-    print("|---|---|---|---|---|---|---|---|")
-    for name, results in measured.items():
-        for connections in _CONNECTIONS:
-            for contender in CONTENDERS:
-                loads, rate = results.loads[contender, connections], results.rate(contender, connections)
-                rates = [load.rate for load in loads]
-                multiple = "" if contender == "ortserve" else f"{results.rate('ortserve', connections) / rate:.2f}"
-                print(
-                    f"| {name} | {connections} | {contender} | {rate:,.0f} | {min(rates):,.0f}-{max(rates):,.0f} "
-                    f"| {median(load.p50_ms for load in loads):.2f} | {median(load.p99_ms for load in loads):.2f} "
-                    f"| {multiple} |"
-                )
-    print("\n| Model | Bare onnxruntime, rows/s | ortserve's share at 64 connections | ortserve idle, MiB |")
-    print("|---|---|---|---|")
-    for name, results in measured.items():
-        best = median(results.bare_rates)
-        share = results.rate("ortserve", 64) / best
-        print(f"| {name} | {best:,.0f} | {share:.1%} | {max(results.idle_mib['ortserve']):.0f} |")
+def _check_peers_environment() -> None:
+    if not PEERS_PYTHON.exists():
+        raise SystemExit("the peers are not installed; run make bench")
+    asked = [PEERS_PYTHON, "-c", "import onnxruntime; print(onnxruntime.__version__)"]
+    if (theirs := subprocess.check_output(asked, text=True).strip()) != onnxruntime.__version__:
+        raise SystemExit(f"the peers have onnxruntime {theirs} and ortserve {onnxruntime.__version__}; run make lock")
+
+
+def _measure(arguments: argparse.Namespace) -> Figures:
+    parts = arguments.parts or (["peers"] if arguments.models or arguments.servers else _PARTS)
+    models, servers = arguments.models or list(MODELS), arguments.servers or list(_SERVERS)
+    if {"peers", "start"} & set(parts) and servers != ["ortserve"]:
+        _check_peers_environment()
+    winners = Winners(_OUTPUT / f"tuning-{arguments.device}.json", arguments.reuse_tuning)
+    results = arguments.results or _OUTPUT / f"results-{arguments.device}.json"
+    measures = {
+        "peers": lambda run: contest.measure(run, winners, arguments.connections),
+        "neighbours": neighbours.measure,
+        "connections": scale.measure_connections,
+        "models": scale.measure_models,
+        "start": starts.measure,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        run = Run(models, servers, arguments.rounds, arguments.seconds, arguments.device, Path(folder), results)
+        for part in parts:
+            measures[part](run)
+    return Figures(run.records)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=6, help="the length of each load")
+    parser = _parser()
     arguments = parser.parse_args()
-    if shutil.which("wrk") is None:
-        raise SystemExit("the benchmark needs wrk; install it (apt-get install wrk)")
-    measured = {}
-    for name in arguments.models:
-        print(f"measuring {name}", file=sys.stderr)
-        with tempfile.TemporaryDirectory() as folder:
-            workload = WORKLOADS[name](Path(folder) / "model.onnx")
-            measured[name] = measure(workload, Path(folder), arguments.rounds, arguments.seconds)
-    print_tables(measured)
+    # The servers are in process groups of their own, and are stopped only if this one unwinds.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, lambda *_: sys.exit("stopped"))
+    _OUTPUT.mkdir(parents=True, exist_ok=True)
+    if arguments.report:
+        figures = Figures([record for file in arguments.report for record in json.loads(file.read_text())])
+    else:
+        figures = _measure(arguments)
+    report.print_tables(figures)
+    if figures.where(part="load"):
+        narrowing = ("parts", "models", "servers", "connections", "rounds", "seconds", "device", "report")
+        is_whole = all(getattr(arguments, name) == parser.get_default(name) for name in narrowing)
+        file = arguments.chart or (ROOT / "docs" if is_whole else _OUTPUT) / "performance.svg"
+        file.write_text(chart.svg(figures))
+        print(f"The chart is in {file}", file=sys.stderr)
 
 
 main()

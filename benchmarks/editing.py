@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from benchmarks.servers import running
+from benchmarks.servers import start_ortserve
 
 _SIZES = (10_000, 100_000)
 _LAYERS, _WIDTH = 16, 4096
@@ -101,8 +101,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "small.onnx").write_bytes(_chain(4, False))
-        with running("ortserve", folder / "small.onnx", '{"inputs": [[1, 2, 3, 4]]}', folder) as server:
-            server.predict()
+        with start_ortserve({"model": folder / "small.onnx"}, folder / "store", keyed=False) as server:
+            server.first_answer(b'{"inputs": [[1, 2, 3, 4]]}')
             with httpx.Client(base_url=server.url.removesuffix("/predict"), timeout=None, trust_env=False) as http:
                 _growth(http, rounds)
                 _sharing(http, folder)

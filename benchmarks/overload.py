@@ -7,7 +7,6 @@ machine has spoiled the figures.
 """
 
 import argparse
-import json
 import os
 import resource
 import sys
@@ -16,12 +15,12 @@ import time
 from pathlib import Path
 from statistics import mean
 
-import httpx
 import numpy as np
 import uvloop
 
 from benchmarks.callers import MOST_CONNECTIONS, Crowd, Tally
-from benchmarks.servers import Running, running
+from benchmarks.dialects import request_body
+from benchmarks.servers import Server, start_ortserve
 from benchmarks.workloads import WORKLOADS, Workload
 
 _CONNECTIONS = (64, 256)
@@ -34,15 +33,15 @@ _COLUMNS = (
 )
 
 
-def _crowd(server: Running) -> Crowd:
+def _crowd(server: Server, body: bytes) -> Crowd:
     # The last load's requests have to leave the queue first.
     time.sleep(1)
-    server.predict()
-    return Crowd(httpx.URL(server.url).port, server.body.encode(), server.process.pid)
+    server.first_answer(body)
+    return Crowd(server.port, body, server.process.pid)
 
 
-def _capacity(server: Running, seconds: float) -> Tally:
-    tallies = (uvloop.run(_crowd(server).closed_loop(count, 3, seconds / 2)) for count in _CONNECTIONS)
+def _capacity(server: Server, body: bytes, seconds: float) -> Tally:
+    tallies = (uvloop.run(_crowd(server, body).closed_loop(count, 3, seconds / 2)) for count in _CONNECTIONS)
     return max(tallies, key=lambda tally: tally.rate(200))
 
 
@@ -65,19 +64,19 @@ def _row(load: str, tally: Tally, baselines: list[Tally], resident_mib: float) -
 
 
 def measure(workload: Workload, folder: Path, multiple: float, seconds: float) -> list[list[str]]:
-    body = json.dumps({"model": "model", "inputs": {name: value.tolist() for name, value in workload.row.items()}})
+    body = request_body("ortserve", workload.row)
     cpus = sorted(os.sched_getaffinity(0))
     half = max(1, len(cpus) // 2)
     # The server inherits this.
     os.sched_setaffinity(0, cpus[:half])
     try:
-        with running("ortserve", workload.file, body, folder) as server:
+        with start_ortserve({"model": workload.file}, folder / "store", keyed=False) as server:
             os.sched_setaffinity(0, cpus[half:] or cpus)
-            before, warm_up = _capacity(server, seconds), _QUEUE_SECONDS + 5
-            scheduled = uvloop.run(_crowd(server).open_loop(multiple * before.rate(200), warm_up, seconds))
+            before, warm_up = _capacity(server, body, seconds), _QUEUE_SECONDS + 5
+            scheduled = uvloop.run(_crowd(server, body).open_loop(multiple * before.rate(200), warm_up, seconds))
             connections = min(MOST_CONNECTIONS, round(2 * _QUEUE_SECONDS * before.rate(200)))
-            retrying = uvloop.run(_crowd(server).closed_loop(connections, warm_up, seconds))
-            resident_mib, capacities = server.resident_mib(), [before, _capacity(server, seconds)]
+            retrying = uvloop.run(_crowd(server, body).closed_loop(connections, warm_up, seconds))
+            resident_mib, capacities = server.resident_mib(), [before, _capacity(server, body, seconds)]
     finally:
         os.sched_setaffinity(0, cpus)
     return [

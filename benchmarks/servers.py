@@ -1,89 +1,183 @@
-"""Starts each contender on loopback, and loads it with wrk."""
+"""Starts ortserve or a peer on loopback, checks its answers, and loads it."""
 
 import contextlib
+import http.client
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
+import sysconfig
+import tempfile
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-import httpx
+import numpy as np
 
-CONTENDERS = ("ortserve", "fastapi def", "fastapi async")
+from benchmarks import dialects, processes, wrk
+from benchmarks.peers import plan
 
-_START_SECONDS = 180
-_WRK_SCRIPT = """
-wrk.method = "POST"
-wrk.headers["Content-Type"] = "application/json"
-wrk.body = [==[%s]==]
-function done(summary, latency)
-  local e = summary.errors
-  print(string.format("[%%d, %%d, %%d, %%d, %%d]", summary.requests, summary.duration,
-    latency:percentile(50), latency:percentile(99), e.connect + e.read + e.write + e.status + e.timeout))
-end
-"""
+ROOT = Path(__file__).parents[1]
+PEERS_PYTHON = ROOT / "build/peers/bin/python"
+PEERS = ("mosec", "triton", "mlserver", "fastapi")
+
+_KEY = "a-key-for-the-benchmark"
+_START_SECONDS = 600
+_POLL_SECONDS = 0.003
+_CHECKING_CALLERS = 16
 
 
-@dataclass(frozen=True)
-class Load:
-    rate: float
-    p50_ms: float
-    p99_ms: float
+class Tuning(NamedTuple):
+    batch: int = 1
+    workers: int = 1
+    threads: int = 1
+    pooled: bool = False
 
 
-@dataclass(frozen=True)
-class Running:
-    process: subprocess.Popen[bytes]
-    url: str
-    body: str
-    script: Path
+class Example(NamedTuple):
+    row: dict[str, Any]
+    outputs: dict[str, Any]
+    model: str = "model"
 
-    def predict(self) -> dict[str, Any]:
-        """Waits for the server to start, if it must."""
-        deadline = time.monotonic() + _START_SECONDS
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(httpx.ConnectError):
-                headers = {"Content-Type": "application/json"}
-                reply = httpx.post(
-                    self.url, content=self.body, headers=headers, timeout=_START_SECONDS, trust_env=False
-                )
-                return dict(reply.raise_for_status().json()["outputs"])
-            time.sleep(0.05)
-        raise SystemExit(f"{self.process.args!r} did not start")
+
+class Server:
+    """Started on creation. `first_answer` waits for it."""
+
+    def __init__(self, name: str, port: int, command: Sequence[Any], variables: Mapping[str, str]) -> None:
+        self.name, self.port = name, port
+        self.url = f"http://127.0.0.1:{port}{dialects.PATHS[name]}"
+        self._headers = {"Content-Type": "application/json"}
+        if key := variables.get("ORTSERVE_PREDICT_KEY"):
+            self._headers["Authorization"] = f"Bearer {key}"
+        # Default settings and cached bytecode, whatever the caller's shell has.
+        unwanted = ("ORTSERVE_", "MOSEC_", "MLSERVER_", "UVICORN_", "PYTHONDONTWRITEBYTECODE")
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
+        environment |= {"ORT_DISABLE_TELEMETRY": "1", **variables}
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.started = time.perf_counter()
+        # Not a session of its own: Linux would then share the cores between it and wrk by halves.
+        self.process = subprocess.Popen(
+            command,
+            cwd=ROOT,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            process_group=0,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        if self._log.closed:
+            return
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self._log.close()
+        for region in Path("/dev/shm").glob(f"benchmark_{self.port}_*"):
+            region.unlink()
+
+    def call(self, path: str, body: bytes | None = None) -> tuple[int, bytes]:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, _START_SECONDS)) as connection:
+            connection.request("GET" if body is None else "POST", path, body, self._headers)
+            reply = connection.getresponse()
+            return reply.status, reply.read()
+
+    def first_answer(self, body: bytes) -> bytes:
+        status, reply = 0, b""
+        while self.process.poll() is None and time.perf_counter() < self.started + _START_SECONDS:
+            with contextlib.suppress(ConnectionError):
+                status, reply = self.call(dialects.PATHS[self.name], body)
+                if status == 200:
+                    return reply
+                # A peer may listen before it has its model.
+                if status not in (400, 404, 503) or time.perf_counter() > self.started + self._patience():
+                    break
+            time.sleep(_POLL_SECONDS)
+        self._log.seek(0)
+        log = self._log.read()[-3000:].decode(errors="replace")
+        raise SystemExit(f"{self.name} gave no answer (last reply: {status} {reply[:300]!r})\n{log}")
+
+    def _patience(self) -> float:
+        # ortserve admits its models at start, which for a hundred takes a while.
+        return _START_SECONDS if self.name == "ortserve" else 60
+
+    def body(self, example: Example) -> bytes:
+        return dialects.request_body(self.name, example.row, example.model)
+
+    def check(self, examples: Sequence[Example]) -> None:
+        """Asks for several at once, so that a server that merges them has to hand each caller its own."""
+        bodies = [self.body(example) for example in examples]
+        self.first_answer(bodies[0])
+        with ThreadPoolExecutor(_CHECKING_CALLERS) as callers:
+            replies = list(callers.map(lambda body: self.call(dialects.PATHS[self.name], body), bodies))
+        for example, (status, reply) in zip(examples, replies, strict=True):
+            if status != 200:
+                raise SystemExit(f"{self.name} answered {status}: {reply[:300]!r}")
+            outputs = dialects.outputs_of(reply)
+            for name, expected in example.outputs.items():
+                message = f"{self.name} gave a wrong {name}"
+                # Relative to the output's size, since a softmax over 1,000 classes is small throughout.
+                margin = 1e-4 * np.abs(expected).max()
+                np.testing.assert_allclose(np.ravel(outputs[name]), expected.ravel(), 1e-4, margin, err_msg=message)
+        self.wait_until_idle()
+
+    def load(self, bodies: Sequence[bytes], connections: int, seconds: int) -> wrk.Load:
+        return wrk.load(self.url, bodies, self._headers, connections, seconds)
+
+    def drained_load(self, bodies: Sequence[bytes], connections: int, seconds: int) -> wrk.Load:
+        load = self.load(bodies, connections, seconds)
+        self.wait_until_idle()
+        return load
+
+    def wait_until_idle(self) -> None:
+        processes.wait_until_idle(self.process.pid)
 
     def resident_mib(self) -> float:
-        return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(self.process.pid)])) / 1024
-
-    def load(self, connections: int, seconds: int) -> Load:
-        command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "30s", "-s", str(self.script)]
-        last_line = subprocess.check_output([*command, self.url], text=True).splitlines()[-1]
-        requests, microseconds, p50, p99, failures = json.loads(last_line)
-        if failures:
-            raise SystemExit(f"{failures} requests to {self.process.args!r} failed")
-        return Load(requests / microseconds * 1e6, p50 / 1000, p99 / 1000)
+        return processes.resident_mib(self.process.pid)
 
 
-@contextlib.contextmanager
-def running(contender: str, model: Path, body: str, folder: Path) -> Iterator[Running]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
-    if contender == "ortserve":
-        arguments = ["service", "serve", f"model={model}", "--port", port, "--store", str(folder / "store")]
-    else:
-        arguments = ["benchmarks.baseline", str(model), port, contender.split()[1]]
-    script = folder / "request.lua"
-    script.write_text(_WRK_SCRIPT % body)
-    # Default settings, whatever the caller's shell has.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("ORTSERVE_")}
-    with (folder / "server.log").open("ab") as log:
-        process = subprocess.Popen([sys.executable, "-m", *arguments], stderr=log, env=environment)
-    try:
-        yield Running(process, f"http://127.0.0.1:{port}/predict", body, script)
-    finally:
-        process.kill()
-        process.wait()
+_given_ports: set[int] = set()
+
+
+def _free_port() -> int:
+    """Never the same twice, since a server that is still starting has not yet taken its own."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        if port not in _given_ports:
+            _given_ports.add(port)
+            return port
+
+
+def start_ortserve(models: Mapping[str, Path], store: Path, device: str = "cpu", keyed: bool = True) -> Server:
+    port = _free_port()
+    command = [sys.executable, "-m", "service", "serve", *(f"{name}={file}" for name, file in models.items())]
+    command += ["--port", str(port), "--store", str(store)]
+    # The default would take a card where there is one, and the peers would not.
+    command += ["--device", device]
+    return Server("ortserve", port, command, {"ORTSERVE_PREDICT_KEY": _KEY} if keyed else {})
+
+
+def start_peer(name: str, file: Path, example: Example, tuning: Tuning, folder: Path, device: str) -> Server:
+    inputs, outputs = (
+        {tensor: (dialects.DATATYPES[array.dtype.name], array.ndim) for tensor, array in arrays.items()}
+        for arrays in (example.row, example.outputs)
+    )
+    own_folder = tempfile.mkdtemp(dir=folder)
+    asked = plan.Plan(str(file), device, _free_port(), _free_port(), own_folder, inputs, outputs, **tuning._asdict())
+    variables = {plan.VARIABLE: json.dumps(asked._asdict())}
+    if device == "gpu":
+        # The same CUDA libraries as ortserve's, where pip installed those.
+        libraries = [*Path(sysconfig.get_path("purelib")).glob("nvidia/*/lib"), os.getenv("LD_LIBRARY_PATH")]
+        variables["LD_LIBRARY_PATH"] = os.pathsep.join(str(library) for library in libraries if library)
+    return Server(name, asked.port, [PEERS_PYTHON, "-m", f"benchmarks.peers.on_{name}"], variables)

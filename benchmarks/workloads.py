@@ -21,8 +21,8 @@ class Workload:
     row: dict[str, Any]
 
 
-def _dense(file: Path, widths: tuple[int, ...]) -> Workload:
-    random = np.random.default_rng(0)
+def _dense(file: Path, widths: tuple[int, ...], seed: int = 0) -> Workload:
+    random = np.random.default_rng(seed)
     nodes, weights, value = [], [], "x"
     for layer, (fan_in, fan_out) in enumerate(pairwise(widths)):
         matrix = random.normal(0, fan_in**-0.5, (fan_in, fan_out)).astype(np.float32)
@@ -41,6 +41,17 @@ def _dense(file: Path, widths: tuple[int, ...]) -> Workload:
     return Workload(file, {"x": random.normal(size=(1, widths[0])).astype(np.float32)})
 
 
+def mlp(file: Path, seed: int = 0) -> Workload:
+    return _dense(file, (32, 64, 10), seed)
+
+
+def image_pool(file: Path) -> Workload:
+    """A large body for next to no model."""
+    graph = "pool (float[N, 3, 224, 224] x) => (float[N, 3, 1, 1] y) { y = GlobalAveragePool (x) }"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> {graph}'), file)
+    return Workload(file, {"x": np.random.default_rng(0).random((1, 3, 224, 224), np.float32)})
+
+
 def _forest(file: Path) -> Workload:
     features, labels = make_classification(5000, 32, n_informative=16, n_classes=3, random_state=0)
     row = features[:1].astype(np.float32)
@@ -57,7 +68,7 @@ def _minilm(_: Path) -> Workload:
 
 # Each takes a path at which it may write its model.
 WORKLOADS: dict[str, Callable[[Path], Workload]] = {
-    "mlp": lambda file: _dense(file, (32, 64, 10)),
+    "mlp": mlp,
     "forest": _forest,
     "dense": lambda file: _dense(file, (1024, 4096, 4096, 1000)),
     "minilm": _minilm,

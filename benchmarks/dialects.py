@@ -1,0 +1,34 @@
+"""How each server is asked for a prediction in JSON."""
+
+import json
+from typing import Any
+
+DATATYPES = {"float32": "FP32", "int64": "INT64"}
+PATHS = {
+    "ortserve": "/predict",
+    "mosec": "/inference",
+    "triton": "/v2/models/model/infer",
+    "mlserver": "/v2/models/model/infer",
+    "fastapi": "/predict",
+}
+
+
+def request_body(server: str, row: dict[str, Any], model: str = "model") -> bytes:
+    if server in ("triton", "mlserver"):
+        fields = {"inputs": [_tensor(server, name, array) for name, array in row.items()]}
+    else:
+        fields = {"inputs": {name: array.tolist() for name, array in row.items()}}
+    if server == "ortserve":
+        fields = {"model": model} | fields
+    return json.dumps(fields, separators=(",", ":")).encode()
+
+
+def _tensor(server: str, name: str, array: Any) -> dict[str, Any]:
+    # peers/on_mlserver.py says why its rows are nested.
+    shape, data = ([len(array)], array) if server == "mlserver" else (array.shape, array.ravel())
+    return {"name": name, "datatype": DATATYPES[array.dtype.name], "shape": shape, "data": data.tolist()}
+
+
+def outputs_of(reply: bytes) -> dict[str, Any]:
+    outputs = json.loads(reply)["outputs"]
+    return outputs if isinstance(outputs, dict) else {tensor["name"]: tensor["data"] for tensor in outputs}

@@ -1,0 +1,73 @@
+"""A run's figures as Markdown tables."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from benchmarks import targets
+from benchmarks.figures import LABELS, Figures, number
+
+_WORK = "Model, connections"
+
+
+def print_tables(figures: Figures) -> None:
+    loads = figures.where(part="load")
+    _rates(loads)
+    _by_server("p50 / p99, ms", loads, lambda of: f"{number(of.median('p50_ms'))} / {number(of.median('p99_ms'))}")
+    _by_server("Memory after the load, MiB", loads, lambda of: number(of.median("mib")))
+    _by_server("The peers' fastest configurations", figures.where(part="winner"), _configuration)
+    _shares_of_bare(figures)
+    _spreads(
+        "The MLP at one connection, beside heavy work",
+        figures.where(part="neighbour").by("heavy"),
+        {"p50_ms": "p50, ms", "p99_ms": "p99, ms", "heavy_ms": "One batch or image, ms", "heavy_rate": "Heavy calls/s"},
+    )
+    scaled = figures.where(part="scale").by("work")
+    _spreads("Requests a second at scale", scaled, {"scaled": "With many", "usual": "With few"})
+    starts = {LABELS[name]: rounds for name, rounds in figures.where(part="start").by("server").items()}
+    _spreads("Start to the first MLP answer", starts, {"seconds": "Seconds", "mib": "MiB"})
+    verdicts = [(*cells, "met" if is_met else "**not met**") for *cells, is_met in targets.judged(figures)]
+    _table("Targets", ["Work", "Target", "Measured", ""], verdicts)
+
+
+def _table(title: str, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    if lines := [f"| {' | '.join(row)} |" for row in rows]:
+        print(f"\n{title}:\n", f"| {' | '.join(heads)} |", "|---" * len(heads) + "|", *lines, sep="\n")
+
+
+def _rates(loads: Figures) -> None:
+    names, rows = list(loads.by("server")), []
+    for work, group in loads.by("model", "connections").items():
+        servers = group.by("server")
+        peer = targets.best_peer(servers)
+        multiple = f"{servers['ortserve'].median('rate') / servers[peer].median('rate'):.2f}" if peer else ""
+        rows.append([work, *(servers[name].spread("rate") if name in servers else "" for name in names), multiple])
+    _table("Requests a second, median (range)", [_WORK, *(LABELS[name] for name in names), "Times the best peer"], rows)
+
+
+def _by_server(title: str, figures: Figures, cell: Callable[[Figures], str]) -> None:
+    names = list(figures.by("server"))
+    rows = [
+        [work, *(cell(rounds) if (rounds := group.where(server=name)) else "" for name in names)]
+        for work, group in figures.by("model", "connections").items()
+    ]
+    _table(title, [_WORK, *(LABELS[name] for name in names)], rows)
+
+
+def _configuration(winner: Figures) -> str:
+    record = winner.records[0]
+    batch = f"{'padded ' if record['model'] == 'sentences' else ''}batch {record['batch']}"
+    words = [batch if record["batch"] > 1 else "unbatched"]
+    words += [f"{record[field]} {field}" for field in ("workers", "threads") if record[field] > 1]
+    return ", ".join(words + ["thread pool"] * record["pooled"])
+
+
+def _shares_of_bare(figures: Figures) -> None:
+    rows = [
+        [model, bare.spread("rate"), f"{bare.median('rows'):.0f}", f"{ours.median('rate') / bare.median('rate'):.1%}"]
+        for model, bare in figures.where(part="bare").by("model").items()
+        if (ours := figures.where(part="load", model=model, connections=64, server="ortserve"))
+    ]
+    _table("Bare onnxruntime", ["Model", "Rows a second", "Best batch", "ortserve's share at 64 connections"], rows)
+
+
+def _spreads(title: str, groups: dict[str, Figures], heads: dict[str, str]) -> None:
+    _table(title, ["", *heads.values()], ([name, *map(rounds.spread, heads)] for name, rounds in groups.items()))
