@@ -14,6 +14,7 @@ from service.api.allowance import SMALL_BYTES
 from service.api.direct import DirectRoute
 from service.api.errors import JSON_TYPE, Headers
 from service.api.exchange import Exchange, header_lines
+from service.api.polling import Polling
 from service.api.predict import PredictRoute
 from service.api.sites import RequestHeaders
 from service.errors import ServiceError
@@ -35,6 +36,7 @@ class Convoy:
         self._route = route
         self._handler = route.handler
         self._waiting: list[Exchange] = []
+        self._polling = Polling()
         # uvicorn replaces its default headers whenever they change.
         self._defaults: Headers | None = None
         self._start = b""
@@ -111,6 +113,7 @@ class Convoy:
         for (exchange, _), body in zip(members, encode_each(envelope, names, outputs, sizes), strict=True):
             exchange.answer_with(start, body)
         batcher.meter.answered_together([exchange.started for exchange, _ in members], began, time.perf_counter())
+        self._polling.answered(first.started)
 
     def _reply_start(self, defaults: Headers) -> bytes:
         if defaults is not self._defaults:

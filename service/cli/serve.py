@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 # At the usual 700, the imports would start hundreds of collections, and then the requests in flight alone would.
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
+# At the usual 5 ms, a thread that parses a large body would keep the event loop waiting that long at each turn.
+_SECONDS_BETWEEN_THREAD_SWITCHES = 0.0005
 
 
 def serve(
@@ -52,6 +55,7 @@ def serve(
 ) -> None:
     """Serve the models in the store and those named here."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    sys.setswitchinterval(_SECONDS_BETWEEN_THREAD_SWITCHES)
     # On import, numpy's BLAS starts a spinning thread for each core, and the server multiplies no matrices with it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imported late, so that the client commands start quickly.

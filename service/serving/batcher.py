@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ from service.wire.limits import output_bytes, output_too_large
 
 # How long short runs may keep the event loop before it reads its sockets again.
 _TURN_SECONDS = 0.002
+_REPLIES_IN_A_TURN = 2
 # How often a busy version looks for callers that have left.
 _SWEEP_SECONDS = 0.25
 # Larger outputs would keep the event loop too long with their encoding.
@@ -244,7 +246,10 @@ class Batcher:
         cancellation = None if self._cost.is_short(size) else Cancellation(self.settings.timeout_ms / 1000)
         execution = Execution(self.pool.acquire(), self._policy, first.outputs, first.divisible, cancellation)
         if cancellation is None:
-            self._finish(execution, pieces, size, *_timed(execution, requests, sizes))
+            results, seconds = _timed(execution, requests, sizes)
+            self._finish(execution, pieces, size, results, seconds)
+            for piece, result in zip(pieces, results, strict=True):
+                self._deliver(piece, result)
         else:
             self._running[cancellation] = pieces
             work = self._loop.run_in_executor(self._worker.threads, _timed, execution, requests, sizes)
@@ -260,7 +265,9 @@ class Batcher:
         pieces = self._running.pop(cancellation)
         if not cancellation.requested:
             self._backlog.observe(len(pieces), sum(run.seconds for run in execution.runs), len(self._running) + 1)
-        self._finish(execution, pieces, size, *work.result())
+        results, seconds = work.result()
+        self._finish(execution, pieces, size, results, seconds)
+        self._deliver_in_turns(deque(zip(pieces, results, strict=True)))
         self._dispatch()
 
     def _finish(
@@ -283,8 +290,13 @@ class Batcher:
             first = pieces[0].job
             length = max(piece.job.length for piece in pieces) if first.length else self._planner.positions(first.feeds)
             self._cost.observe(size, length * sum(piece.rows for piece in pieces), seconds, type(results[0]) is Answer)
-        for piece, result in zip(pieces, results, strict=True):
-            self._deliver(piece, result)
+
+    def _deliver_in_turns(self, results: deque[tuple[Piece, Answer | Exception]]) -> None:
+        """Encoding a whole batch's replies at once would keep the event loop from the callers of other models."""
+        for _ in range(min(len(results), _REPLIES_IN_A_TURN)):
+            self._deliver(*results.popleft())
+        if results:
+            self._loop.call_soon(self._deliver_in_turns, results)
 
     def _deliver(self, piece: Piece, result: Answer | Exception) -> None:
         job = piece.job

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -43,15 +44,10 @@ def count_byte(text: bytes, byte: bytes, start: int = 0, end: int | None = None)
 
 def parse_numbers(body: bytes, start: int, end: int, piece_bytes: int = _PIECE_BYTES) -> Tensor | None:
     """None for anything but a well-formed, regular nesting of finite numbers."""
-    try:
-        # Not at start-up, which it would slow. It has no wheels past Python 3.13.
-        import simdjson
-    except ImportError:
-        return None
     opening = _OPENING.match(body, start, end)
-    if opening is None or (rank := opening[0].count(b"[")) > MAX_RANK:
+    if (new_parser := _parser_class()) is None or opening is None or (rank := opening[0].count(b"[")) > MAX_RANK:
         return None
-    parser, parts = simdjson.Parser(), list[Tensor]()
+    parser, parts = new_parser(), list[Tensor]()
     # At each depth, the length of every array there.
     lengths: list[list[int]] = [[] for _ in range(rank)]
     try:
@@ -65,6 +61,29 @@ def parse_numbers(body: bytes, start: int, end: int, piece_bytes: int = _PIECE_B
     if not has_only_these or any(len(set(level)) != 1 for level in lengths):
         return None
     return np.concatenate(parts).reshape([level[0] for level in lengths])
+
+
+def parse_short_numbers(text: bytes) -> Tensor | None:
+    """As `parse_numbers`, in one piece, and with less to do for a single row of floats."""
+    rank = 1 + text.startswith(b"[[")
+    if (new_parser := _parser_class()) is None or text.find(b"[", rank) >= 0 or b"." not in text:
+        return parse_numbers(text, 0, len(text), len(text))
+    try:
+        array = new_parser().parse(text)
+        numbers = np.frombuffer(array.as_buffer(of_type="d"), np.float64)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    return numbers if rank == 1 else numbers[None] if len(array) == 1 else None
+
+
+@cache
+def _parser_class() -> Callable[[], Any] | None:
+    try:
+        # Not at start-up, which it would slow. It has no wheels past Python 3.13.
+        import simdjson
+    except ImportError:
+        return None
+    return simdjson.Parser
 
 
 def _pieces(body: bytes, start: int, end: int, rank: int, piece_bytes: int) -> Iterator[tuple[int, bytes]]:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from service.errors import ServiceError
-from service.wire.json_numbers import Numbers, parse_numbers
+from service.wire.json_numbers import Numbers, parse_numbers, parse_short_numbers
 from service.wire.limits import MAX_RANK
 
 PIECE_BYTES = 2**16
@@ -20,6 +20,9 @@ _Parse = Callable[[bytes], Any]
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
 _MOST_STRINGS = 10_000
+# Stands in for an array while the rest is parsed. No reply ever holds it, so no caller can send it.
+_MARKER = secrets.token_hex(16)
+_QUOTED_MARKER = b'"%b"' % _MARKER.encode()
 
 
 class _Unusual(Exception):
@@ -33,6 +36,19 @@ def parse_in_pieces(body: bytes, parse: _Parse, piece_bytes: int = PIECE_BYTES, 
     except (_Unusual, ServiceError, RecursionError):
         pass
     return parse(body)
+
+
+def parse_around_one_array(body: bytes, parse: _Parse) -> dict[str, Any] | None:
+    """The commonest body, at the least cost: an object with one array of numbers. None for any other."""
+    start, end = body.find(b"["), body.rfind(b"]") + 1
+    if not 0 <= start < end or b'"' in (text := body[start:end]) or (array := parse_short_numbers(text)) is None:
+        return None
+    arrays: dict[str, list[Any] | Numbers] = {_MARKER: Numbers(array, partial(parse, text))}
+    try:
+        document = _filled(parse(b"".join((body[:start], _QUOTED_MARKER, body[end:]))), arrays)
+    except (ServiceError, RecursionError):
+        return None
+    return document if type(document) is dict and not arrays else None
 
 
 def _parse_around_arrays(body: bytes, parse: _Parse, piece_bytes: int, as_numbers: bool) -> Any:

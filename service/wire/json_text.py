@@ -7,16 +7,20 @@ from typing import Any
 import orjson
 
 from service.errors import Invalid, Unreadable, quote
-from service.wire.json_pieces import PIECE_BYTES, parse_in_pieces
+from service.wire.json_pieces import PIECE_BYTES, parse_around_one_array, parse_in_pieces
 
+# Below this, an object for each number costs less than avoiding it does.
+_FEW_NUMBERS_BYTES = 2**12
 _BINARY_BODIES = {b"\x93NUMPY": "application/x-npy", b"PK\x03\x04": "application/x-npz"}
 
 
 def parse_data(body: bytes, as_numbers: bool = False) -> Any:
     """For tensor data: fast, and accepts the NaN and Infinity tokens that Python's clients send."""
-    if len(body) <= 2 * PIECE_BYTES:
-        return _parse_fast(body)
-    return parse_in_pieces(body, _parse_fast, as_numbers=as_numbers)
+    if len(body) > 2 * PIECE_BYTES:
+        return parse_in_pieces(body, _parse_fast, as_numbers=as_numbers)
+    if as_numbers and len(body) > _FEW_NUMBERS_BYTES and (document := parse_around_one_array(body, _parse_fast)):
+        return document
+    return _parse_fast(body)
 
 
 def _parse_fast(body: bytes) -> Any:

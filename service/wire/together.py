@@ -10,6 +10,7 @@ import orjson
 from service.errors import Invalid
 from service.tensors import Feeds, Signature, Spec, Value, widened
 from service.wire.inputs import checked_feeds, require_rank
+from service.wire.json_numbers import Numbers
 from service.wire.json_values import decode_value
 from service.wire.outputs import encode_json
 
@@ -18,25 +19,38 @@ def stacked_feeds(inputs: list[Any], signature: Signature) -> tuple[Feeds, list[
     """With the rows of each request. Raises unless each has just the required inputs, as nested arrays that stack."""
     required = signature.required
     kinds = set(map(type, inputs))
-    if kinds == {list} and len(required) == 1:
+    if kinds <= {list, Numbers} and len(required) == 1:
         columns = [inputs]
     elif kinds == {dict} and set(map(len, inputs)) == {len(required)}:
         columns = [[each.get(spec.name) for each in inputs] for spec in required]
     else:
         raise _apart()
     sizes: list[int] = []
-    stacked = {}
+    stacked: dict[str, Any] = {}
     for spec, column in zip(required, columns, strict=True):
-        if set(map(type, column)) != {list} or not all(column) or not spec.shape:
+        kinds = set(map(type, column))
+        if not kinds <= {list, Numbers} or not all(column) or not spec.shape or not spec.is_tensor:
             raise _apart()
-        if len(spec.shape) == 2 and type(column[0][0]) is not list:
-            rows, stacked[spec.name] = [1] * len(column), column
-        else:
-            rows, stacked[spec.name] = list(map(len, column)), list(chain.from_iterable(column))
+        rows, stacked[spec.name] = (_stacked_lists if kinds == {list} else _stacked_arrays)(column, spec)
         if sizes and rows != sizes:
             raise _apart()
         sizes = rows
     return checked_feeds(stacked, signature, _decode), sizes
+
+
+def _stacked_lists(column: list[Any], spec: Spec) -> tuple[list[int], Any]:
+    if len(spec.shape or ()) == 2 and type(column[0][0]) is not list:
+        return [1] * len(column), column
+    return list(map(len, column)), list(chain.from_iterable(column))
+
+
+def _stacked_arrays(column: list[Any], spec: Spec) -> tuple[list[int], Any]:
+    arrays = [decode_value(each, spec.dtype, spec.name) for each in column]
+    if len(spec.shape or ()) == 2:
+        arrays = list(map(np.atleast_2d, arrays))
+    if len({array.shape[1:] for array in arrays}) > 1:
+        raise _apart()
+    return list(map(len, arrays)), np.concatenate(arrays)
 
 
 def encode_each(
@@ -67,7 +81,7 @@ def _row_texts(output: Value) -> list[bytes]:
 
 
 def _decode(data: Any, spec: Spec) -> Value:
-    array = decode_value(data, spec.dtype, spec.name)
+    array = data if type(data) is np.ndarray else decode_value(data, spec.dtype, spec.name)
     require_rank(array, spec)
     return array
 

@@ -152,3 +152,16 @@ def test_a_known_head_may_come_with_less_or_more_than_its_body(own):
         wire.send(whole[-3:] + whole)
         wire.send(whole + whole)
         assert [wire.reply() for _ in range(4)] == [expected] * 4
+
+
+@pytest.mark.parametrize(
+    "odd", [[[0.5] * 999], [0.5] * 1000, [[0.5] * 1000] * 2, [[1] * 1000], [[0.5] * 999 + [1e40]], [[[0.5] * 1000]]]
+)
+def test_wide_rows_get_the_reply_of_the_asgi_path(own, odd):
+    own.upload("wide", onnx_text("g (float[N, 1000] x) => (float[N, 1000] y) { y = Neg (x) }"))
+    row = np.random.default_rng(0).random((1, 1000)).tolist()
+    bodies = [{"inputs": row}, {"inputs": odd}, {"inputs": row}]
+    alone = [at_once(own, [sent(body, model="wide", chunked=True)])[0] for body in bodies]
+    np.testing.assert_array_equal(np.float32(json.loads(alone[0][2])["outputs"]["y"]), -np.float32(row))
+    warm(own, "wide", {"x": row})
+    assert at_once(own, [sent(body, model="wide") for body in bodies]) == alone

@@ -29,3 +29,11 @@ def test_where_lengths_vary_a_run_is_never_cut_below_an_efficient_number_of_posi
         cost.observe(size=positions, positions=positions, seconds=seconds, answered=True)
         found.append(cost.useful_positions)
     assert found == [256, 512]
+
+
+def test_one_slightly_long_run_is_forgiven_and_a_second_is_not():
+    cost, found = CpuCost(is_steady=True), []
+    for seconds in (0.0001, 0.001, 0.001):
+        cost.observe(size=100, positions=1, seconds=seconds, answered=True)
+        found.append(cost.is_short(100))
+    assert found == [True, True, False]

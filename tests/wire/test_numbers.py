@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from service.errors import ServiceError
 from service.wire.json_numbers import Numbers, count_byte
-from service.wire.json_pieces import parse_in_pieces
+from service.wire.json_pieces import parse_around_one_array, parse_in_pieces
 from service.wire.json_text import parse_data
 from service.wire.json_values import decode_value
 
@@ -39,7 +39,7 @@ def outcome(parse, body, dtype):
         value = decode_value(parse(body)["x"], dtype, "x")
     except ServiceError as error:
         return error.message
-    return [(each.dtype, each.shape, each.tobytes()) for each in (value if type(value) is list else [value])]
+    return [(each.dtype, each.shape, repr(each.tolist())) for each in (value if type(value) is list else [value])]
 
 
 @settings(max_examples=1000)
@@ -65,8 +65,36 @@ def test_numbers_give_what_lists_give(text, piece_bytes, dtype):
         assert outcome(in_pieces, body.encode(), dtype) == outcome(parse_data, body.encode(), dtype)
 
 
+@settings(max_examples=1000)
+@given(texts(), st.sampled_from(DTYPES))
+@example("[[1.0],2]", "float32")
+@example("[[],1.0]", "float32")
+@example("[[1.5,2]]", "float32")
+@example("[1.0,true]", "float32")
+@example("[1.0]]", "float32")
+@example("[1.0", "float32")
+@example("[1.0],[2.0]", "float32")
+@example("[1e999,1.0]", "float64")
+@example("[9007199254740993,2.0]", "int64")
+def test_one_short_array_gives_what_lists_give(text, dtype):
+    def around_it(body):
+        return parse_around_one_array(body, parse_data) or parse_data(body)
+
+    bodies = [
+        f'{{"x":{text}}}',
+        f'{{"x":"{text}"}}',
+        f'{{"x":"\\{text}}}',
+        f'{{"x":1,{text}:1}}',
+        f'{{"x":{text},"x":1}}',
+    ]
+    for body in bodies:
+        assert outcome(around_it, body.encode(), dtype) == outcome(parse_data, body.encode(), dtype)
+
+
 @pytest.mark.parametrize("indent", [None, 2])
-@pytest.mark.parametrize("shape", [(100_000,), (1, 3, 224, 224), (40_000, 3), (60_000, 1, 1)])
+@pytest.mark.parametrize(
+    "shape", [(2000,), (1, 2000), (50, 40), (100_000,), (1, 3, 224, 224), (40_000, 3), (60_000, 1, 1)]
+)
 @pytest.mark.parametrize("dtype", ["float32", "uint8"])
 def test_a_large_tensor_never_becomes_lists(shape, dtype, indent):
     tensor = (200 * np.random.default_rng(0).random(shape)).astype(dtype)
