@@ -228,9 +228,7 @@ def session_options(threads: int) -> Any:
     options.log_severity_level = FATAL_ONLY
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
-    # Threads stay awake from one node to the next, and sleep as soon as the run ends.
-    options.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     options.add_session_config_entry("session.load_model_format", "ONNX")
     return options

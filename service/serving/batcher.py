@@ -30,7 +30,9 @@ from service.wire.limits import output_bytes, output_too_large
 
 # How long short runs may keep the event loop before it reads its sockets again.
 _TURN_SECONDS = 0.002
+# A long run's replies go out this many at a time, for so long after any model's last run on the event loop.
 _REPLIES_IN_A_TURN = 2
+_COURTESY_SECONDS = 1
 # How often a busy version looks for callers that have left.
 _SWEEP_SECONDS = 0.25
 # Larger outputs would keep the event loop too long with their encoding.
@@ -44,7 +46,7 @@ class CallerGone(Exception):
     """Nobody is left to read the answer."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Worker:
     """What all the batchers of a process share."""
 
@@ -53,6 +55,7 @@ class Worker:
     on_poisoned: Callable[[], None]
     max_queue_wait_s: float = math.inf
     max_output_bytes: float = math.inf
+    last_short_run: float = -math.inf
 
 
 class Batcher:
@@ -145,6 +148,7 @@ class Batcher:
         started, spent = time.perf_counter(), time.thread_time()
         if started - began > (timeout_ms or self.settings.timeout_ms) / 1000:
             return None
+        self._worker.last_short_run = started
         try:
             results = self.pool.cpu.run(outputs, feeds)
         except SessionError:
@@ -246,6 +250,7 @@ class Batcher:
         cancellation = None if self._cost.is_short(size) else Cancellation(self.settings.timeout_ms / 1000)
         execution = Execution(self.pool.acquire(), self._policy, first.outputs, first.divisible, cancellation)
         if cancellation is None:
+            self._worker.last_short_run = time.perf_counter()
             results, seconds = _timed(execution, requests, sizes)
             self._finish(execution, pieces, size, results, seconds)
             for piece, result in zip(pieces, results, strict=True):
@@ -293,7 +298,8 @@ class Batcher:
 
     def _deliver_in_turns(self, results: deque[tuple[Piece, Answer | Exception]]) -> None:
         """Encoding a whole batch's replies at once would keep the event loop from the callers of other models."""
-        for _ in range(min(len(results), _REPLIES_IN_A_TURN)):
+        has_quick_callers = time.perf_counter() - self._worker.last_short_run < _COURTESY_SECONDS
+        for _ in range(min(len(results), _REPLIES_IN_A_TURN) if has_quick_callers else len(results)):
             self._deliver(*results.popleft())
         if results:
             self._loop.call_soon(self._deliver_in_turns, results)
