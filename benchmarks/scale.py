@@ -30,9 +30,12 @@ def measure_models(run: Run) -> None:
         many.check(examples)
         one.check([first])
         # As many bodies for both, so that wrk does the same work.
-        loads = [(one, [one.body(first)] * _MODELS), (many, [many.body(example) for example in examples])]
+        same = [one.body(first)] * _MODELS
+        loads = [(one, same), (many, same), (many, [many.body(example) for example in examples])]
         for server, bodies in loads:
             server.drained_load(bodies, 64, 1)
         for _ in range(run.rounds):
-            usual, scaled = (server.drained_load(bodies, 64, run.seconds_for("mlp")) for server, bodies in loads)
-            run.record("scale", work=f"mlp, {_MODELS} models against 1", usual=usual.rate, scaled=scaled.rate)
+            usual, *scaled = (server.drained_load(bodies, 64, run.seconds_for("mlp")) for server, bodies in loads)
+            for called, load in zip(("one called", "all called in turn"), scaled, strict=True):
+                work = f"mlp, {_MODELS} models against 1, {called}"
+                run.record("scale", work=work, usual=usual.rate, scaled=load.rate)

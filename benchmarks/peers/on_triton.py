@@ -1,7 +1,6 @@
 """Triton with its Python backend, as nvidia-pytriton carries it. This process becomes `tritonserver`."""
 
 import os
-import shutil
 import sys
 import sysconfig
 from pathlib import Path
@@ -28,7 +27,10 @@ def main() -> None:
     triton, model = packages / "pytriton/tritonserver", Path(plan.folder, "models/model")
     (model / "1").mkdir(parents=True)
     (model / "config.pbtxt").write_text(_configuration(plan))
-    shutil.copy(Path(__file__).with_name("triton_model.py"), model / "1/model.py")
+    # The stub's Python is isolated, and ignores PYTHONPATH.
+    folders = [str(packages), str(Path(__file__).parents[2])]
+    source = Path(__file__).with_name("triton_model.py").read_text()
+    (model / "1/model.py").write_text(f"import sys\nsys.path[:0] = {folders!r}\n{source}")
     # The wheel has a stub for each Python, and Triton looks for the one that fits beside the backend.
     backend, stubs = Path(plan.folder, "backends/python"), triton / "python_backend_stubs"
     backend.mkdir(parents=True)
@@ -37,7 +39,6 @@ def main() -> None:
     libraries = [sysconfig.get_config_var("LIBDIR"), packages / "nvidia_pytriton.libs", os.getenv("LD_LIBRARY_PATH")]
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(str(folder) for folder in libraries if folder)
     os.environ["PYTHONHOME"] = sys.base_prefix
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(packages), str(Path(__file__).parents[2])])
     flags = {
         "model-repository": model.parent,
         "backend-directory": backend.parent,
