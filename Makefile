@@ -7,7 +7,7 @@ CLIENT_TESTS := build/clients/bin/python -m pytest --confcutdir tests/clients
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-clients soak test-large test-image test-compose test-kubernetes conformance lint bench bench-gpu bench-parse bench-edit bench-binary bench-trace bench-store bench-overload fuzz lock
+.PHONY: run test test-clients soak test-large test-image test-compose test-kubernetes conformance lint bench bench-gpu bench-console bench-parse bench-edit bench-binary bench-trace bench-store bench-overload fuzz lock
 
 # Serve the example model. Pass further flags as ARGS="--port 9000".
 run: .venv/runtime
@@ -73,6 +73,10 @@ bench: .venv/development build/peers/installed
 
 bench-gpu: .venv/development build/peers/installed
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# Needs chromium.
+bench-console: .venv/development
+	$(BIN)/python -m benchmarks.console
 
 bench-parse: .venv/development
 	$(BIN)/python -m benchmarks.parsing

@@ -129,6 +129,7 @@ class _Server:
 
         def build_control_plane() -> ASGIApp:
             # Imported late: FastAPI and the routes cost as much as all the rest of the start.
+            from service.api.console import console_routes
             from service.api.control_plane import control_plane
             from service.api.editing import edit_routes
             from service.api.models import model_routes
@@ -146,6 +147,7 @@ class _Server:
                 operation_routes(whole_runtime, self._scrape, access, self._why_not_ready),
                 server_routes(facts, access),
                 repository_routes(repository, access, mebibytes(config.max_upload_mb)),
+                console_routes(),
             )
             return control_plane(routers)
 

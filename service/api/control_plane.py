@@ -6,7 +6,6 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import RedirectResponse
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
@@ -34,7 +33,6 @@ def control_plane(routers: Sequence[APIRouter]) -> FastAPI:
     )
     for router in routers:
         app.include_router(router)
-    app.add_api_route("/", _to_docs, include_in_schema=False)
     for kind in (ServiceError, OSError, CallerGone, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, partial(_on_failure, routers))
     generate = app.openapi
@@ -48,10 +46,6 @@ def control_plane(routers: Sequence[APIRouter]) -> FastAPI:
 
     app.openapi = openapi  # type: ignore[method-assign]
     return app
-
-
-async def _to_docs(request: Request) -> Response:
-    return RedirectResponse(f"{request.scope['root_path']}/docs")
 
 
 async def _on_failure(routers: Sequence[APIRouter], request: Request, failure: Exception) -> Response:

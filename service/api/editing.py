@@ -8,7 +8,6 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from service.api import schemas
 from service.api.access import Access
 from service.api.bodies import check_headers, read_body
-from service.catalog.descriptions import EditedVersion
 from service.catalog.editor import Editor
 from service.errors import Invalid, listing
 from service.wire.edit_request import parse_edit_request
@@ -32,9 +31,10 @@ def edit_routes(editor: Editor, access: Access, max_body_bytes: int) -> APIRoute
         "/{ref}/edit",
         status_code=201,
         openapi_extra=schemas.EDIT,
-        responses={200: {"model": EditedVersion, "description": "A dry run"}},
+        response_model=schemas.EditReply,
+        responses={200: {"model": schemas.EditReply, "description": "A dry run"}},
     )
-    async def edit(ref: _Ref, request: Request, response: Response) -> EditedVersion:
+    async def edit(ref: _Ref, request: Request) -> Response:
         """Applies the list, whole or not at all, and makes the result a new version."""
         headers = dict(request.scope["headers"])
         access.require_admin(headers)
@@ -48,12 +48,15 @@ def edit_routes(editor: Editor, access: Access, max_body_bytes: int) -> APIRoute
         wanted = await asyncio.to_thread(lambda: parse_edit_request(parse_document(body)))
         if not wanted.dry_run:
             access.require_change(headers)
-        version = await editor.edit(ref, wanted)
-        if wanted.dry_run:
-            response.status_code = 200
-        else:
+        version, graph = await editor.edit(ref, wanted)
+        reply = version.model_dump_json().encode()
+        if graph is not None:
+            # As text, since a large graph would keep the event loop while it was parsed.
+            reply = b'%b,"graph":%b}' % (reply[:-1], graph)
+        response = Response(reply, 200 if wanted.dry_run else 201, media_type="application/json")
+        if not wanted.dry_run:
             response.headers["Location"] = f"{request.scope['root_path']}/models/{version.name}:{version.version}"
             response.headers["ETag"] = version.etag
-        return version
+        return response
 
     return router

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from service.catalog.descriptions import ModelSummary
+from service.catalog.descriptions import EditedVersion, ModelSummary
 from service.edits import Edit
 from service.settings import Number, Settings
 from service.wire.npy import NPY, NPZ
@@ -52,6 +52,7 @@ class EditBody(BaseModel):
     dry_run: bool = Field(False, description="Check and compare, but store nothing.")
     activate: bool = Field(False, description="Whether the version becomes `live`.")
     save_as: str | None = Field(None, description="Another model's name, for the result.")
+    graph: bool = Field(False, description="Whether the reply has the result's graph.")
 
 
 class GraphNode(BaseModel):
@@ -82,6 +83,12 @@ class Graph(BaseModel):
     opsets: dict[str, int]
     functions: list[str]
     metadata: dict[str, str]
+
+
+class EditReply(EditedVersion):
+    """The result of an edit."""
+
+    graph: Graph | None = Field(None, description="Only if the request asks for it.")
 
 
 class GpuStatus(BaseModel):

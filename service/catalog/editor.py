@@ -21,7 +21,8 @@ class Editor:
         self._catalog = catalog
         self._publisher = publisher
 
-    async def edit(self, ref: str, request: EditRequest) -> EditedVersion:
+    async def edit(self, ref: str, request: EditRequest) -> tuple[EditedVersion, bytes | None]:
+        """With the result's graph as JSON, if the request asks for it."""
         if request.save_as is not None:
             check_model_name(request.save_as)
         # The parent may be deleted meanwhile, and its files must outlive that.
@@ -32,7 +33,8 @@ class Editor:
             parent, fragments = record.versions[number], await self._fragments(blobs, request.edits)
             source = await self._catalog.source(blobs, record, number)
             async with self._publisher.staging() as staging:
-                edited = await self._lab.edit(staging.folder, source, request.edits, fragments)
+                edited = await self._lab.edit(staging.folder, source, request.edits, fragments, request.graph)
+                graph = await self._lab.written_graph(staging.folder) if request.graph else None
                 state, renamed = await self._catalog.state(record, number), edited.renamed
                 state = {renamed.get(name, name): renamed.get(source, source) for name, source in state.items()}
                 intent = Intent(
@@ -49,7 +51,7 @@ class Editor:
                 else:
                     description, _ = await self._publisher.publish(intent, upload)
         fields = dict(description) | ({"version": None} if request.dry_run else {})
-        return EditedVersion(**fields, diff=edited.diff, comparison=edited.comparison)
+        return EditedVersion(**fields, diff=edited.diff, comparison=edited.comparison), graph
 
     async def graph(self, ref: str, optimized: bool) -> tuple[int, bytes]:
         """The version's number, and its graph as JSON."""

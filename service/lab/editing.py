@@ -17,6 +17,7 @@ from service.lab.sources import read_linked, read_samples, save, weights_folder
 from service.lab.steps import Steps
 from service.lab.tasks import EDITS_FILE, Edited, Report, Task
 from service.lab.trial import Trial
+from service.lab.viewing import write_view
 from service.runtime.session import Fault, SessionError
 from service.wire.npy import write_npz
 
@@ -41,6 +42,8 @@ class Editing:
                 yield Report(doing=f"what follows edit {index} ({edit.op})")
         steps.finish()
         model = steps.draft.export()
+        if self._task.with_graph:
+            write_view(steps.draft, self._scratch)
         files = lay_out(model, self._folder, self._scratch)
         child = self._load(steps, model, next((file.parent for file in files.values()), self._scratch))
         samples = self._inherited_samples(steps, child)

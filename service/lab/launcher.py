@@ -53,12 +53,13 @@ class Lab:
         source = Source(model=model, weights=dict(weights), samples=samples)
         return await self._perform(scratch, Task(**dict(source), action="admit", caps=self._caps(source.size)))
 
-    async def edit(self, scratch: Path, parent: Source, edits: list[Edit], fragments: dict[str, Source]) -> Edited:
+    async def edit(self, scratch: Path, parent: Source, edits: list[Edit], fragments: dict[str, Source], with_graph: bool = False) -> Edited:
         """Files that onnxruntime loads, and that have yet to pass admission."""
         await asyncio.to_thread(lambda: (scratch / EDITS_FILE).write_text(json.dumps(documents(edits)), "ascii"))
         # An edit holds two models at once, its parent and its result.
         caps = self._caps(2 * sum(source.size for source in (parent, *fragments.values())))
-        report = await self._perform(scratch, Task(**dict(parent), action="edit", fragments=fragments, caps=caps))
+        task = Task(**dict(parent), action="edit", fragments=fragments, with_graph=with_graph, caps=caps)
+        report = await self._perform(scratch, task)
         assert report.edited is not None
         return report.edited
 
@@ -67,6 +68,9 @@ class Lab:
         caps = self._caps(source.size)
         task = Task(**dict(source), action="view_optimized" if optimized else "view", gpu=gpu, caps=caps)
         await self._perform(scratch, task)
+        return await self.written_graph(scratch)
+
+    async def written_graph(self, scratch: Path) -> bytes:
         return await asyncio.to_thread((scratch / GRAPH_FILE).read_bytes)
 
     async def run(self, scratch: Path, run: Run) -> Outcome:

@@ -76,6 +76,8 @@ class Task(Source):
     caps: Caps
     # The models that edits use as fragments, by the ref that they give.
     fragments: dict[str, Source] = {}
+    # Whether an edit writes its result's graph too.
+    with_graph: bool = False
     # The device of the optimized graph, if it is not the CPU.
     gpu: int | None = None
     run: Run | None = None

@@ -21,7 +21,10 @@ def write_graph(task: Task, scratch: Path) -> None:
             write_optimized(task.model, file, task.gpu)
         except SessionError as error:
             raise Unavailable("model_unavailable", f"the model does not load now ({error}); try again") from None
-        document = view(Draft(files.read_model(file)[0], scratch))
+        write_view(Draft(files.read_model(file)[0], scratch), scratch)
     else:
-        document = view(Draft(read_linked(task).model, weights_folder(scratch, task)))
-    (scratch / GRAPH_FILE).write_text(json.dumps(document, separators=(",", ":"), allow_nan=False), encoding="ascii")
+        write_view(Draft(read_linked(task).model, weights_folder(scratch, task)), scratch)
+
+
+def write_view(draft: Draft, scratch: Path) -> None:
+    (scratch / GRAPH_FILE).write_text(json.dumps(view(draft), separators=(",", ":"), allow_nan=False), encoding="ascii")

@@ -10,6 +10,7 @@ _FORM = 'write {"edits": [{"op": "optimize"}]}'
 _OPTIONS: dict[str, tuple[type, str]] = {
     "dry_run": (bool, "true or false"),
     "activate": (bool, "true or false"),
+    "graph": (bool, "true or false"),
     "save_as": (str, "a model's name in quotes, or null"),
 }
 
@@ -20,6 +21,7 @@ class EditRequest:
     dry_run: bool = False
     activate: bool = False
     save_as: str | None = None
+    graph: bool = False
 
 
 def parse_edit_request(document: Any) -> EditRequest:

@@ -107,7 +107,7 @@ def test_a_proxy_may_strip_the_prefix_or_keep_it(site, prefix):
         assert http.post(f"{prefix}/predict", content=body).json()["outputs"] == {"y": [2]}
     assert http.post(f"{prefix}/models/{name}", content=adding(2)).headers["location"] == f"/ml/a/models/{name}:1"
     assert http.post(f"{prefix}/models/{name}/edit", json={"edits": []}).headers["location"] == f"/ml/a/models/{name}:2"
-    assert http.get(prefix or "/").headers["location"] == "/ml/a/docs"
+    assert 'src="/ml/a/console/main.js"' in http.get(prefix or "/").text
     assert http.put(f"{prefix}/models/m").headers["allow"] == "DELETE, GET, PATCH, POST"
     assert http.get(f"{prefix}/openapi.json").json()["servers"] == [{"url": "/ml/a"}]
     links = re.findall(r"""["'](/[\w./-]+\.(?:js|css|json|png))["']""", http.get(f"{prefix}/docs").text)

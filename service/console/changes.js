@@ -1,0 +1,115 @@
+// The changes that move traffic or delete data. Each is confirmed first.
+
+import { shares, trafficOf } from "./aliases.js";
+import { call, modelPath } from "./api.js";
+import { ask, notify } from "./dialogs.js";
+import { field, h, warnings } from "./dom.js";
+import { count } from "./format.js";
+import { go } from "./routes.js";
+
+async function confirmed({ request, done, next, ...dialog }) {
+  const reply = await ask({ ...dialog, submit: request });
+  if (reply) notify(done(reply), reply.warnings);
+  // After a refusal too, since somebody else may have changed the model.
+  go(reply ? next : undefined);
+}
+
+const aliasPath = (model, alias) => `${modelPath(model.name)}/aliases/${encodeURIComponent(alias)}`;
+// So that what the user confirmed is what the page showed.
+const unchanged = (model) => ({ "If-Match": model.etag });
+const setAlias = (model, alias, json) => call("PUT", aliasPath(model, alias), { json, headers: unchanged(model) });
+const nowLive = ({ name, aliases }) => `${name} now answers from ${trafficOf(aliases.live)}.`;
+
+function signatureWarning(live, other) {
+  const differs = ["inputs", "outputs"].filter((side) => JSON.stringify(live[side]) !== JSON.stringify(other[side]));
+  const text = `Its ${differs.join(" and ")} differ from those of version ${live.version}, which may break callers.`;
+  return warnings(differs.length ? [text] : []);
+}
+
+// Giving all the traffic to the oldest version of a canary ends it.
+const precedesLive = (live, version) => shares(live.aliases.live).every(([other]) => version <= other);
+
+export const moveVerb = (live, { version }) => (precedesLive(live, version) ? "Roll back" : "Promote");
+
+export function makeLive(live, target) {
+  const action = moveVerb(live, target);
+  return confirmed({
+    title: `${action} to version ${target.version}?`,
+    body: [
+      h("p", {}, `All requests for ${live.name} will go to version ${target.version}, instead of ${trafficOf(live.aliases.live)}.`),
+      signatureWarning(live, target),
+    ],
+    action,
+    request: () => setAlias(live, "live", { version: target.version }),
+    done: nowLive,
+  });
+}
+
+export function canary(live, target) {
+  const current = new Map(shares(live.aliases.live)).get(target.version);
+  const value = current ? Number((100 * current).toFixed(2)) : 10;
+  const share = h("input", { type: "number", min: 0.01, max: 99.99, step: 0.01, required: true, value });
+  return confirmed({
+    title: `Canary of version ${target.version}`,
+    body: [
+      field("Percent of requests", share, `Version ${live.version} answers the rest.`),
+      signatureWarning(live, target),
+    ],
+    action: "Set the weight",
+    request: () =>
+      setAlias(live, "live", {
+        weights: { [live.version]: 100 - share.valueAsNumber, [target.version]: share.valueAsNumber },
+      }),
+    done: nowLive,
+  });
+}
+
+export function addAlias(model, { version }) {
+  const alias = h("input", { required: true, placeholder: "staging", spellcheck: "false" });
+  return confirmed({
+    title: `Name version ${version}`,
+    body: field("Alias", alias, `Callers reach it as ${model.name}:ALIAS. An alias that exists moves here, with its traffic.`),
+    action: "Set the alias",
+    request: () => setAlias(model, alias.value.trim(), { version }),
+    done: () => `${model.name}:${alias.value.trim()} is version ${version}.`,
+  });
+}
+
+export const deleteAlias = (model, alias) =>
+  confirmed({
+    title: `Delete the alias ${alias}?`,
+    body: h("p", {}, `Requests for ${model.name}:${alias} will fail. Its versions stay.`),
+    action: "Delete",
+    dangerous: true,
+    request: () => call("DELETE", aliasPath(model, alias), { headers: unchanged(model) }),
+    done: () => `The alias ${alias} is deleted.`,
+  });
+
+export const deleteVersion = ({ name, version }) =>
+  confirmed({
+    title: `Delete version ${version}?`,
+    body: h("p", {}, `Requests for ${name}:${version} will fail. This cannot be undone.`),
+    action: "Delete",
+    dangerous: true,
+    request: () => call("DELETE", modelPath(`${name}:${version}`)),
+    done: () => `Version ${version} is deleted.`,
+  });
+
+export function deleteModel({ name, versions }) {
+  const typed = h("input", { required: true, spellcheck: "false", autocomplete: "off" });
+  return confirmed({
+    title: `Delete ${name}?`,
+    body: [
+      h("p", {}, `Its ${count(versions.length, "version")} will be deleted, and its requests will fail. This cannot be undone.`),
+      field("Type the model's name", typed),
+    ],
+    action: "Delete",
+    dangerous: true,
+    request() {
+      if (typed.value.trim() !== name) throw new Error(`Type ${name} to delete it.`);
+      return call("DELETE", `${modelPath(name)}?all=true`);
+    },
+    done: () => `${name} is deleted.`,
+    next: "#/",
+  });
+}

@@ -1,0 +1,67 @@
+// Builds the page. Strings always become text nodes, so nothing that a model says can be markup.
+
+function filled(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") element.addEventListener(name.slice("on".length), value);
+    else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
+  }
+  return fill(element, children);
+}
+
+export const h = (tag, attributes = {}, ...children) => filled(document.createElement(tag), attributes, children);
+
+export const svg = (tag, attributes = {}, ...children) =>
+  filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+/** Replaces the children. Lists are flattened, and false and null are left out. */
+export function fill(element, ...children) {
+  element.replaceChildren(...children.flat(Infinity).filter((child) => child !== false && child != null));
+  return element;
+}
+
+export const button = (label, onclick, attributes = {}) => h("button", { type: "button", onclick, ...attributes }, label);
+export const code = (text) => h("code", {}, text);
+export const muted = (...children) => h("p", { class: "muted" }, children);
+export const badge = (text, kind = "") => h("span", { class: `badge ${kind}` }, text);
+export const row = (...children) => h("div", { class: "row" }, children);
+export const problem = (error) => h("p", { class: "callout bad", role: "alert" }, error.message);
+export const warnings = (texts) => texts.map((text) => h("p", { class: "callout warn" }, text));
+export const waiting = (text) => h("p", { class: "muted waiting", role: "status" }, text);
+
+export const field = (label, control, hint) =>
+  h("div", { class: "field" }, h("label", {}, h("span", {}, label), control), hint && h("small", {}, hint));
+
+export const checkbox = (label, control) => h("label", { class: "check" }, control, label);
+
+export const facts = (pairs) =>
+  h("dl", {}, pairs.filter(Boolean).map(([term, ...details]) => [h("dt", {}, term), h("dd", {}, details)]));
+
+export const table = (heads, rows, attributes = {}) =>
+  h(
+    "table",
+    attributes,
+    h("thead", {}, h("tr", {}, heads.map((head) => h("th", { scope: "col" }, head)))),
+    h("tbody", {}, rows.map((cells) => h("tr", {}, cells.map((cell) => h("td", {}, cell))))),
+  );
+
+export function download(name, text) {
+  const href = URL.createObjectURL(new Blob([text], { type: "text/plain" }));
+  h("a", { href, download: name }).click();
+  URL.revokeObjectURL(href);
+}
+
+const latestWork = new WeakMap();
+
+/** Shows what `work` gives, or why it failed. `work` is told whether it is still the latest for this element. */
+export async function showResult(element, doing, work) {
+  latestWork.set(element, work);
+  const isLatest = () => latestWork.get(element) === work;
+  fill(element, waiting(doing));
+  const result = await work(isLatest).catch(problem);
+  if (isLatest()) fill(element, result);
+}
+
+export function clearResult(element) {
+  latestWork.delete(element);
+  fill(element);
+}

@@ -1,0 +1,87 @@
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.models import onnx_text
+
+BRANCHES = onnx_text("""g (float[N] x, bool c) => (float[N] y, int64[1] far) {
+    [double] d = Add (x, x)
+    [longest] far = Constant <value = int64[1] {9223372036854775807}> ()
+    [choice] y = If (c) <
+        then_branch = t () => (float[N] a) { [inner] a = Neg (d) },
+        else_branch = e () => (float[N] b) { b = Abs (x) }> }""")
+
+
+@pytest.fixture(scope="module")
+def branches(server):
+    server.publish("branches", BRANCHES)
+    return "models/branches/1/graph"
+
+
+def test_a_search_finds_a_node_inside_a_body(console, branches):
+    expect(console.open(branches).box("d", "value")).to_have_count(1)
+    console.find("INNER")
+    expect(console.box("inner")).to_have_class(re.compile("selected"))
+    expect(console.box("d", "input")).to_be_visible()
+    console.page.get_by_role("button", name="Leave then_branch").click()
+    expect(console.box("choice")).to_have_class(re.compile("selected"))
+
+
+def test_an_int64_is_shown_exactly(console, branches):
+    console.open(branches).box("longest").click()
+    expect(console.side).to_contain_text("9223372036854775807")
+
+
+def test_the_keyboard_walks_the_graph_and_queues_an_edit(console, branches):
+    keys = console.page.keyboard
+
+    def tab_to(target):
+        for _ in range(40):
+            keys.press("Tab")
+            if target.evaluate("(element) => element === document.activeElement"):
+                return
+        pytest.fail(f"Tab never reaches {target}")
+
+    expect(console.open(branches).box("double")).to_be_visible()
+    tab_to(console.page.get_by_role("link", name="Edit"))
+    keys.press("Enter")
+    expect(console.side).to_contain_text("Queued edits")
+    tab_to(console.page.get_by_role("application"))
+    for key, picked in (("ArrowDown", console.box("x", "input")), ("ArrowDown", console.box("double"))):
+        keys.press(key)
+        expect(picked).to_have_class(re.compile("selected"))
+    tab_to(console.page.get_by_role("button", name="Remove"))
+    keys.press("Enter")
+    keys.press("Enter")
+    expect(console.page.get_by_role("button", name="Dry run")).to_be_focused()
+    keys.press("Enter")
+    expect(console.box("double")).to_have_class(re.compile("removed"))
+
+
+def test_dragging_pans_and_the_buttons_zoom(console, branches):
+    box, mouse = console.open(branches).box("double"), console.page.mouse
+    expect(box).to_be_visible()
+
+    def place():
+        console.page.evaluate("new Promise(requestAnimationFrame)")
+        return box.bounding_box()
+
+    before = place()
+    mouse.move(before["x"] + 5, before["y"] + 5)
+    mouse.down()
+    mouse.move(before["x"] + 65, before["y"] + 35, steps=3)
+    mouse.up()
+    assert (place()["x"] - before["x"], place()["y"] - before["y"]) == pytest.approx((60, 30), abs=1)
+    expect(box).not_to_have_class(re.compile("selected"))
+    console.press("Zoom in")
+    assert place()["width"] == pytest.approx(1.25 * before["width"], abs=1)
+
+
+def test_of_ten_thousand_nodes_only_those_in_view_are_drawn(console, server):
+    nodes = (f"[n{n}] v{n + 1} = " + (f"Neg (v{n})" if n % 4 < 3 else f"Add (v{n}, v{n - 3})") for n in range(10_000))
+    server.publish("long", onnx_text(f"g (float[N] v0) => (float[N] v10000) {{ {' '.join(nodes)} }}"), batching="off")
+    expect(console.open("models/long/1/graph").box("n0")).to_be_in_viewport()
+    console.find("n9999")
+    expect(console.box("n9999")).to_be_in_viewport()
+    assert console.page.locator("[data-node]").count() < 50

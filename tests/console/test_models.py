@@ -1,0 +1,99 @@
+import numpy as np
+import onnx
+from playwright.sync_api import expect
+
+from tests.support.models import adding, onnx_text
+
+
+def choose(console, *files):
+    with console.page.expect_file_chooser() as chooser:
+        console.press("Upload a model")
+    chooser.value.set_files(files)
+
+
+def test_an_upload_takes_weights_and_samples_and_shows_its_progress(console, server, tmp_path):
+    weights = np.random.default_rng(0).random((64, 64), np.float32)
+    model = onnx.parser.parse_model(onnx_text("g (float[N,64] x) => (float[N,64] y) { y = MatMul (x, w) }"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    onnx.save(model, tmp_path / "my net.ONNX", "protobuf", save_as_external_data=True, location="w.bin")
+    np.savez(tmp_path / "real.npz", x=np.ones((2, 64), np.float32))
+    choose(console.open(), *(tmp_path / name for name in ("w.bin", "my net.ONNX", "real.npz")))
+    console.confirm("Upload")
+    expect(console.dialog.get_by_role("progressbar")).to_be_visible()
+    expect(console.page.get_by_role("heading", name="my-net")).to_be_visible()
+    np.testing.assert_allclose(server.outputs("my-net", [[1] * 64])["y"][0], weights.sum(0), rtol=1e-5)
+
+
+def test_a_new_version_takes_traffic_only_when_asked(console, server):
+    server.publish("careful", adding(1))
+    console.open("models/careful")
+    for version, is_live in ((2, False), (3, True)):
+        expect(console.page.get_by_role("heading", name="careful")).to_be_visible()
+        console.drop("other.onnxtxt", adding(version))
+        console.dialog.get_by_role("checkbox").set_checked(is_live)
+        console.confirm("Upload")
+        expect(console.page.get_by_role("listitem", name=f"Version {version}")).to_be_visible()
+        assert server.outputs("careful", [0]) == {"y": [version if is_live else 1]}
+
+
+def test_a_refused_upload_shows_the_servers_own_message(console, server):
+    console.open().drop("notes.onnx", "this is not a model")
+    console.confirm("Upload")
+    message = console.dialog.get_by_role("alert").text_content()
+    assert message == server.upload("notes", "this is not a model").json()["error"]
+    console.expect_refusals(422)
+
+
+def test_a_promotion_is_refused_if_the_model_changed_since_it_was_shown(console, server):
+    for version in (1, 2, 3):
+        server.publish("raced", adding(version), activate=False)
+    console.open("models/raced").press("Promote: version 2")
+    server.http.put("/models/raced/aliases/live", json={"version": 3}).raise_for_status()
+    console.confirm("Promote")
+    expect(console.dialog.get_by_role("alert")).to_be_visible()
+    assert server.outputs("raced", [0]) == {"y": [3]}
+    console.confirm("Cancel")
+    expect(console.page.get_by_role("button", name="Roll back: version 2")).to_be_visible()
+    console.expect_refusals(412)
+
+
+def test_an_alias_is_set_and_deleted(console, server):
+    server.publish("named", adding(1))
+    console.open("models/named").press("Alias: version 1")
+    console.confirm("Set the alias", Alias="staging")
+    console.press("Delete: alias staging")
+    assert server.outputs("named:staging", [0]) == {"y": [1]}
+    console.confirm("Delete")
+    expect(console.dialog).to_have_count(0)
+    assert server.predict("named:staging", [0]).status_code == 404
+
+
+def test_live_figures_follow_the_traffic(console, server):
+    server.publish("watched", adding(1))
+    server.outputs("watched", [0] * 50)
+    card = console.open("live").region("watched")
+    batch = card.get_by_role("group", name="Rows in a batch").locator("strong")
+    expect(card.get_by_role("group", name="Requests a second").locator("strong")).to_have_text("0")
+    for _ in range(600):
+        server.outputs("watched", [0] * 7)
+        if batch.text_content() == "7":
+            break
+        console.page.wait_for_timeout(100)
+    expect(batch).to_have_text("7")
+
+
+def test_rates_and_quantiles_are_those_of_prometheus(console):
+    def reading(ok, failed, buckets):
+        lines = [f'ortserve_requests_total{{model="m",status="{s}",version="1"}} {n}' for s, n in ((200, ok), (422, failed))]
+        name = "ortserve_request_duration_seconds_bucket"
+        lines += [f'{name}{{le="{le}",model="m",version="1"}} {n}' for le, n in zip(("0.01", "0.03", "+Inf"), buckets, strict=True)]
+        return "\n".join([*lines, 'ortserve_queue_rows{model="m",version="1"} 3.0'])
+
+    found = console.open().page.evaluate(
+        """async (texts) => {
+            const { figures, parseMetrics } = await import("/console/metrics.js");
+            return figures(...texts.map((text) => parseMetrics(text).get("m")), 2);
+        }""",
+        [reading(190, 10, (125, 175, 200)), reading(100, 0, (100, 100, 100))],
+    )
+    assert found == {"rate": 50, "failures": 5, "p50": 20, "p99": 30, "batch": None, "queue": 3}
