@@ -59,7 +59,10 @@ def main() -> None:
                 server.publish(name, model)
                 nodes = len(server.http.get(f"/models/{name}/graph").json()["nodes"])
                 times, tasks = zip(*(_visit(browser, server.url, name) for _ in range(_ROUNDS)), strict=True)
-                spread, longest = f"{min(times):.1f}-{max(times):.1f}", f"{max(tasks):.0f}" if any(tasks) else "under 50"
+                spread, longest = (
+                    f"{min(times):.1f}-{max(times):.1f}",
+                    f"{max(tasks):.0f}" if any(tasks) else "under 50",
+                )
                 print(f"| {name} | {nodes:,} | {statistics.median(times):.1f} | {spread} | {longest} |")
         finally:
             server.stop()

@@ -11,7 +11,9 @@ export function shares(target) {
 export const percent = (share) => `${number(100 * share)}%`;
 
 export const trafficOf = (target) =>
-  shares(target).map(([version, share]) => `version ${version}${share < 1 ? ` (${percent(share)})` : ""}`).join(", ");
+  shares(target)
+    .map(([version, share]) => `version ${version}${share < 1 ? ` (${percent(share)})` : ""}`)
+    .join(", ");
 
 export const aliasBadges = (aliases, version) =>
   Object.entries(aliases).flatMap(([alias, target]) =>

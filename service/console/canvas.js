@@ -27,12 +27,15 @@ function extent(points) {
 const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
 
 function curve([first, ...rest]) {
-  const bends = rest.slice(0, -1).map(({ x, y }, at) => `Q${x},${y} ${(x + rest[at + 1].x) / 2},${(y + rest[at + 1].y) / 2}`);
+  const bends = rest
+    .slice(0, -1)
+    .map(({ x, y }, at) => `Q${x},${y} ${(x + rest[at + 1].x) / 2},${(y + rest[at + 1].y) / 2}`);
   return `M${first.x},${first.y}${bends.join("")}L${rest.at(-1).x},${rest.at(-1).y}`;
 }
 
 function boxElement({ kind, name, title, lines, x, y, width, height }) {
-  const text = (content, at) => svg("text", { x: width / 2, y: 18 + LINE_HEIGHT * at, class: at ? "line" : "title" }, content);
+  const text = (content, at) =>
+    svg("text", { x: width / 2, y: 18 + LINE_HEIGHT * at, class: at ? "line" : "title" }, content);
   return svg(
     "g",
     { transform: `translate(${x - width / 2},${y - height / 2})`, [`data-${kind}`]: name },
@@ -71,8 +74,22 @@ export class Canvas {
   /** `onPick` gets the box or the arrow that the user chose, or null. */
   constructor(onPick) {
     this.#onPick = onPick;
-    const head = { id: "arrowhead", viewBox: "0 0 8 8", refX: 7, refY: 4, markerWidth: 8, markerHeight: 8, markerUnits: "userSpaceOnUse", orient: "auto" };
-    this.#drawing = svg("svg", { "aria-hidden": "true" }, svg("marker", head, svg("path", { d: "M0,1L8,4L0,7Z" })), Object.values(this.#layers));
+    const head = {
+      id: "arrowhead",
+      viewBox: "0 0 8 8",
+      refX: 7,
+      refY: 4,
+      markerWidth: 8,
+      markerHeight: 8,
+      markerUnits: "userSpaceOnUse",
+      orient: "auto",
+    };
+    this.#drawing = svg(
+      "svg",
+      { "aria-hidden": "true" },
+      svg("marker", head, svg("path", { d: "M0,1L8,4L0,7Z" })),
+      Object.values(this.#layers),
+    );
     const label = "Graph. Arrow keys move between nodes, and with Shift they pan. Plus and minus zoom.";
     const attributes = { class: "canvas", tabindex: 0, role: "application", "aria-label": label };
     this.element = h("div", { ...attributes, onkeydown: (event) => this.#onKey(event) }, this.#drawing);
@@ -84,10 +101,14 @@ export class Canvas {
     this.close();
     const places = new Map(boxes.map(({ id }, at) => [id, at]));
     const worker = (this.#worker = new Worker(LAYOUT, { type: "module" }));
-    worker.postMessage({ boxes, arrows: arrows.map((arrow) => ({ ...arrow, from: places.get(arrow.from), to: places.get(arrow.to) })) });
+    worker.postMessage({
+      boxes,
+      arrows: arrows.map((arrow) => ({ ...arrow, from: places.get(arrow.from), to: places.get(arrow.to) })),
+    });
     const { data: placed } = await new Promise((resolve, reject) => {
       worker.onmessage = resolve;
-      worker.onerror = ({ message }) => reject(new Error(`The graph could not be laid out (${message ?? "its script did not load"}).`));
+      worker.onerror = ({ message }) =>
+        reject(new Error(`The graph could not be laid out (${message ?? "its script did not load"}).`));
     }).finally(() => worker.terminate());
     this.#boxes = new Map(placed.boxes.map((box) => [box.id, { ...box, area: extent([box]) }]));
     this.#arrows = placed.arrows.map((arrow, at) => {
@@ -122,12 +143,14 @@ export class Canvas {
     if (!box) return;
     const { left, right, top, bottom } = this.viewport.bounds;
     const isInView = left < box.area.left && box.area.right < right && top < box.area.top && box.area.bottom < bottom;
-    if (!isInView || this.viewport.scale < TEXT_SCALE) this.viewport.moveTo(box.x, box.y, Math.max(READABLE_SCALE, this.viewport.scale));
+    if (!isInView || this.viewport.scale < TEXT_SCALE)
+      this.viewport.moveTo(box.x, box.y, Math.max(READABLE_SCALE, this.viewport.scale));
   }
 
   fit(least) {
     const boxes = [...this.#boxes.values()];
-    if (boxes.length) this.viewport.frame(extent([...boxes, ...this.#arrows.flatMap(({ points }) => points)]), boxes[0].x, least);
+    if (boxes.length)
+      this.viewport.frame(extent([...boxes, ...this.#arrows.flatMap(({ points }) => points)]), boxes[0].x, least);
   }
 
   #plan() {
@@ -144,7 +167,10 @@ export class Canvas {
     if (!this.#isFramed) this.fit(READABLE_SCALE);
     this.#isFramed = true;
     const { bounds, scale } = this.viewport;
-    this.#drawing.setAttribute("viewBox", [bounds.left, bounds.top, bounds.right - bounds.left, bounds.bottom - bounds.top].join(" "));
+    this.#drawing.setAttribute(
+      "viewBox",
+      [bounds.left, bounds.top, bounds.right - bounds.left, bounds.bottom - bounds.top].join(" "),
+    );
     this.#drawing.classList.toggle("far", scale < TEXT_SCALE);
     for (const arrow of this.#arrows) {
       const isSelected = arrow.name === this.#selected.value || [arrow.from, arrow.to].includes(this.#selected.box);
@@ -152,8 +178,17 @@ export class Canvas {
     }
     for (const box of this.#boxes.values()) {
       const isSelected = box.id === this.#selected.box || (box.kind !== "node" && box.name === this.#selected.value);
-      const classes = ["box", box.kind, this.#marks.get(box.id), this.#heat.has(box.id) && "timed", isSelected && "selected"];
-      this.#update(box, bounds, this.#layers.boxes, boxElement, classes)?.style.setProperty("--heat", this.#heat.get(box.id) ?? 0);
+      const classes = [
+        "box",
+        box.kind,
+        this.#marks.get(box.id),
+        this.#heat.has(box.id) && "timed",
+        isSelected && "selected",
+      ];
+      this.#update(box, bounds, this.#layers.boxes, boxElement, classes)?.style.setProperty(
+        "--heat",
+        this.#heat.get(box.id) ?? 0,
+      );
     }
   }
 

@@ -36,7 +36,11 @@ export function makeLive(live, target) {
   return confirmed({
     title: `${action} to version ${target.version}?`,
     body: [
-      h("p", {}, `All requests for ${live.name} will go to version ${target.version}, instead of ${trafficOf(live.aliases.live)}.`),
+      h(
+        "p",
+        {},
+        `All requests for ${live.name} will go to version ${target.version}, instead of ${trafficOf(live.aliases.live)}.`,
+      ),
       signatureWarning(live, target),
     ],
     action,
@@ -68,7 +72,11 @@ export function addAlias(model, { version }) {
   const alias = h("input", { required: true, placeholder: "staging", spellcheck: "false" });
   return confirmed({
     title: `Name version ${version}`,
-    body: field("Alias", alias, `Callers reach it as ${model.name}:ALIAS. An alias that exists moves here, with its traffic.`),
+    body: field(
+      "Alias",
+      alias,
+      `Callers reach it as ${model.name}:ALIAS. An alias that exists moves here, with its traffic.`,
+    ),
     action: "Set the alias",
     request: () => setAlias(model, alias.value.trim(), { version }),
     done: () => `${model.name}:${alias.value.trim()} is version ${version}.`,
@@ -100,7 +108,11 @@ export function deleteModel({ name, versions }) {
   return confirmed({
     title: `Delete ${name}?`,
     body: [
-      h("p", {}, `Its ${count(versions.length, "version")} will be deleted, and its requests will fail. This cannot be undone.`),
+      h(
+        "p",
+        {},
+        `Its ${count(versions.length, "version")} will be deleted, and its requests will fail. This cannot be undone.`,
+      ),
       field("Type the model's name", typed),
     ],
     action: "Delete",

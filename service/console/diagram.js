@@ -18,7 +18,9 @@ function box(kind, name, title, lines) {
 
 function nodeBox(node, scope) {
   const weights = node.inputs.map((name) => valueIn(scope, name)).filter((value) => value?.initializer);
-  const lines = weights.slice(0, MOST_WEIGHT_LINES).map(({ name, shape }) => `${tail(name, 14)} ${head(dimensions(shape), 18)}`);
+  const lines = weights
+    .slice(0, MOST_WEIGHT_LINES)
+    .map(({ name, shape }) => `${tail(name, 14)} ${head(dimensions(shape), 18)}`);
   return box("node", node.name, head(node.op_type, 30), [tail(node.name, 24), ...lines]);
 }
 
@@ -40,7 +42,9 @@ export function diagramOf(scope) {
     const value = valueIn(scope, name);
     if (value && value.scope !== scope && !value.initializer && !sources.has(name)) addInput(value);
     if (!sources.has(name)) return;
-    const label = value?.shape?.length ? head(value.shape.map((size) => head(String(size ?? "?"), 10)).join("×"), 36) : "";
+    const label = value?.shape?.length
+      ? head(value.shape.map((size) => head(String(size ?? "?"), 10)).join("×"), 36)
+      : "";
     arrows.push({ from: sources.get(name), to, name, label, width: LETTER * label.length });
   }
 

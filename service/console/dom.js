@@ -19,7 +19,8 @@ export function fill(element, ...children) {
   return element;
 }
 
-export const button = (label, onclick, attributes = {}) => h("button", { type: "button", onclick, ...attributes }, label);
+export const button = (label, onclick, attributes = {}) =>
+  h("button", { type: "button", onclick, ...attributes }, label);
 export const code = (text) => h("code", {}, text);
 export const muted = (...children) => h("p", { class: "muted" }, children);
 export const badge = (text, kind = "") => h("span", { class: `badge ${kind}` }, text);
@@ -34,14 +35,36 @@ export const field = (label, control, hint) =>
 export const checkbox = (label, control) => h("label", { class: "check" }, control, label);
 
 export const facts = (pairs) =>
-  h("dl", {}, pairs.filter(Boolean).map(([term, ...details]) => [h("dt", {}, term), h("dd", {}, details)]));
+  h(
+    "dl",
+    {},
+    pairs.filter(Boolean).map(([term, ...details]) => [h("dt", {}, term), h("dd", {}, details)]),
+  );
 
 export const table = (heads, rows, attributes = {}) =>
   h(
     "table",
     attributes,
-    h("thead", {}, h("tr", {}, heads.map((head) => h("th", { scope: "col" }, head)))),
-    h("tbody", {}, rows.map((cells) => h("tr", {}, cells.map((cell) => h("td", {}, cell))))),
+    h(
+      "thead",
+      {},
+      h(
+        "tr",
+        {},
+        heads.map((head) => h("th", { scope: "col" }, head)),
+      ),
+    ),
+    h(
+      "tbody",
+      {},
+      rows.map((cells) =>
+        h(
+          "tr",
+          {},
+          cells.map((cell) => h("td", {}, cell)),
+        ),
+      ),
+    ),
   );
 
 export function download(name, text) {

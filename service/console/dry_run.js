@@ -11,14 +11,20 @@ const MOST_NAMES = 12;
 
 export function overlayOf({ graph: reply, diff }) {
   const [graph, marks] = [new Graph(reply), new Map()];
-  const readers = [...diff.weights.added, ...diff.weights.changed].flatMap((name) => graph.values.get(name)?.consumers ?? []);
+  const readers = [...diff.weights.added, ...diff.weights.changed].flatMap(
+    (name) => graph.values.get(name)?.consumers ?? [],
+  );
   for (const name of [...readers, ...diff.nodes.added, ...diff.nodes.changed]) {
     const node = graph.nodes.get(name);
     // A constant has no box, so its readers show the change.
-    const shown = node?.op_type === "Constant" ? graph.values.get(node.outputs[0])?.consumers ?? [] : [];
+    const shown = node?.op_type === "Constant" ? (graph.values.get(node.outputs[0])?.consumers ?? []) : [];
     for (const each of [...shown, ...(node ? graph.enclosing(node) : [])]) marks.set(boxId("node", each), "changed");
   }
-  for (const [kind, changes] of [["node", diff.nodes], ["input", diff.inputs], ["output", diff.outputs]]) {
+  for (const [kind, changes] of [
+    ["node", diff.nodes],
+    ["input", diff.inputs],
+    ["output", diff.outputs],
+  ]) {
     for (const change of KINDS) for (const name of changes[change]) marks.set(boxId(kind, name), change);
   }
   return { graph, marks, legend: KINDS.map((kind) => [kind, kind]) };
@@ -34,7 +40,11 @@ function changeList(bench, graph, diff) {
         return h("div", {}, item && (kind !== "removed" || !item.scope.outer) ? linkTo(bench, item) : code(name));
       };
       const rest = changes[kind].length - MOST_NAMES;
-      return [`${part} ${kind}`, changes[kind].slice(0, MOST_NAMES).map(show), rest > 0 && muted(`and ${count(rest, "other")}`)];
+      return [
+        `${part} ${kind}`,
+        changes[kind].slice(0, MOST_NAMES).map(show),
+        rest > 0 && muted(`and ${count(rest, "other")}`),
+      ];
     }),
   );
   return entries.length ? facts(entries) : muted("Nothing changes.");
@@ -42,10 +52,20 @@ function changeList(bench, graph, diff) {
 
 function comparisonTable({ ok, inputs, outputs, reason }) {
   if (ok === null) return h("p", {}, badge("not compared"), " ", reason);
-  const gap = (value) => (typeof value === "number" ? (value && value < 0.001 ? value.toExponential(1) : number(value)) : value ?? "");
-  const rows = Object.entries(outputs).map(([name, found]) => [code(name), found.reason ?? `${found.mismatches} of ${found.elements}`, gap(found.max_abs_diff)]);
+  const gap = (value) =>
+    typeof value === "number" ? (value && value < 0.001 ? value.toExponential(1) : number(value)) : (value ?? "");
+  const rows = Object.entries(outputs).map(([name, found]) => [
+    code(name),
+    found.reason ?? `${found.mismatches} of ${found.elements}`,
+    gap(found.max_abs_diff),
+  ]);
   return [
-    h("p", {}, ok ? badge("same answers", "good") : badge("answers differ", "warn"), inputs === "samples" ? " on the samples" : " on generated inputs"),
+    h(
+      "p",
+      {},
+      ok ? badge("same answers", "good") : badge("answers differ", "warn"),
+      inputs === "samples" ? " on the samples" : " on generated inputs",
+    ),
     table(["Output", "Differing", "Largest gap"], rows, { class: "ends-right" }),
   ];
 }
@@ -55,5 +75,10 @@ export const report = (bench, graph, { diff, comparison, batching, warnings: cau
   changeList(bench, graph, diff),
   h("h3", {}, `Beside version ${bench.model.version}`),
   comparisonTable(comparison),
-  warnings([...cautions, ...(bench.model.batching.merging && !batching.merging ? [`Requests would no longer be merged: ${batching.reason}`] : [])]),
+  warnings([
+    ...cautions,
+    ...(bench.model.batching.merging && !batching.merging
+      ? [`Requests would no longer be merged: ${batching.reason}`]
+      : []),
+  ]),
 ];

@@ -18,13 +18,30 @@ function json(text, name) {
 // How each kind of field is made, filled and read. One that is left empty is not sent.
 const NAME = { control: line, show: String, read: (text) => text };
 const NAME_OR_NONE = { ...NAME, empty: null, hint: "Empty detaches the edge." };
-const NAMES = { control: () => lines(3), show: (names) => names.join("\n"), read: (text) => text.replace(/^\n+|\n+$/g, "").split("\n"), hint: "One on each line." };
+const NAMES = {
+  control: () => lines(3),
+  show: (names) => names.join("\n"),
+  read: (text) => text.replace(/^\n+|\n+$/g, "").split("\n"),
+  hint: "One on each line.",
+};
 const NUMBER = { control: () => line({ inputmode: "decimal" }), show: inline, read: json };
 const FLAG = { control: () => h("input", { type: "checkbox" }) };
 const asJson = (hint) => ({ control: () => lines(3), show: inline, read: json, hint });
-const oneOf = (...words) => ({ control: () => h("select", {}, words.map((word) => h("option", {}, word))), show: String, read: (text) => text });
+const oneOf = (...words) => ({
+  control: () =>
+    h(
+      "select",
+      {},
+      words.map((word) => h("option", {}, word)),
+    ),
+  show: String,
+  read: (text) => text,
+});
 const looksLikeJson = (text) => /^\s*([-\d[{"]|(true|false|null)\s*$)/.test(text);
-const ATTRIBUTE = { ...asJson("JSON, or a bare word. null removes the attribute."), read: (text, name) => (looksLikeJson(text) ? json(text, name) : text.trim()) };
+const ATTRIBUTE = {
+  ...asJson("JSON, or a bare word. null removes the attribute."),
+  read: (text, name) => (looksLikeJson(text) ? json(text, name) : text.trim()),
+};
 const FRAGMENT = {
   control: () => lines(8),
   show: (value) => (typeof value === "string" ? value : inline(value)),
@@ -36,21 +53,39 @@ export const EDITS = {
   rename: ["Renames values.", { names: asJson('As {"old": "new"}.') }],
   set_outputs: ["Any values become the outputs, and what none of them needs is dropped.", { outputs: NAMES }],
   extract: ["Keeps the subgraph between these values.", { inputs: { ...NAMES, empty: [] }, outputs: NAMES }],
-  set_input_shapes: ["Changes the shapes of inputs.", { shapes: asJson('As {"x": ["N", 4]}. A dimension is a number, a name or null.') }],
-  add_node: ["Adds a node.", { op_type: NAME, inputs: NAMES, outputs: NAMES, attributes: asJson('As {"axis": 1}.'), name: NAME, domain: NAME }],
+  set_input_shapes: [
+    "Changes the shapes of inputs.",
+    { shapes: asJson('As {"x": ["N", 4]}. A dimension is a number, a name or null.') },
+  ],
+  add_node: [
+    "Adds a node.",
+    { op_type: NAME, inputs: NAMES, outputs: NAMES, attributes: asJson('As {"axis": 1}.'), name: NAME, domain: NAME },
+  ],
   remove_node: ["Drops a node. With bypass, its consumers read its first input.", { node: NAME, bypass: FLAG }],
   replace_input: ["Rewires one edge.", { node: NAME, index: NUMBER, value: NAME_OR_NONE }],
   set_attribute: ["Sets an attribute of a node.", { node: NAME, name: NAME, value: ATTRIBUTE }],
   set_initializer: ["Adds or replaces a weight.", { name: NAME, value: asJson("Nested arrays."), dtype: NAME }],
-  apply_fragment: ["Attaches a graph after the model.", { fragment: FRAGMENT, connect: asJson("Optional: its inputs to the model's values."), keep_outputs: FLAG }],
-  prepend_fragment: ["Attaches a graph before the model.", { fragment: FRAGMENT, connect: asJson("Optional: the model's inputs to its outputs.") }],
+  apply_fragment: [
+    "Attaches a graph after the model.",
+    { fragment: FRAGMENT, connect: asJson("Optional: its inputs to the model's values."), keep_outputs: FLAG },
+  ],
+  prepend_fragment: [
+    "Attaches a graph before the model.",
+    { fragment: FRAGMENT, connect: asJson("Optional: the model's inputs to its outputs.") },
+  ],
   infer_shapes: ["Infers every shape, with the input sizes that the weights imply.", {}],
   dynamic_batch: ["Frees a batch size that was fixed at export.", {}],
   optimize: ["Folds constants, drops no-ops and merges nodes.", {}],
   convert_opset: ["Moves to a newer or an older opset.", { opset: NUMBER }],
   to_float16: ["Computes in float16. Refused if an output moves by more than the tolerance.", { tolerance: NUMBER }],
-  quantize: ["Stores weights in 8 bits. Refused if an output moves by more than the tolerance.", { tolerance: NUMBER, method: oneOf("auto", "weights", "static", "dynamic") }],
-  tensorize_trees: ["Turns tree ensembles into operators that a GPU has.", { strategy: oneOf("auto", "gemm", "traversal") }],
+  quantize: [
+    "Stores weights in 8 bits. Refused if an output moves by more than the tolerance.",
+    { tolerance: NUMBER, method: oneOf("auto", "weights", "static", "dynamic") },
+  ],
+  tensorize_trees: [
+    "Turns tree ensembles into operators that a GPU has.",
+    { strategy: oneOf("auto", "gemm", "traversal") },
+  ],
 };
 
 /** The edit as the user completes it, or undefined. */
@@ -65,13 +100,26 @@ export function askForEdit({ op, ...given }, action = "Queue") {
     kind === FLAG ? control.checked || undefined : control.value.trim() ? kind.read(control.value, name) : kind.empty;
   return ask({
     title: op,
-    body: [muted(purpose), fields.map(({ name, kind, control }) => (kind === FLAG ? checkbox(name, control) : field(name, control, kind.hint)))],
+    body: [
+      muted(purpose),
+      fields.map(({ name, kind, control }) =>
+        kind === FLAG ? checkbox(name, control) : field(name, control, kind.hint),
+      ),
+    ],
     action,
-    submit: () => ({ op, ...Object.fromEntries(fields.map((each) => [each.name, read(each)]).filter(([, value]) => value !== undefined)) }),
+    submit: () => ({
+      op,
+      ...Object.fromEntries(fields.map((each) => [each.name, read(each)]).filter(([, value]) => value !== undefined)),
+    }),
   });
 }
 
 export function askForRename(old) {
   const name = line({ required: true, value: old, onfocus: () => name.select() });
-  return ask({ title: `Rename ${old}`, body: field("New name", name), action: "Queue", submit: () => ({ op: "rename", names: { [old]: name.value.trim() } }) });
+  return ask({
+    title: `Rename ${old}`,
+    body: field("New name", name),
+    action: "Queue",
+    submit: () => ({ op: "rename", names: { [old]: name.value.trim() } }),
+  });
 }

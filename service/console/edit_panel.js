@@ -15,14 +15,18 @@ const MOST_OFFERS = 8;
 // An offer is a label, and an edit for its form to start from.
 const nodeOffers = ({ name: node, inputs, attributes }) => [
   ["Remove", { op: "remove_node", node, bypass: inputs.length > 0 }],
-  ...Object.entries(attributes).slice(0, MOST_OFFERS).map(([name, held]) => {
-    // A body, or a list that the server has abridged, must not be sent back as it is shown.
-    const isWhole = !isBody(held) && !held?.first && !(held?.dtype && !held.data);
-    const value = held?.dtype ? { shape: held.shape, data: held.data } : held;
-    return [`Set ${head(name, 20)}`, { op: "set_attribute", node, name, value: isWhole ? value : undefined }];
-  }),
+  ...Object.entries(attributes)
+    .slice(0, MOST_OFFERS)
+    .map(([name, held]) => {
+      // A body, or a list that the server has abridged, must not be sent back as it is shown.
+      const isWhole = !isBody(held) && !held?.first && !(held?.dtype && !held.data);
+      const value = held?.dtype ? { shape: held.shape, data: held.data } : held;
+      return [`Set ${head(name, 20)}`, { op: "set_attribute", node, name, value: isWhole ? value : undefined }];
+    }),
   ["New attribute", { op: "set_attribute", node }],
-  ...inputs.slice(0, MOST_OFFERS).map((value, index) => [`Rewire input ${index}`, { op: "replace_input", node, index, value }]),
+  ...inputs
+    .slice(0, MOST_OFFERS)
+    .map((value, index) => [`Rewire input ${index}`, { op: "replace_input", node, index, value }]),
 ];
 
 function valueOffers({ name, shape, data, initializer, scope }) {
@@ -30,7 +34,8 @@ function valueOffers({ name, shape, data, initializer, scope }) {
   const offers = [
     initializer && ["Replace the weight", { op: "set_initializer", name, value: data && { shape, data } }],
     !scope.outer && inputs.includes(name) && ["Set its shape", { op: "set_input_shapes", shapes: { [name]: shape } }],
-    !scope.outer && !outputs.includes(name) && ["Add to the outputs", { op: "set_outputs", outputs: [...outputs, name] }],
+    !scope.outer &&
+      !outputs.includes(name) && ["Add to the outputs", { op: "set_outputs", outputs: [...outputs, name] }],
     !scope.outer && ["Make it the only output", { op: "set_outputs", outputs: [name] }],
     ["Add a node after it", { op: "add_node", inputs: [name] }],
   ];
@@ -44,13 +49,25 @@ export class EditPanel {
   #selection = h("section", { "aria-label": "Selection" });
   #queue = h("div");
   #result = h("section", { "aria-label": "Dry run", "aria-live": "polite" });
-  #operation = h("select", { "aria-label": "Edit to add" }, Object.keys(EDITS).map((op) => h("option", {}, op)));
+  #operation = h(
+    "select",
+    { "aria-label": "Edit to add" },
+    Object.keys(EDITS).map((op) => h("option", {}, op)),
+  );
 
   constructor(bench) {
     this.#bench = bench;
     this.#edits = parseTyped(sessionStorage.getItem(this.#item) ?? "[]");
     const add = button("Add", () => this.#add(askForEdit({ op: this.#operation.value })));
-    this.element = h("div", {}, this.#selection, h("h3", {}, "Queued edits"), row(this.#operation, add), this.#queue, this.#result);
+    this.element = h(
+      "div",
+      {},
+      this.#selection,
+      h("h3", {}, "Queued edits"),
+      row(this.#operation, add),
+      this.#queue,
+      this.#result,
+    );
     this.#showQueue();
   }
 
@@ -61,10 +78,22 @@ export class EditPanel {
 
   update() {
     const item = this.#bench.selected;
-    if (!item) return fill(this.#selection, h("h2", {}, "Edit"), muted("Pick a node or an edge to change it, or add an edit below. Saving makes a new version."));
-    const offers = (isNode(item) ? nodeOffers : valueOffers)(item).map(([label, edit]) => button(label, () => this.#add(askForEdit(edit))));
+    if (!item)
+      return fill(
+        this.#selection,
+        h("h2", {}, "Edit"),
+        muted("Pick a node or an edge to change it, or add an edit below. Saving makes a new version."),
+      );
+    const offers = (isNode(item) ? nodeOffers : valueOffers)(item).map(([label, edit]) =>
+      button(label, () => this.#add(askForEdit(edit))),
+    );
     const rename = !isNode(item) && button("Rename", () => this.#add(askForRename(item.name)));
-    fill(this.#selection, h("h2", {}, isNode(item) ? item.op_type : typeOf(item)), h("p", {}, code(tail(item.name, 200))), row(rename, offers));
+    fill(
+      this.#selection,
+      h("h2", {}, isNode(item) ? item.op_type : typeOf(item)),
+      h("p", {}, code(tail(item.name, 200))),
+      row(rename, offers),
+    );
   }
 
   async #add(asking) {
@@ -90,7 +119,8 @@ export class EditPanel {
 
   #showQueue() {
     if (!this.#edits.length) return fill(this.#queue, muted("None yet."));
-    const tool = (sign, name, at, action, disabled = false) => button(sign, action, { class: "quiet", title: name, "aria-label": `${name} edit ${at}`, disabled });
+    const tool = (sign, name, at, action, disabled = false) =>
+      button(sign, action, { class: "quiet", title: name, "aria-label": `${name} edit ${at}`, disabled });
     const entry = ({ op, ...fields }, at, edits) =>
       h(
         "li",
@@ -99,8 +129,16 @@ export class EditPanel {
           "div",
           { class: "row spread" },
           button(op, () => this.#revise(at), { class: "link", "aria-label": `Change edit ${at}: ${op}` }),
-          h("span", {},
-            tool("↑", "Move up", at, () => this.#replace(edits.toSpliced(at - 1, 2, edits[at], edits[at - 1])), at === 0),
+          h(
+            "span",
+            {},
+            tool(
+              "↑",
+              "Move up",
+              at,
+              () => this.#replace(edits.toSpliced(at - 1, 2, edits[at], edits[at - 1])),
+              at === 0,
+            ),
             tool("×", "Drop", at, () => this.#replace(edits.toSpliced(at, 1))),
           ),
         ),
@@ -137,7 +175,10 @@ export class EditPanel {
     const activate = h("input", { type: "checkbox" });
     const saved = await ask({
       title: `Save ${count(this.#edits.length, "edit")} as a new version`,
-      body: [field("Model name", name, "A new model's first version is live at once."), checkbox("Send it all live traffic at once", activate)],
+      body: [
+        field("Model name", name, "A new model's first version is live at once."),
+        checkbox("Send it all live traffic at once", activate),
+      ],
       action: "Save",
       submit: () => this.#send({ save_as: name.value.trim(), activate: activate.checked }),
     });

@@ -20,7 +20,8 @@ export class Graph {
     for (const [name, value] of scope.values) if (!this.values.has(name)) this.values.set(name, value);
     for (const node of body.nodes) {
       this.nodes.set(node.name, { ...node, scope });
-      for (const [name, held] of Object.entries(node.attributes)) if (isBody(held)) this.#index(held, scope, node.name, name);
+      for (const [name, held] of Object.entries(node.attributes))
+        if (isBody(held)) this.#index(held, scope, node.name, name);
     }
     return scope;
   }
@@ -45,9 +46,11 @@ export const valueIn = (scope, name) => scope && (scope.values.get(name) ?? valu
 
 /** A node's inputs, and the outer values that its bodies use. */
 export function reads(node) {
-  const captured = Object.values(node.attributes).filter(isBody).flatMap((body) => {
-    const own = new Set(body.values.map(({ name }) => name));
-    return body.nodes.flatMap(reads).filter((name) => !own.has(name));
-  });
+  const captured = Object.values(node.attributes)
+    .filter(isBody)
+    .flatMap((body) => {
+      const own = new Set(body.values.map(({ name }) => name));
+      return body.nodes.flatMap(reads).filter((name) => !own.has(name));
+    });
   return [...new Set([...node.inputs, ...captured])].filter(Boolean);
 }

@@ -13,7 +13,12 @@ export const linkTo = (bench, item, label = item.name) => button(label, () => be
 
 function listed(items, show) {
   const rest = items.length - MOST_LISTED;
-  return h("ul", { class: "plain spaced" }, items.slice(0, MOST_LISTED).map((item) => h("li", {}, show(item))), rest > 0 && h("li", {}, muted(`and ${count(rest, "other")}`)));
+  return h(
+    "ul",
+    { class: "plain spaced" },
+    items.slice(0, MOST_LISTED).map((item) => h("li", {}, show(item))),
+    rest > 0 && h("li", {}, muted(`and ${count(rest, "other")}`)),
+  );
 }
 
 /** The elements of a small weight, or of a Constant's result. */
@@ -27,7 +32,14 @@ function contents(bench, value) {
 function valueEntry(bench, scope, name) {
   const value = valueIn(scope, name);
   if (!value) return muted(name || "left out");
-  return [linkTo(bench, value), " ", h("span", { class: "muted" }, typeOf(value)), " ", value.initializer && badge("weight"), contents(bench, value)];
+  return [
+    linkTo(bench, value),
+    " ",
+    h("span", { class: "muted" }, typeOf(value)),
+    " ",
+    value.initializer && badge("weight"),
+    contents(bench, value),
+  ];
 }
 
 function attribute(bench, held) {
@@ -42,7 +54,10 @@ function nodeDetails(bench, node) {
   return [
     h("h2", {}, node.op_type, " ", node.domain && badge(node.domain)),
     h("p", {}, code(node.name)),
-    attributes.length > 0 && [h("h3", {}, "Attributes"), facts(attributes.map(([name, held]) => [name, attribute(bench, held)]))],
+    attributes.length > 0 && [
+      h("h3", {}, "Attributes"),
+      facts(attributes.map(([name, held]) => [name, attribute(bench, held)])),
+    ],
     node.inputs.length > 0 && [h("h3", {}, "Inputs"), values(node.inputs)],
     h("h3", {}, "Outputs"),
     values(node.outputs),
@@ -51,13 +66,21 @@ function nodeDetails(bench, node) {
 
 function valueDetails(bench, value) {
   const { inputs, outputs } = value.scope.body;
-  const roles = [value.initializer && "Weight", inputs.includes(value.name) && "Input", outputs.includes(value.name) && "Output"];
+  const roles = [
+    value.initializer && "Weight",
+    inputs.includes(value.name) && "Input",
+    outputs.includes(value.name) && "Output",
+  ];
   const node = (name) => (bench.graph.nodes.has(name) ? linkTo(bench, bench.graph.nodes.get(name)) : code(name));
   const elements = value.initializer && value.shape.reduce((total, size) => total * size, 1);
   return [
     h("h2", {}, roles.filter(Boolean).join(", ") || "Value"),
     h("p", {}, code(value.name)),
-    facts([["Type", typeOf(value)], value.initializer && ["Size", count(elements, "element")], value.producer !== null && ["Made by", node(value.producer)]]),
+    facts([
+      ["Type", typeOf(value)],
+      value.initializer && ["Size", count(elements, "element")],
+      value.producer !== null && ["Made by", node(value.producer)],
+    ]),
     contents(bench, value),
     value.consumers.length > 0 && [h("h3", {}, "Read by"), listed(value.consumers, node)],
   ];
@@ -77,10 +100,18 @@ function overview(bench) {
     values(reply.outputs),
     h("h3", {}, "Opsets"),
     facts(Object.entries(reply.opsets).map(([domain, version]) => [domain, String(version)])),
-    metadata.length > 0 && [h("h3", {}, "Metadata"), facts(metadata.map(([key, text]) => [head(key, 100), head(text, 1000)]))],
+    metadata.length > 0 && [
+      h("h3", {}, "Metadata"),
+      facts(metadata.map(([key, text]) => [head(key, 100), head(text, 1000)])),
+    ],
     h("h3", {}, "Operators"),
-    table(["Operator", "Nodes"], operators.map(([operator, nodes]) => [operator, String(nodes)]), { class: "ends-right" }),
+    table(
+      ["Operator", "Nodes"],
+      operators.map(([operator, nodes]) => [operator, String(nodes)]),
+      { class: "ends-right" },
+    ),
   ];
 }
 
-export const details = (bench, item) => (!item ? overview(bench) : isNode(item) ? nodeDetails(bench, item) : valueDetails(bench, item));
+export const details = (bench, item) =>
+  !item ? overview(bench) : isNode(item) ? nodeDetails(bench, item) : valueDetails(bench, item);

@@ -29,7 +29,14 @@ function placeSection(boxes, arrows, start, end) {
   // dagre takes one edge for each pair of nodes.
   const pairs = Map.groupBy(arrows, ({ from, to }) => `${from} ${to}`);
   const edges = [...pairs.values()].map(([{ from, to, width }]) => ({
-    v: String(from), w: String(to), width, height: width ? 12 : 0, minlen: 1, weight: 1, labeloffset: 6, labelpos: "r",
+    v: String(from),
+    w: String(to),
+    width,
+    height: width ? 12 : 0,
+    minlen: 1,
+    weight: 1,
+    labeloffset: 6,
+    labelpos: "r",
   }));
   layout(nodes, edges, SPACING, {});
   nodes.forEach(({ x, y }, at) => Object.assign(boxes[start + at], { x, y }));
@@ -41,13 +48,26 @@ function placeSection(boxes, arrows, start, end) {
 }
 
 function bridge(arrow, source, target) {
-  const [from, to] = [{ x: source.x, y: source.y + source.height / 2 }, { x: target.x, y: target.y - target.height / 2 }];
+  const [from, to] = [
+    { x: source.x, y: source.y + source.height / 2 },
+    { x: target.x, y: target.y - target.height / 2 },
+  ];
   // One that passes other boxes goes round them.
   const detour = to.y - from.y > 4 * GAP ? Math.max(source.sectionRight, target.sectionRight) + GAP : null;
-  const between = detour === null
-    ? [{ x: from.x, y: (from.y + to.y) / 2 }, { x: to.x, y: (from.y + to.y) / 2 }]
-    : [{ x: from.x, y: from.y + 12 }, { x: detour, y: from.y + 12 }, { x: detour, y: from.y + GAP },
-       { x: detour, y: to.y - GAP }, { x: detour, y: to.y - 16 }, { x: to.x, y: to.y - 16 }];
+  const between =
+    detour === null
+      ? [
+          { x: from.x, y: (from.y + to.y) / 2 },
+          { x: to.x, y: (from.y + to.y) / 2 },
+        ]
+      : [
+          { x: from.x, y: from.y + 12 },
+          { x: detour, y: from.y + 12 },
+          { x: detour, y: from.y + GAP },
+          { x: detour, y: to.y - GAP },
+          { x: detour, y: to.y - 16 },
+          { x: to.x, y: to.y - 16 },
+        ];
   arrow.points = [from, ...between, to];
   arrow.labelAt = { x: to.x + arrow.width / 2 + 8, y: to.y - 14 };
 }
@@ -61,7 +81,10 @@ onmessage = ({ data: { boxes, arrows } }) => {
     // Right below the section before, by the shortest arrow between them.
     const link = arrows.filter(({ from, to }) => from < start && isInside(to)).sort((a, b) => b.from - a.from)[0];
     const left = link ? boxes[link.from].x - boxes[link.to].x : 0;
-    for (const point of [...section, ...inner.flatMap(({ points, labelAt }) => [...points, ...(labelAt ? [labelAt] : [])])]) {
+    for (const point of [
+      ...section,
+      ...inner.flatMap(({ points, labelAt }) => [...points, ...(labelAt ? [labelAt] : [])]),
+    ]) {
       point.x += left;
       point.y += top;
     }

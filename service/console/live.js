@@ -23,20 +23,35 @@ function sparkline(values) {
     const place = `${POINTS - values.length + at},${21 - (20 * value) / most}`;
     return value === null ? "" : at && values[at - 1] !== null ? `L${place}` : `M${place}h0`;
   };
-  const attributes = { class: "sparkline", viewBox: `0 0 ${POINTS} 22`, preserveAspectRatio: "none", "aria-hidden": "true" };
+  const attributes = {
+    class: "sparkline",
+    viewBox: `0 0 ${POINTS} 22`,
+    preserveAspectRatio: "none",
+    "aria-hidden": "true",
+  };
   return svg("svg", attributes, svg("path", { d: values.map(step).join("") }));
 }
 
 function tile({ key, title, note }, history) {
   const latest = history.at(-1);
   const figure = h("p", {}, h("strong", {}, shown(latest[key])), " ", note && h("small", {}, note(latest)));
-  return h("div", { role: "group", "aria-label": title }, h("small", {}, title), figure, sparkline(history.map((each) => each[key])));
+  return h(
+    "div",
+    { role: "group", "aria-label": title },
+    h("small", {}, title),
+    figure,
+    sparkline(history.map((each) => each[key])),
+  );
 }
 
 function newCard(name) {
   const tiles = h("div", { class: "tiles" });
   const heading = h("h2", {}, name ? h("a", { href: modelLink(name) }, name) : "Requests that reached no model");
-  return { tiles, history: [], element: h("section", { class: "card", "aria-label": name || "No model" }, heading, tiles) };
+  return {
+    tiles,
+    history: [],
+    element: h("section", { class: "card", "aria-label": name || "No model" }, heading, tiles),
+  };
 }
 
 async function read() {
@@ -58,13 +73,24 @@ export async function livePage(signal) {
     }
     const wanted = [...cards].filter(([name, { isBusy }]) => name || isBusy).map(([, card]) => card);
     const kept = wanted.sort((a, b) => b.isBusy - a.isBusy).slice(0, MOST_MODELS);
-    for (const { tiles, history } of kept) fill(tiles, TILES.map((each) => tile(each, history)));
+    for (const { tiles, history } of kept)
+      fill(
+        tiles,
+        TILES.map((each) => tile(each, history)),
+      );
     // Only when the order changes, since a link would lose its focus.
     if (kept.length !== list.children.length || kept.some(({ element }, at) => list.children[at] !== element)) {
-      fill(list, kept.map(({ element }) => element));
+      fill(
+        list,
+        kept.map(({ element }) => element),
+      );
     }
     const rest = wanted.length - kept.length;
-    fill(status, !wanted.length && muted("There are no models yet."), rest > 0 && muted(`${count(rest, "more model")} not shown; those with traffic come first.`));
+    fill(
+      status,
+      !wanted.length && muted("There are no models yet."),
+      rest > 0 && muted(`${count(rest, "more model")} not shown; those with traffic come first.`),
+    );
     last = now;
   }
 
@@ -75,5 +101,12 @@ export async function livePage(signal) {
   }
 
   setTimeout(poll, INTERVAL_MS / 4);
-  return h("div", { class: "page" }, h("h1", {}, "Live"), muted("This replica, every two seconds. The lines show up to two minutes."), status, list);
+  return h(
+    "div",
+    { class: "page" },
+    h("h1", {}, "Live"),
+    muted("This replica, every two seconds. The lines show up to two minutes."),
+    status,
+    list,
+  );
 }

@@ -1,6 +1,7 @@
 // Reads /metrics, and turns two readings into rates.
 
-const SAMPLE = /^ortserve_(requests_total|request_duration_seconds_bucket|batch_rows_sum|batch_rows_count|queue_rows)\{(.*)\} (\S+)$/gm;
+const SAMPLE =
+  /^ortserve_(requests_total|request_duration_seconds_bucket|batch_rows_sum|batch_rows_count|queue_rows)\{(.*)\} (\S+)$/gm;
 const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/g;
 
 /** For each model, each of its series by name and labels. */
@@ -32,7 +33,9 @@ export function figures(now = new Map(), before = new Map(), seconds) {
   });
   const named = (wanted) => series.filter(({ name }) => name === wanted);
   const sum = (samples, field = "rise") => samples.reduce((total, sample) => total + sample[field], 0);
-  const byBound = Map.groupBy(named("request_duration_seconds_bucket"), ({ labels: { le } }) => (le === "+Inf" ? Infinity : Number(le)));
+  const byBound = Map.groupBy(named("request_duration_seconds_bucket"), ({ labels: { le } }) =>
+    le === "+Inf" ? Infinity : Number(le),
+  );
   const buckets = [...byBound].map(([bound, samples]) => [1000 * bound, sum(samples)]).sort((a, b) => a[0] - b[0]);
   const [requests, runs] = [named("requests_total"), sum(named("batch_rows_count"))];
   return {

@@ -9,7 +9,8 @@ const MOST_ELEMENTS = 200_000;
 const FREE_SIZE = 8;
 const LONGEST_INLINE_BODY = 2000;
 
-const sizesOf = ({ shape }) => (shape ?? [1]).map((size, axis) => (typeof size === "number" ? size : axis ? FREE_SIZE : 1));
+const sizesOf = ({ shape }) =>
+  (shape ?? [1]).map((size, axis) => (typeof size === "number" ? size : axis ? FREE_SIZE : 1));
 
 const nested = ([size, ...rest], element) => (size === undefined ? element : Array(size).fill(nested(rest, element)));
 
@@ -27,19 +28,31 @@ function example({ dtype, shape }) {
 export function exampleInputs(inputs) {
   const required = inputs.filter(({ optional }) => !optional);
   const elements = required.reduce((total, input) => total + sizesOf(input).reduce((a, b) => a * b, 1), 0);
-  return elements > MOST_ELEMENTS ? null : pretty(Object.fromEntries(required.map((input) => [input.name, example(input)])));
+  return elements > MOST_ELEMENTS
+    ? null
+    : pretty(Object.fromEntries(required.map((input) => [input.name, example(input)])));
 }
 
 /** `inputs` goes as it was typed, so that the server judges it, NaN tokens and long integers included. */
 export const bodyWith = (fields, inputs) => `${JSON.stringify(fields).slice(0, -1)},"inputs":${inputs.trim()}}`;
 
-const PYTHON_WORDS = { true: "True", false: "False", null: "None", NaN: '"NaN"', Infinity: '"Infinity"', "-Infinity": '"-Infinity"' };
+const PYTHON_WORDS = {
+  true: "True",
+  false: "False",
+  null: "None",
+  NaN: '"NaN"',
+  Infinity: '"Infinity"',
+  "-Infinity": '"-Infinity"',
+};
 const STRING_OR_WORD = /"(?:[^"\\]|\\.)*"|true|false|null|NaN|-?Infinity/g;
 
 /** A long body is read from request.json, and `needsFile` says so. */
 export function snippets(ref, inputs) {
   const needsFile = inputs.length > LONGEST_INLINE_BODY;
-  const body = `{"model": ${JSON.stringify(ref)}, "inputs": ${inputs.trim().replace(/([[{])\s*\n\s*|\s*\n\s*([\]}])/g, "$1$2").replace(/\s*\n\s*/g, " ")}}`;
+  const body = `{"model": ${JSON.stringify(ref)}, "inputs": ${inputs
+    .trim()
+    .replace(/([[{])\s*\n\s*|\s*\n\s*([\]}])/g, "$1$2")
+    .replace(/\s*\n\s*/g, " ")}}`;
   const curl = [
     `curl ${ROOT}/predict`,
     currentKey() && '-H "Authorization: Bearer $ORTSERVE_PREDICT_KEY"',
@@ -50,7 +63,9 @@ export function snippets(ref, inputs) {
     "import requests\n\nreply = requests.post(\n",
     `    "${ROOT}/predict",\n`,
     currentKey() && `    headers={"Authorization": "Bearer " + os.environ["ORTSERVE_PREDICT_KEY"]},\n`,
-    needsFile ? '    data=open("request.json", "rb"),\n' : `    json=${body.replace(STRING_OR_WORD, (found) => PYTHON_WORDS[found] ?? found)},\n`,
+    needsFile
+      ? '    data=open("request.json", "rb"),\n'
+      : `    json=${body.replace(STRING_OR_WORD, (found) => PYTHON_WORDS[found] ?? found)},\n`,
     ")\nprint(reply.json())",
   ];
   return { curl: curl.filter(Boolean).join(" \\\n  "), python: python.join(""), body, needsFile };

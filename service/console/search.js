@@ -7,8 +7,17 @@ const MOST_MATCHES = 50;
 export function searchBox(graph, onChoose) {
   const list = h("ul", { id: "matches", role: "listbox", "aria-label": "Matches", hidden: true, tabindex: -1 });
   const input = h("input", {
-    type: "search", placeholder: "Find a node or value", "aria-label": "Find a node or value", spellcheck: "false",
-    role: "combobox", "aria-controls": "matches", "aria-expanded": "false", oninput: find, onfocus: find, onkeydown, onblur: () => open(false),
+    type: "search",
+    placeholder: "Find a node or value",
+    "aria-label": "Find a node or value",
+    spellcheck: "false",
+    role: "combobox",
+    "aria-controls": "matches",
+    "aria-expanded": "false",
+    oninput: find,
+    onfocus: find,
+    onkeydown,
+    onblur: () => open(false),
   });
   let [matches, active] = [[], 0];
 
@@ -21,14 +30,25 @@ export function searchBox(graph, onChoose) {
     const words = input.value.trim().toLowerCase();
     if (!words || !graph()) return open(false);
     const all = [
-      ...graph().nodes.values().map((node) => ({ item: node, detail: node.op_type, isNode: true })),
-      ...graph().values.values().map((value) => ({ item: value, detail: typeOf(value), isNode: false })),
+      ...graph()
+        .nodes.values()
+        .map((node) => ({ item: node, detail: node.op_type, isNode: true })),
+      ...graph()
+        .values.values()
+        .map((value) => ({ item: value, detail: typeOf(value), isNode: false })),
     ];
-    const found = all.filter(({ item, detail, isNode }) => `${item.name} ${isNode ? detail : ""}`.toLowerCase().includes(words));
+    const found = all.filter(({ item, detail, isNode }) =>
+      `${item.name} ${isNode ? detail : ""}`.toLowerCase().includes(words),
+    );
     const isExact = ({ item }) => item.name.toLowerCase() === words;
     matches = found.sort((a, b) => isExact(b) - isExact(a)).slice(0, MOST_MATCHES);
     const option = ({ item, detail }, at) =>
-      h("li", { id: `match-${at}`, role: "option", onclick: () => choose(at) }, h("code", {}, tail(item.name, 44)), h("small", {}, detail));
+      h(
+        "li",
+        { id: `match-${at}`, role: "option", onclick: () => choose(at) },
+        h("code", {}, tail(item.name, 44)),
+        h("small", {}, detail),
+      );
     const rest = found.length - matches.length;
     const note = !found.length ? "Nothing matches" : rest ? `and ${count(rest, "other")}` : null;
     fill(list, matches.map(option), note && h("li", { class: "muted", role: "presentation" }, note));

@@ -13,8 +13,19 @@ const SLOWEST_LISTED = 10;
 function snippet(title, text) {
   const block = h("pre", { "aria-label": title }, text);
   // The clipboard is only for HTTPS and localhost, and a selection serves elsewhere.
-  const copy = () => (navigator.clipboard ? navigator.clipboard.writeText(text).then(() => notify("Copied.")) : getSelection().selectAllChildren(block));
-  return [h("div", { class: "row spread" }, h("h3", {}, title), button("Copy", copy, { class: "quiet", "aria-label": `Copy ${title}` })), block];
+  const copy = () =>
+    navigator.clipboard
+      ? navigator.clipboard.writeText(text).then(() => notify("Copied."))
+      : getSelection().selectAllChildren(block);
+  return [
+    h(
+      "div",
+      { class: "row spread" },
+      h("h3", {}, title),
+      button("Copy", copy, { class: "quiet", "aria-label": `Copy ${title}` }),
+    ),
+    block,
+  ];
 }
 
 function summary(value) {
@@ -39,8 +50,11 @@ export class TryPanel {
     const example = exampleInputs(bench.model.inputs);
     this.#inputs.value = example ?? "{}";
     const signature = bench.model.inputs.map((input) => `${input.name}: ${typeOf(input)}`).join("; ");
-    const hint = head(signature, 400) + (example ? "" : ". These are too large to fill in; Trace and Profile make up what is left out.");
-    const action = (label, doing, work, attributes) => button(label, () => showResult(this.#result, doing, work), attributes);
+    const hint =
+      head(signature, 400) +
+      (example ? "" : ". These are too large to fill in; Trace and Profile make up what is left out.");
+    const action = (label, doing, work, attributes) =>
+      button(label, () => showResult(this.#result, doing, work), attributes);
     this.element = h(
       "div",
       {},
@@ -60,15 +74,30 @@ export class TryPanel {
   update() {
     const item = this.#bench.selected;
     const [step, time] = item && isNode(item) ? [this.#steps.get(item.name), this.#times.get(item.name)] : [];
-    const values = (title, list) => list.length > 0 && [h("h3", {}, title), h("ul", { class: "plain spaced" }, list.map(summary))];
-    const traced = step && [h("h2", {}, step.op_type), h("p", {}, code(step.node)), values("Read", step.inputs), values("Gave", step.outputs)];
-    fill(this.#selection, item && (traced ?? details(this.#bench, item)), time !== undefined && h("p", {}, `It took ${number(time)} ms.`));
+    const values = (title, list) =>
+      list.length > 0 && [h("h3", {}, title), h("ul", { class: "plain spaced" }, list.map(summary))];
+    const traced = step && [
+      h("h2", {}, step.op_type),
+      h("p", {}, code(step.node)),
+      values("Read", step.inputs),
+      values("Gave", step.outputs),
+    ];
+    fill(
+      this.#selection,
+      item && (traced ?? details(this.#bench, item)),
+      time !== undefined && h("p", {}, `It took ${number(time)} ms.`),
+    );
     this.#showCall();
   }
 
   #showCall() {
     const { curl, python, body, needsFile } = snippets(this.#bench.ref, this.#inputs.value);
-    fill(this.#call, snippet("curl", curl), snippet("Python", python), needsFile && button("Save request.json", () => download("request.json", body)));
+    fill(
+      this.#call,
+      snippet("curl", curl),
+      snippet("Python", python),
+      needsFile && button("Save request.json", () => download("request.json", body)),
+    );
   }
 
   #paint(overlay, steps = new Map(), times = new Map()) {
@@ -83,7 +112,9 @@ export class TryPanel {
     const [took, text] = [performance.now() - started, pretty(reply.outputs)];
     return [
       h("h3", {}, "Answer"),
-      muted(`Version ${reply.version} on ${reply.device}, in ${number(Math.round(took * 10) / 10)} ms with the round trip.`),
+      muted(
+        `Version ${reply.version} on ${reply.device}, in ${number(Math.round(took * 10) / 10)} ms with the round trip.`,
+      ),
       warnings(reply.fallback_reason ? [reply.fallback_reason] : []),
       h("pre", { "aria-label": "Outputs", tabindex: 0 }, head(text, LONGEST_ANSWER)),
       text.length > LONGEST_ANSWER && button("Save the whole answer", () => download("answer.json", pretty(reply))),
@@ -116,9 +147,19 @@ export class TryPanel {
     if (!isLatest()) return null;
     // An earlier infinity may be meant, as a mask's is.
     const first = failures.find(({ found }) => found === "NaN") ?? failures[0];
-    const later = steps.filter(({ outputs }) => outputs.some((value) => value.non_finite)).flatMap(({ node }) => this.#boxesOf(node));
-    const marks = new Map([...later.map((id) => [id, "tainted"]), ...(first?.node ? this.#boxesOf(first.node) : []).map((id) => [id, "culprit"])]);
-    const legend = first ? [["culprit", `first ${first.found === "NaN" ? "NaN" : "infinity"}`], ["tainted", "not finite"]] : [];
+    const later = steps
+      .filter(({ outputs }) => outputs.some((value) => value.non_finite))
+      .flatMap(({ node }) => this.#boxesOf(node));
+    const marks = new Map([
+      ...later.map((id) => [id, "tainted"]),
+      ...(first?.node ? this.#boxesOf(first.node) : []).map((id) => [id, "culprit"]),
+    ]);
+    const legend = first
+      ? [
+          ["culprit", `first ${first.found === "NaN" ? "NaN" : "infinity"}`],
+          ["tainted", "not finite"],
+        ]
+      : [];
     this.#paint({ marks, legend }, new Map(steps.map((step) => [step.node, step])));
     const culprit = first?.node && this.#bench.stored?.nodeOfStep(first.node);
     if (culprit) this.#bench.choose(culprit);
@@ -134,12 +175,31 @@ export class TryPanel {
     const timed = profile.filter(({ time_ms }) => time_ms !== null).sort((a, b) => b.time_ms - a.time_ms);
     const total = timed.reduce((sum, { time_ms }) => sum + time_ms, 0);
     const heat = new Map();
-    for (const { node, time_ms } of timed.toReversed()) for (const id of this.#boxesOf(node)) heat.set(id, time_ms / (timed[0].time_ms || 1));
-    this.#paint({ heat, legend: [["cool", "quick"], ["hot", "slowest"]] }, new Map(), new Map(timed.map(({ node, time_ms }) => [node, time_ms])));
-    const rows = timed.slice(0, SLOWEST_LISTED).map(({ node, time_ms }) => [this.#nodeLink(node), number(time_ms), `${Math.round((100 * time_ms) / (total || 1))}%`]);
+    for (const { node, time_ms } of timed.toReversed())
+      for (const id of this.#boxesOf(node)) heat.set(id, time_ms / (timed[0].time_ms || 1));
+    this.#paint(
+      {
+        heat,
+        legend: [
+          ["cool", "quick"],
+          ["hot", "slowest"],
+        ],
+      },
+      new Map(),
+      new Map(timed.map(({ node, time_ms }) => [node, time_ms])),
+    );
+    const rows = timed
+      .slice(0, SLOWEST_LISTED)
+      .map(({ node, time_ms }) => [
+        this.#nodeLink(node),
+        number(time_ms),
+        `${Math.round((100 * time_ms) / (total || 1))}%`,
+      ]);
     return [
       h("h3", {}, "Profile"),
-      muted(`${number(total)} ms in ${count(timed.length, "node")}, unfused. Predictions run an optimized graph, which is faster.`),
+      muted(
+        `${number(total)} ms in ${count(timed.length, "node")}, unfused. Predictions run an optimized graph, which is faster.`,
+      ),
       table(["Slowest nodes", "ms", "Share"], rows, { class: "ends-right" }),
       cautions,
     ];

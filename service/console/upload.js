@@ -17,13 +17,18 @@ function roleOf(file, files) {
 function suggestedName(file) {
   const [, section, shown] = location.hash.split("/");
   if (section === "models" && shown) return shown;
-  return file.name.replace(/\.[^.]*$/, "").replace(/[^A-Za-z0-9._-]+/g, "-").replace(/^[._-]+/, "");
+  return file.name
+    .replace(/\.[^.]*$/, "")
+    .replace(/[^A-Za-z0-9._-]+/g, "-")
+    .replace(/^[._-]+/, "");
 }
 
 async function offer(files) {
   const models = files.filter((file) => roleOf(file, files) === "model");
   if (models.length !== 1) {
-    notify("Nothing was uploaded.", [`${models.length} of these files end in .onnx; choose one model, with its weights and samples.`]);
+    notify("Nothing was uploaded.", [
+      `${models.length} of these files end in .onnx; choose one model, with its weights and samples.`,
+    ]);
     return;
   }
   const existing = new Set((await listModels()).map(({ name }) => name));
@@ -32,12 +37,19 @@ async function offer(files) {
   const [effect, status] = [h("div"), h("div", { role: "status" })];
 
   function explain() {
-    const asVersion = [muted("This model exists, so the upload becomes its next version."), checkbox("Send it all live traffic at once", activate)];
-    fill(effect, existing.has(name.value.trim()) ? asVersion : muted("A new model answers requests as soon as it is checked."));
+    const asVersion = [
+      muted("This model exists, so the upload becomes its next version."),
+      checkbox("Send it all live traffic at once", activate),
+    ];
+    fill(
+      effect,
+      existing.has(name.value.trim()) ? asVersion : muted("A new model answers requests as soon as it is checked."),
+    );
   }
 
   function onProgress(sent, total) {
-    if (sent < total) fill(status, h("progress", { value: sent, max: total }), muted(`${size(sent)} of ${size(total)}`));
+    if (sent < total)
+      fill(status, h("progress", { value: sent, max: total }), muted(`${size(sent)} of ${size(total)}`));
     else fill(status, h("progress"), muted("Checking and warming the model. This goes on even if you cancel."));
   }
 
@@ -50,8 +62,16 @@ async function offer(files) {
   }
 
   explain();
-  const listed = table(["File", "Is", "Size"], files.map((file) => [file.name, ROLES[roleOf(file, files)], size(file.size)]));
-  const uploaded = await ask({ title: "Upload", body: [listed, field("Model name", name), effect, status], action: "Upload", submit });
+  const listed = table(
+    ["File", "Is", "Size"],
+    files.map((file) => [file.name, ROLES[roleOf(file, files)], size(file.size)]),
+  );
+  const uploaded = await ask({
+    title: "Upload",
+    body: [listed, field("Model name", name), effect, status],
+    action: "Upload",
+    submit,
+  });
   if (!uploaded) return;
   notify(`${uploaded.name} version ${uploaded.version} is ready.`);
   go(modelLink(uploaded.name));

@@ -8,20 +8,29 @@ import { modelLink } from "./routes.js";
 const VERSIONS_AT_ONCE = 20;
 
 const ports = (list) =>
-  list.map((port) => h("div", {}, code(port.name), " ", h("span", { class: "muted" }, typeOf(port), port.optional && ", optional")));
+  list.map((port) =>
+    h("div", {}, code(port.name), " ", h("span", { class: "muted" }, typeOf(port), port.optional && ", optional")),
+  );
 
 function verdict({ merging, mergeable, paddable }) {
-  if (merging) return mergeable ? badge(paddable ? "merged, padded" : "merged", "good") : badge("merged by force", "warn");
+  if (merging)
+    return mergeable ? badge(paddable ? "merged, padded" : "merged", "good") : badge("merged by force", "warn");
   return badge(mergeable ? "merging off" : "not merged");
 }
 
-const devices = (model) => (model.devices.length ? model.devices.map((device) => badge(device)) : badge("no device", "bad"));
+const devices = (model) =>
+  model.devices.length ? model.devices.map((device) => badge(device)) : badge("no device", "bad");
 
 const serving = (model) => [
   facts([
     ["Inputs", ports(model.inputs)],
     ["Outputs", ports(model.outputs)],
-    ["Device", devices(model), !model.loaded && badge("not loaded"), model.fallback_reason && muted(model.fallback_reason)],
+    [
+      "Device",
+      devices(model),
+      !model.loaded && badge("not loaded"),
+      model.fallback_reason && muted(model.fallback_reason),
+    ],
     ["Batching", verdict(model.batching), muted(model.batching.reason)],
   ]),
   warnings(model.warnings),
@@ -41,7 +50,11 @@ function lineage({ name, parent, edits, versions }) {
 
 function actions(live, model) {
   const action = (label, change, kind) =>
-    button(label, change, { class: kind, id: `${label} ${model.version}`, "aria-label": `${label}: version ${model.version}` });
+    button(label, change, {
+      class: kind,
+      id: `${label} ${model.version}`,
+      "aria-label": `${label}: version ${model.version}`,
+    });
   const isAliased = aliasBadges(live.aliases, model.version).length > 0;
   return row(
     live.aliases.live.version !== model.version && action(moveVerb(live, model), () => makeLive(live, model)),
@@ -58,11 +71,23 @@ const versionCard = (live, model) =>
     h(
       "div",
       { class: "row spread" },
-      row(h("h3", {}, h("a", { href: modelLink(model.name, model.version) }, `Version ${model.version}`)), aliasBadges(live.aliases, model.version)),
+      row(
+        h("h3", {}, h("a", { href: modelLink(model.name, model.version) }, `Version ${model.version}`)),
+        aliasBadges(live.aliases, model.version),
+      ),
       actions(live, model),
     ),
-    muted(lineage(model), ` · ${moment(model.created)} · `, h("code", { title: `SHA-256 ${model.sha256}` }, model.sha256.slice(0, 10))),
-    h("details", { open: model.version === live.version || model.version === live.versions.at(-1) }, h("summary", {}, "Signature, device and batching"), serving(model)),
+    muted(
+      lineage(model),
+      ` · ${moment(model.created)} · `,
+      h("code", { title: `SHA-256 ${model.sha256}` }, model.sha256.slice(0, 10)),
+    ),
+    h(
+      "details",
+      { open: model.version === live.version || model.version === live.versions.at(-1) },
+      h("summary", {}, "Signature, device and batching"),
+      serving(model),
+    ),
   );
 
 /** The newest first, and then the older ones on request. */
@@ -71,16 +96,28 @@ async function versionList(live, numbers) {
   const [rest, more] = [numbers.slice(VERSIONS_AT_ONCE), h("div")];
   const showMore = () => showResult(more, "Loading…", () => versionList(live, rest));
   if (rest.length) fill(more, button(`Show older (${count(rest.length, "version")})`, showMore));
-  return [h("ol", { class: "plain" }, shown.map((model) => versionCard(live, model))), more];
+  return [
+    h(
+      "ol",
+      { class: "plain" },
+      shown.map((model) => versionCard(live, model)),
+    ),
+    more,
+  ];
 }
 
 function aliasTable(model) {
   const rows = Object.entries(model.aliases).map(([alias, target]) => [
     code(`${model.name}:${alias}`),
     h("a", { href: modelLink(model.name, shares(target)[0][0]) }, trafficOf(target)),
-    alias !== "live" && button("Delete", () => deleteAlias(model, alias), { class: "risky", "aria-label": `Delete: alias ${alias}` }),
+    alias !== "live" &&
+      button("Delete", () => deleteAlias(model, alias), { class: "risky", "aria-label": `Delete: alias ${alias}` }),
   ]);
-  return h("div", { class: "card flush" }, table(["Alias", "Answers from", h("span", { class: "unseen" }, "Actions")], rows, { class: "ends-right" }));
+  return h(
+    "div",
+    { class: "card flush" },
+    table(["Alias", "Answers from", h("span", { class: "unseen" }, "Actions")], rows, { class: "ends-right" }),
+  );
 }
 
 export const versionsPage = async (live) =>
@@ -91,5 +128,9 @@ export const versionsPage = async (live) =>
     aliasTable(live),
     h("h2", {}, "Versions"),
     await versionList(live, live.versions.toReversed()),
-    h("p", {}, button("Delete this model", () => deleteModel(live), { class: "risky" })),
+    h(
+      "p",
+      {},
+      button("Delete this model", () => deleteModel(live), { class: "risky" }),
+    ),
   );

@@ -44,7 +44,10 @@ export class Viewport {
   /** All of the area if it fits at `least`, or else its top, about `x`. */
   frame({ left, right, top, bottom }, x, least = LEAST_SCALE) {
     const [width, height, margin] = [this.#element.clientWidth, this.#element.clientHeight, 40];
-    const scale = Math.max(least, Math.min(1.15, (width - 2 * margin) / (right - left), (height - 2 * margin) / (bottom - top)));
+    const scale = Math.max(
+      least,
+      Math.min(1.15, (width - 2 * margin) / (right - left), (height - 2 * margin) / (bottom - top)),
+    );
     const y = Math.min((top + bottom) / 2, top + (height / 2 - margin) / scale);
     this.moveTo((right - left) * scale <= width ? (left + right) / 2 : x, y, scale);
   }
@@ -65,7 +68,8 @@ export class Viewport {
     let last = press;
     listen("pointermove", (move) => {
       if (move.pointerId !== press.pointerId) return;
-      if (last === press && Math.hypot(move.clientX - press.clientX, move.clientY - press.clientY) < DRAG_PIXELS) return;
+      if (last === press && Math.hypot(move.clientX - press.clientX, move.clientY - press.clientY) < DRAG_PIXELS)
+        return;
       // The click that ends a drag then lands on the element itself, and picks nothing.
       this.#element.setPointerCapture(press.pointerId);
       this.pan(last.clientX - move.clientX, last.clientY - move.clientY);

@@ -52,7 +52,10 @@ export class Workbench {
     const toolbar = h(
       "div",
       { class: "toolbar" },
-      searchBox(() => this.graph, (item) => this.choose(item).then(() => this.#canvas.element.focus())),
+      searchBox(
+        () => this.graph,
+        (item) => this.choose(item).then(() => this.#canvas.element.focus()),
+      ),
       this.#path,
       zoom("−", "Zoom out", () => this.#canvas.viewport.zoom(0.8)),
       zoom("+", "Zoom in", () => this.#canvas.viewport.zoom(1.25)),
@@ -64,7 +67,8 @@ export class Workbench {
   }
 
   open(tab) {
-    if (!this.#panels.has(tab)) this.#panels.set(tab, new (Object.hasOwn(PANELS, tab) ? PANELS[tab] : GraphPanel)(this));
+    if (!this.#panels.has(tab))
+      this.#panels.set(tab, new (Object.hasOwn(PANELS, tab) ? PANELS[tab] : GraphPanel)(this));
     this.#panel = this.#panels.get(tab);
     fill(this.#side, this.#panel.element);
     this.refresh();
@@ -83,7 +87,10 @@ export class Workbench {
       this.showScope(graph.main);
     }
     this.#canvas.paint(marks, heat);
-    fill(this.#legend, legend.map(([kind, meaning]) => h("span", { class: kind }, meaning)));
+    fill(
+      this.#legend,
+      legend.map(([kind, meaning]) => h("span", { class: kind }, meaning)),
+    );
     this.#panel.update();
     return this.#shown;
   }
@@ -92,22 +99,30 @@ export class Workbench {
     this.#scope = scope;
     this.#select(null);
     const owner = scope.outer && this.graph.nodes.get(scope.owner);
-    fill(this.#path, owner && button(`↑ Leave ${scope.attribute} of ${tail(owner.name, 24)}`, () => this.choose(owner)));
+    fill(
+      this.#path,
+      owner && button(`↑ Leave ${scope.attribute} of ${tail(owner.name, 24)}`, () => this.choose(owner)),
+    );
     fill(this.#status, waiting("Laying out…"));
     const isPreview = scope === this.graph.main && this.graph !== this.stored && this.stored;
     const diagram = isPreview ? withRemoved(diagramOf(scope), diagramOf(this.stored.main)) : diagramOf(scope);
-    this.#shown = this.#canvas.show(diagram).then(() => fill(this.#status), (error) => fill(this.#status, problem(error)));
+    this.#shown = this.#canvas.show(diagram).then(
+      () => fill(this.#status),
+      (error) => fill(this.#status, problem(error)),
+    );
     return this.#shown;
   }
 
   /** Selects a node or a value, and brings it into view. */
   async choose(item) {
-    const isOnShow = item.scope === this.#scope || item.scope === this.stored.main && this.#scope === this.graph.main;
+    const isOnShow = item.scope === this.#scope || (item.scope === this.stored.main && this.#scope === this.graph.main);
     await (isOnShow ? this.#shown : this.showScope(item.scope));
     this.#select(item);
     // A weight or a constant has no box, and is seen at its first reader.
     const value = isNode(item) ? valueIn(item.scope, item.outputs[0]) : item;
-    const nodes = [isNode(item) ? item.name : item.producer, ...(value?.consumers ?? [])].map((name) => boxId("node", name));
+    const nodes = [isNode(item) ? item.name : item.producer, ...(value?.consumers ?? [])].map((name) =>
+      boxId("node", name),
+    );
     this.reveal(...(isNode(item) ? [] : [boxId("input", item.name), boxId("output", item.name)]), ...nodes);
   }
 
@@ -121,7 +136,11 @@ export class Workbench {
       this.stored = new Graph(await call("GET", `${modelPath(this.ref)}/graph`));
       this.refresh();
     } catch (error) {
-      fill(this.#status, problem(error), button("Try again", () => this.#load()));
+      fill(
+        this.#status,
+        problem(error),
+        button("Try again", () => this.#load()),
+      );
     }
   }
 

@@ -12,4 +12,11 @@ function scalar(value) {
 }
 
 export const toYaml = (edits) =>
-  edits.map(({ op, ...fields }) => `- op: ${op}\n${Object.entries(fields).map(([name, value]) => `  ${name}: ${scalar(value)}\n`).join("")}`).join("");
+  edits
+    .map(
+      ({ op, ...fields }) =>
+        `- op: ${op}\n${Object.entries(fields)
+          .map(([name, value]) => `  ${name}: ${scalar(value)}\n`)
+          .join("")}`,
+    )
+    .join("");

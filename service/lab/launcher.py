@@ -53,7 +53,9 @@ class Lab:
         source = Source(model=model, weights=dict(weights), samples=samples)
         return await self._perform(scratch, Task(**dict(source), action="admit", caps=self._caps(source.size)))
 
-    async def edit(self, scratch: Path, parent: Source, edits: list[Edit], fragments: dict[str, Source], with_graph: bool = False) -> Edited:
+    async def edit(
+        self, scratch: Path, parent: Source, edits: list[Edit], fragments: dict[str, Source], with_graph: bool = False
+    ) -> Edited:
         """Files that onnxruntime loads, and that have yet to pass admission."""
         await asyncio.to_thread(lambda: (scratch / EDITS_FILE).write_text(json.dumps(documents(edits)), "ascii"))
         # An edit holds two models at once, its parent and its result.

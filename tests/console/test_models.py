@@ -84,9 +84,14 @@ def test_live_figures_follow_the_traffic(console, server):
 
 def test_rates_and_quantiles_are_those_of_prometheus(console):
     def reading(ok, failed, buckets):
-        lines = [f'ortserve_requests_total{{model="m",status="{s}",version="1"}} {n}' for s, n in ((200, ok), (422, failed))]
+        lines = [
+            f'ortserve_requests_total{{model="m",status="{s}",version="1"}} {n}' for s, n in ((200, ok), (422, failed))
+        ]
         name = "ortserve_request_duration_seconds_bucket"
-        lines += [f'{name}{{le="{le}",model="m",version="1"}} {n}' for le, n in zip(("0.01", "0.03", "+Inf"), buckets, strict=True)]
+        lines += [
+            f'{name}{{le="{le}",model="m",version="1"}} {n}'
+            for le, n in zip(("0.01", "0.03", "+Inf"), buckets, strict=True)
+        ]
         return "\n".join([*lines, 'ortserve_queue_rows{model="m",version="1"} 3.0'])
 
     found = console.open().page.evaluate(

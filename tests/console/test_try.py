@@ -21,7 +21,10 @@ def answers_of_the_snippets(console, folder):
         return subprocess.check_output(command, cwd=folder, env=clean_environment(NO_PROXY="*"), text=True)
 
     curl, python = (console.page.get_by_label(name, exact=True).text_content() for name in ("curl", "Python"))
-    return [json.loads(run("sh", "-c", curl))["outputs"], ast.literal_eval(run(sys.executable, "-c", python))["outputs"]]
+    return [
+        json.loads(run("sh", "-c", curl))["outputs"],
+        ast.literal_eval(run(sys.executable, "-c", python))["outputs"],
+    ]
 
 
 def test_the_prefilled_request_is_answered_and_the_snippets_make_the_same_call(console, server, tmp_path):
@@ -30,7 +33,7 @@ def test_the_prefilled_request_is_answered_and_the_snippets_make_the_same_call(c
     outputs = console.page.get_by_label("Outputs", exact=True)
     assert json.loads(outputs.text_content()) == {"t": ["text"], "c": [[False] * 2], "j": [[1] * 8], "k": 0.5, "n": 1}
 
-    text = "it's \"true\" $HOME \\ é\n"
+    text = 'it\'s "true" $HOME \\ é\n'
     inputs = {"s": [text], "b": [[True, False]], "i": [[2**53 + 1]], "h": float("-inf"), "q": [[None]]}
     expected = {"t": [text], "c": [[False, True]], "j": [[2**53 + 1]], "k": "-Infinity", "n": 1}
     console.page.get_by_label("Inputs").fill(json.dumps(inputs, indent=1))
@@ -41,7 +44,9 @@ def test_the_prefilled_request_is_answered_and_the_snippets_make_the_same_call(c
 
 def test_a_long_request_goes_by_a_file(console, server, tmp_path):
     server.publish("wide-try", WIDE)
-    (tmp_path / "request.json").write_bytes(console.open("models/wide-try/1/try").saved_by("Save request.json").read_bytes())
+    (tmp_path / "request.json").write_bytes(
+        console.open("models/wide-try/1/try").saved_by("Save request.json").read_bytes()
+    )
     assert answers_of_the_snippets(console, tmp_path) == [{"y": [[1500]]}] * 2
 
 
@@ -55,7 +60,9 @@ def test_a_refused_prediction_shows_the_servers_own_message(console, server):
 
 def test_a_trace_marks_the_first_nan_though_an_infinity_comes_before_it(console, server):
     nodes = "[log] l = Log (x) [root] r = Sqrt (l) [flip] y = Neg (r)"
-    server.publish("nan", onnx_text(f"g (float[N] x) => (float[N] y) {{ [copy] c = Abs (x) {nodes.replace('(x)', '(c)')} }}"))
+    server.publish(
+        "nan", onnx_text(f"g (float[N] x) => (float[N] y) {{ [copy] c = Abs (x) {nodes.replace('(x)', '(c)')} }}")
+    )
     console.open("models/nan/1/try").page.get_by_label("Inputs").fill("[0, 2]")
     console.press("Trace")
     expect(console.box("root")).to_have_class(re.compile("culprit.*selected"))
