@@ -85,10 +85,16 @@ class Graph(BaseModel):
     metadata: dict[str, str]
 
 
+class EditedGraph(Graph):
+    """Under the names that further edits in the same list would use."""
+
+    saved_names: dict[str, str] = Field(description="Of unnamed nodes that the saved file, and `diff`, call otherwise.")
+
+
 class EditReply(EditedVersion):
     """The result of an edit."""
 
-    graph: Graph | None = Field(None, description="Only if the request asks for it.")
+    graph: EditedGraph | None = Field(None, description="Only if the request asks for it.")
 
 
 class GpuStatus(BaseModel):

@@ -41,11 +41,11 @@ export function ask({ title, body, action, dangerous = false, submit }) {
   );
 }
 
-/** One with cautions stays until it is dismissed. */
+/** One with cautions stays until it is dismissed, or replaced by the next. */
 export function notify(text, cautions = []) {
   const dismiss = () => notice.remove();
   const close = button("×", dismiss, { class: "quiet", "aria-label": "Dismiss" });
   const notice = h("div", { class: "notice" }, h("div", {}, h("p", {}, text), warnings(cautions)), close);
-  document.getElementById("notices").append(notice);
+  fill(document.getElementById("notices"), notice);
   if (!cautions.length) setTimeout(dismiss, NOTICE_MS);
 }

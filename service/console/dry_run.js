@@ -9,8 +9,15 @@ import { linkTo } from "./inspector.js";
 const KINDS = ["added", "changed", "removed"];
 const MOST_NAMES = 12;
 
-export function overlayOf({ graph: reply, diff }) {
-  const [graph, marks] = [new Graph(reply), new Map()];
+/** Under the names of the reply's graph, which are the ones that the next queued edit needs. */
+function diffOf({ graph, diff }) {
+  const former = new Map(Object.entries(graph.saved_names).map(([name, saved]) => [saved, name]));
+  const named = (names) => names.map((name) => former.get(name) ?? name);
+  return { ...diff, nodes: { ...diff.nodes, added: named(diff.nodes.added), changed: named(diff.nodes.changed) } };
+}
+
+export function overlayOf(reply) {
+  const [graph, diff, marks] = [new Graph(reply.graph), diffOf(reply), new Map()];
   const readers = [...diff.weights.added, ...diff.weights.changed].flatMap(
     (name) => graph.values.get(name)?.consumers ?? [],
   );
@@ -27,7 +34,7 @@ export function overlayOf({ graph: reply, diff }) {
   ]) {
     for (const change of KINDS) for (const name of changes[change]) marks.set(boxId(kind, name), change);
   }
-  return { graph, marks, legend: KINDS.map((kind) => [kind, kind]) };
+  return { graph, diff, marks, legend: KINDS.map((kind) => [kind, kind]) };
 }
 
 function changeList(bench, graph, diff) {
@@ -70,7 +77,7 @@ function comparisonTable({ ok, inputs, outputs, reason }) {
   ];
 }
 
-export const report = (bench, graph, { diff, comparison, batching, warnings: cautions }) => [
+export const report = (bench, { graph, diff }, { comparison, batching, warnings: cautions }) => [
   h("h3", {}, "Changes"),
   changeList(bench, graph, diff),
   h("h3", {}, `Beside version ${bench.model.version}`),

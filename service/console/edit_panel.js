@@ -142,7 +142,9 @@ export class EditPanel {
             tool("×", "Drop", at, () => this.#replace(edits.toSpliced(at, 1))),
           ),
         ),
-        Object.keys(fields).length > 0 && h("small", {}, code(head(inline(fields).slice(1, -1), 200))),
+        Object.entries(fields).map(([name, value]) =>
+          h("small", {}, `${name}: `, code(head(typeof value === "string" ? value : inline(value), 200))),
+        ),
       );
     fill(
       this.#queue,
@@ -164,9 +166,9 @@ export class EditPanel {
     showResult(this.#result, "Applying and comparing…", async (isLatest) => {
       const reply = await this.#send({ dry_run: true, graph: true });
       if (!isLatest()) return null;
-      const { graph, marks } = (this.overlay = overlayOf(reply));
+      const { marks } = (this.overlay = overlayOf(reply));
       this.#bench.refresh().then(() => this.#bench.reveal(...marks.keys()));
-      return report(this.#bench, graph, reply);
+      return report(this.#bench, this.overlay, reply);
     });
   }
 

@@ -1,6 +1,15 @@
 export const dimensions = (shape) => (shape.length ? shape.map((size) => size ?? "?").join("×") : "scalar");
 
-export const typeOf = ({ dtype, shape }) => [dtype, shape && dimensions(shape)].filter(Boolean).join(" ") || "unknown";
+export const typeOf = ({ dtype, shape }) =>
+  (dtype ?? "unknown") + (shape ? ` [${shape.map((size) => size ?? "?").join(", ")}]` : "");
+
+/** With the fewest digits that still mean the same float32, if it is one. */
+export function shortest(value) {
+  if (Array.isArray(value)) return value.map(shortest);
+  if (typeof value !== "number" || Number.isInteger(value)) return value;
+  const candidates = [6, 7, 8, 9].map((digits) => Number(value.toPrecision(digits)));
+  return candidates.find((each) => Math.fround(each) === value) ?? value;
+}
 
 export const number = (value) =>
   value.toLocaleString("en", Math.abs(value) >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 });

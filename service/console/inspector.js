@@ -1,7 +1,7 @@
 // What the side panel says of a node, a value, or the graph as a whole.
 
 import { badge, button, code, facts, h, muted, table } from "./dom.js";
-import { count, head, typeOf } from "./format.js";
+import { count, head, shortest, typeOf } from "./format.js";
 import { isBody, valueIn } from "./graph.js";
 import { inline } from "./json.js";
 
@@ -26,7 +26,7 @@ function contents(bench, value) {
   const producer = bench.graph.nodes.get(value.producer);
   const [held] = producer?.op_type === "Constant" ? Object.values(producer.attributes) : [];
   const data = value.data ?? (held?.dtype ? held.data : held);
-  return data !== undefined && h("pre", {}, head(inline(data), 600));
+  return data !== undefined && h("pre", {}, head(inline(value.dtype === "float64" ? data : shortest(data)), 600));
 }
 
 function valueEntry(bench, scope, name) {
@@ -44,7 +44,7 @@ function valueEntry(bench, scope, name) {
 
 function attribute(bench, held) {
   const scope = isBody(held) && bench.graph.scopeOf(held);
-  if (!isBody(held)) return code(head(inline(held), 600));
+  if (!isBody(held)) return code(head(inline(shortest(held)), 600));
   return scope ? button(`Open (${count(held.nodes.length, "node")})`, () => bench.showScope(scope)) : "removed";
 }
 

@@ -11,8 +11,8 @@ const MOST_MODELS = 50;
 const shown = (value) => (value === null ? "–" : number(value));
 
 const TILES = [
-  { key: "rate", title: "Requests a second", note: ({ failures }) => `${number(failures)} failing` },
-  { key: "p50", title: "Median latency, ms", note: ({ p99 }) => `p99 ${shown(p99)}` },
+  { key: "rate", title: "Requests a second", note: ({ failures }) => failures > 0 && `${number(failures)} failing` },
+  { key: "p50", title: "Median latency, ms", note: ({ p99 }) => p99 !== null && `p99 ${number(p99)}` },
   { key: "batch", title: "Rows in a batch" },
   { key: "queue", title: "Rows queued" },
 ];

@@ -29,7 +29,7 @@ function snippet(title, text) {
 }
 
 function summary(value) {
-  const range = value.min != null && `from ${inline(value.min)} to ${inline(value.max)}`;
+  const range = value.min != null && value.min !== "NaN" && `from ${inline(value.min)} to ${inline(value.max)}`;
   const notes = [typeOf(value), range, value.non_finite > 0 && `${value.non_finite} not finite`].filter(Boolean);
   return h("li", {}, code(value.name), muted(notes.join(", ")), h("pre", {}, head(inline(value.first), 300)));
 }
@@ -49,7 +49,7 @@ export class TryPanel {
     this.#bench = bench;
     const example = exampleInputs(bench.model.inputs);
     this.#inputs.value = example ?? "{}";
-    const signature = bench.model.inputs.map((input) => `${input.name}: ${typeOf(input)}`).join("; ");
+    const signature = bench.model.inputs.map((input) => `${input.name}: ${typeOf(input)}`).join("\n");
     const hint =
       head(signature, 400) +
       (example ? "" : ". These are too large to fill in; Trace and Profile make up what is left out.");
@@ -133,7 +133,7 @@ export class TryPanel {
 
   #nodeLink(name) {
     const node = this.#bench.stored?.nodeOfStep(name);
-    return node ? linkTo(this.#bench, node, tail(name, 40)) : code(tail(name, 40));
+    return node ? linkTo(this.#bench, node, tail(name, 32)) : code(tail(name, 32));
   }
 
   /** The boxes that stand for a step: its node's, and those of the nodes around it. */

@@ -6,7 +6,7 @@ import { go, modelLink } from "./routes.js";
 
 const ROLES = { model: "The model", data: "External weights", samples: "Sample inputs" };
 
-const size = (bytes) => (bytes < 2 ** 20 ? `${number(bytes / 2 ** 10)} KB` : `${number(bytes / 2 ** 20)} MB`);
+const size = (bytes) => (bytes < 2 ** 20 ? `${Math.ceil(bytes / 2 ** 10)} KB` : `${number(bytes / 2 ** 20)} MB`);
 
 function roleOf(file, files) {
   // A lone file goes as the model whatever its name, and the server says what it really is.

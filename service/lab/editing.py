@@ -11,6 +11,7 @@ from service.graph import weights
 from service.graph.edit.diff import Outline
 from service.graph.edit.draft import Draft
 from service.graph.edit.layout import lay_out
+from service.graph.edit.view import view
 from service.graph.files import Model
 from service.lab.comparing import compare
 from service.lab.sources import read_linked, read_samples, save, weights_folder
@@ -42,24 +43,26 @@ class Editing:
                 yield Report(doing=f"what follows edit {index} ({edit.op})")
         steps.finish()
         model = steps.draft.export()
-        if self._task.with_graph:
-            write_view(steps.draft, self._scratch)
         files = lay_out(model, self._folder, self._scratch)
         child = self._load(steps, model, next((file.parent for file in files.values()), self._scratch))
         samples = self._inherited_samples(steps, child)
         locations = self._name_locations(model, files)
+        graph = view(steps.draft) if self._task.with_graph else None
+        diff, saved_names = before.diff(steps.draft)
+        if graph is not None:
+            write_view(graph | {"saved_names": saved_names}, self._scratch)
         edited = Edited(
             model=save(model.SerializeToString(), self._scratch),
             weights=locations,
             samples=samples,
-            diff=before.diff(steps.draft),
+            diff=diff,
             comparison=Comparison(reason="running the two versions crashed, or ran past probe_timeout_s"),
             warnings=list(dict.fromkeys(steps.draft.warnings)),
             renamed=steps.draft.renamed,
         )
         yield Report(edited=edited)
 
-        del steps, model
+        del steps, model, graph
         self._limit_time(self._task.caps.probe_seconds)
         try:
             parent = Trial(read_linked(self._task).model, self._folder)

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from service.errors import Unavailable
 from service.graph import files
@@ -21,10 +22,11 @@ def write_graph(task: Task, scratch: Path) -> None:
             write_optimized(task.model, file, task.gpu)
         except SessionError as error:
             raise Unavailable("model_unavailable", f"the model does not load now ({error}); try again") from None
-        write_view(Draft(files.read_model(file)[0], scratch), scratch)
+        draft = Draft(files.read_model(file)[0], scratch)
     else:
-        write_view(Draft(read_linked(task).model, weights_folder(scratch, task)), scratch)
+        draft = Draft(read_linked(task).model, weights_folder(scratch, task))
+    write_view(view(draft), scratch)
 
 
-def write_view(draft: Draft, scratch: Path) -> None:
-    (scratch / GRAPH_FILE).write_text(json.dumps(view(draft), separators=(",", ":"), allow_nan=False), encoding="ascii")
+def write_view(document: dict[str, Any], scratch: Path) -> None:
+    (scratch / GRAPH_FILE).write_text(json.dumps(document, separators=(",", ":"), allow_nan=False), encoding="ascii")

@@ -317,3 +317,12 @@ def test_the_schema_describes_every_edit(server):
     kinds = body["content"]["application/json"]["schema"]["properties"]["edits"]["items"]["anyOf"]
     assert len({kind["properties"]["op"]["const"] for kind in kinds}) == 18
     assert "$ref" not in json.dumps(body)
+
+
+def test_the_reply_has_the_results_graph_only_on_request(server):
+    server.publish("drawn", onnx_text("g (float[N] x) => (float[N] y) { h = Neg (x) y = Abs (h) }"))
+    rename = {"op": "rename", "names": {"h": "k"}}
+    assert "graph" not in server.edit("drawn", rename, dry_run=True).json()
+    reply, saved = server.edited("drawn", rename, graph=True), server.http.get("/models/drawn:2/graph").json()
+    assert reply["graph"].pop("saved_names") == {"Neg_h": "Neg_k"}
+    assert json.loads(json.dumps(reply["graph"]).replace("Neg_h", "Neg_k")) == saved

@@ -34,7 +34,7 @@ def test_what_a_model_says_stays_text(console, server):
     console.follow("Graph")
     expect(console.side.get_by_role("definition").last).to_have_text(MARKUP)
     console.find("<img")
-    expect(console.side).to_contain_text(f"Neg{MARKUP}")
+    expect(console.side).to_contain_text(f"Neg {MARKUP}")
     assert console.page.locator("main img").count() == 0
 
 

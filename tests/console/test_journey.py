@@ -32,8 +32,8 @@ def test_from_an_empty_server_through_an_edit_to_a_rollback(start_server, consol
 
     console.follow("Graph")
     console.box("Gemm_scores").click()
-    expect(console.side).to_contain_text(re.compile(r"transB\s*1.*bias float32 3 weight\[9\.855"))
-    expect(console.box("X", "value").locator("text")).to_have_text("N×4")
+    expect(console.side).to_contain_text(re.compile(r"transB\s*1.*bias float32 \[3\] weight\[9\.85533, "))
+    expect(console.box("X", "value").locator("text")).to_have_text("N\N{MULTIPLICATION SIGN}4")
 
     console.follow("Edit")
     console.box("Softmax_probabilities").click()
@@ -45,6 +45,7 @@ def test_from_an_empty_server_through_an_edit_to_a_rollback(start_server, consol
     console.press("Dry run")
     expect(console.region("Dry run")).to_contain_text("answers differ")
     expect(console.box("Softmax_probabilities")).to_have_class(re.compile("removed"))
+    expect(console.box("Gemm_scores")).to_have_class("box node changed")
     expect(console.box("logits", "output")).to_have_class(re.compile("added"))
     assert server.http.get("/models/iris").json()["versions"] == [1]
     exported = console.saved_by("Export YAML")

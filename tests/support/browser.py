@@ -63,7 +63,7 @@ class Console:
 
     def drop(self, name, text):
         files = self.page.evaluate_handle(
-            "([name, text]) => { const data = new DataTransfer(); data.items.add(new File([text], name)); return data }",
+            "([name, text]) => { const all = new DataTransfer(); all.items.add(new File([text], name)); return all }",
             [name, text],
         )
         for event in ("dragover", "drop"):

@@ -25,19 +25,20 @@ class Outline:
         used = {node.domain for node in found}
         self._opsets = {key or "ai.onnx": version for key, version in draft.model.opset_imports.items() if key in used}
 
-    def diff(self, draft: Draft) -> Diff:
-        """With the nodes that remain under the names that the saved model gives them."""
+    def diff(self, draft: Draft) -> tuple[Diff, dict[str, str]]:
+        """With the nodes that remain under the names that the saved model gives them, and which those replace."""
         after = Outline(draft)
         changes, saved = _changes(self._nodes, after._nodes), draft.name_afresh()
         for names in (changes.added, changes.changed):
             names[:] = [saved.get(name, name) for name in names]
-        return Diff(
+        diff = Diff(
             nodes=changes,
             weights=_changes(self._weights, after._weights),
             inputs=_changes(self._inputs, after._inputs),
             outputs=_changes(self._outputs, after._outputs),
             opsets=_changes(self._opsets, after._opsets),
         )
+        return diff, {former: name for former, name in saved.items() if name != former}
 
 
 def _changes(before: Mapping[str, object], after: Mapping[str, object]) -> Changes:
