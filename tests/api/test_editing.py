@@ -325,4 +325,5 @@ def test_the_reply_has_the_results_graph_only_on_request(server):
     assert "graph" not in server.edit("drawn", rename, dry_run=True).json()
     reply, saved = server.edited("drawn", rename, graph=True), server.http.get("/models/drawn:2/graph").json()
     assert reply["graph"].pop("saved_names") == {"Neg_h": "Neg_k"}
-    assert json.loads(json.dumps(reply["graph"]).replace("Neg_h", "Neg_k")) == saved
+    # Saving also drops the operator sets that no node uses.
+    assert json.loads(json.dumps(reply["graph"]).replace("Neg_h", "Neg_k")) | {"opsets": saved["opsets"]} == saved

@@ -45,7 +45,7 @@ class Console:
     def follow(self, name):
         self.page.get_by_role("link", name=name, exact=True).click()
 
-    def confirm(self, name, **fields):
+    def confirm(self, name, /, **fields):
         for label, text in fields.items():
             self.dialog.get_by_label(label.replace("_", " ")).fill(text)
         self.dialog.get_by_role("button", name=name, exact=True).click()
