@@ -7,7 +7,7 @@ CLIENT_TESTS := build/clients/bin/python -m pytest --confcutdir tests/clients
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-clients soak test-large test-image test-compose test-kubernetes conformance lint bench bench-gpu bench-console bench-parse bench-edit bench-binary bench-trace bench-store bench-overload fuzz lock
+.PHONY: run test test-clients test-docs soak test-large test-image test-compose test-kubernetes conformance lint bench bench-gpu bench-console bench-parse bench-edit bench-binary bench-trace bench-store bench-overload fuzz lock
 
 # Serve the example model. Pass further flags as ARGS="--port 9000".
 run: .venv/runtime
@@ -35,6 +35,15 @@ build/perf-analyzer/installed: tests/clients/perf-analyzer.lock | $(BIN)/python
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge \
 		sysroot_linux-64=2.39 libstdcxx libzlib
 	$(INSTALL) --require-hashes --platform manylinux_2_38_x86_64 --target $(@D)/wheel -r $<
+	touch $@
+
+# The parts of the manual that install something: the README's `pip install .`, and the PyTorch example.
+test-docs: .venv/development build/torch/installed
+	$(BIN)/pytest -m installs --numprocesses 2 tests/docs $(ARGS)
+
+build/torch/installed: tests/docs/torch.txt | $(BIN)/python
+	rm -rf $(@D)
+	$(INSTALL) --no-compile --target $(@D) -r $<
 	touch $@
 
 # Uploads a model of over 2 GB; needs about 10 GB of free disk.

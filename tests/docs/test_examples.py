@@ -1,0 +1,60 @@
+"""docs/examples.md as it is written, against the libraries that the models come from."""
+
+import runpy
+from contextlib import chdir
+
+import numpy as np
+import pytest
+
+from tests.support import minilm
+from tests.support.manual import Terminal, commands, section
+from tests.support.models import bare_session
+from tests.support.server import ROOT
+
+PAGE = "docs/examples.md"
+
+
+@pytest.fixture
+def terminal(tmp_path):
+    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    # pip may only find that the locked packages are what the page asks for.
+    with Terminal(tmp_path, PIP_NO_INDEX="1", PIP_DRY_RUN="1", PYTHONPATH=str(ROOT / "build/torch")) as terminal:
+        ((serve, _),) = commands(section(PAGE))
+        terminal.serve(serve)
+        yield terminal
+
+
+def batching(terminal, model):
+    return terminal.server.http.get(f"/models/{model}").json()["batching"]
+
+
+def test_the_scikit_learn_example_answers_as_its_pipeline(terminal):
+    terminal.follow(section(PAGE, "scikit-learn"))
+    with chdir(terminal.folder):
+        script = runpy.run_path("train.py")
+    pipeline, rows = script["pipeline"], script["X"]
+    answer = terminal.server.outputs("flowers", rows.tolist())
+    assert answer["label"] == pipeline.predict(rows).tolist()
+    np.testing.assert_allclose(answer["probabilities"], pipeline.predict_proba(rows), atol=1e-4)
+    assert batching(terminal, "flowers")["mergeable"]
+
+
+@pytest.mark.installs
+def test_the_pytorch_example_answers_as_its_network(terminal):
+    terminal.follow(section(PAGE, "PyTorch"))
+    answer, expected = (np.load(terminal.folder / name)["logits"] for name in ("answer.npz", "expected.npz"))
+    assert answer.shape == (5, 10)
+    np.testing.assert_allclose(answer, expected, atol=1e-4)
+    assert (terminal.folder / "digits.onnx.data").is_file()
+    assert batching(terminal, "digits")["mergeable"]
+
+
+def test_the_hugging_face_example_answers_as_onnxruntime_with_pooling_in_numpy(terminal):
+    session = bare_session(ROOT / minilm.download("onnx/model.onnx"))
+    terminal.follow(section(PAGE, "Hugging Face"))
+    with chdir(terminal.folder):
+        embed = runpy.run_path("similar.py")["embed"]
+    for sentence, feeds in zip(minilm.SENTENCES, minilm.encoded_sentences(), strict=True):
+        mean = session.run(None, feeds)[0][0].mean(axis=0)
+        np.testing.assert_allclose(embed(sentence), mean / np.linalg.norm(mean), atol=1e-4)
+    assert batching(terminal, "minilm")["paddable"]
