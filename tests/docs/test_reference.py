@@ -1,0 +1,153 @@
+"""The reference names all that the product has, and nothing else."""
+
+import ast
+import re
+from typing import get_args
+
+import typer
+from prometheus_client.parser import text_string_to_metric_families
+
+from service import errors
+from service.cli.main import app
+from service.cli.tools import add_tools
+from service.config import Config
+from service.edits import Edit
+from service.settings import Settings
+from tests.support.manual import blocks, quoted, rows, section
+from tests.support.models import adding
+from tests.support.server import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = "\n".join(page.read_text() for page in PAGES)
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def documented_routes():
+    for cell, *_ in rows(page("api.md") + page("monitoring.md") + page("protocol.md")):
+        if not re.match(r"`[A-Z]+ (/|MODEL)", cell):
+            continue
+        method = None
+        for span in quoted(cell):
+            *stated, path = span.partition("?")[0].split()
+            method = stated[0] if stated else method
+            for model in ("/v2/models/NAME", "/v2/models/NAME/versions/V"):
+                yield method, re.sub(r"\{.*?\}(:\{.*?\})?|NAME|\bV\b", "*", path.replace("MODEL", model))
+
+
+def test_the_routes_are_those_of_the_schema_and_three_pages(server):
+    pages = ["/", "/docs", "/openapi.json"]
+    assert [server.http.get(path).status_code for path in pages] == [200] * 3
+    paths = server.http.get("/openapi.json").json()["paths"]
+    served = {(method.upper(), re.sub(r"\{.*?\}", "*", path)) for path, methods in paths.items() for method in methods}
+    assert set(documented_routes()) == served | {("GET", path) for path in pages}
+
+
+def test_a_description_has_the_listed_fields(server):
+    listed = {field for cell, _ in rows(section("docs/api.md", "A description")) for field in quoted(cell)}
+    server.publish("manual", adding(1))
+    assert listed == server.http.get("/models/manual").json().keys()
+
+
+def test_the_metrics_and_their_types_are_those_of_a_scrape(start_server):
+    scrape = start_server(triton_metrics=True).http.get("/metrics").text
+    served = {
+        family.name + ("_total" if family.type == "counter" else ""): family.type
+        for family in text_string_to_metric_families(scrape)
+    }
+    text = section("docs/monitoring.md", "Metrics")
+    assert set(re.findall(r"`((?:ortserve|nv)_\w+)`", text)) == served.keys()
+    types = {row[0].strip("`"): row[1] for row in rows(text) if len(row) == 4}
+    assert types
+    assert types.items() <= served.items()
+
+
+def test_every_edit_is_listed_with_its_fields():
+    listed = {}
+    for heading in ("Surgery", "Fragments", "Rewrites"):
+        for ops, fields, _ in (row for row in rows(section("docs/editing.md", heading)) if len(row) == 3):
+            common, _, special = fields.partition("; for ")
+            for op in quoted(ops):
+                listed[op] = {*quoted(common), *(quoted(special)[1:] if op in quoted(special) else ())}
+    fields = [dict(kind.model_fields) for kind in get_args(Edit)]
+    assert listed == {get_args(each.pop("op").annotation)[0]: each.keys() for each in fields}
+
+
+def test_an_edits_options_are_listed(server):
+    body = server.http.get("/openapi.json").json()["paths"]["/models/{ref}/edit"]["post"]["requestBody"]
+    listed = {row[0].strip("`") for row in rows(section("docs/editing.md", "Request and reply")) if len(row) == 3}
+    assert listed == body["content"]["application/json"]["schema"]["properties"].keys()
+
+
+def test_every_setting_of_a_model_is_listed():
+    """tests/test_config.py holds config.yaml to all settings and their defaults."""
+    assert Settings.model_fields.keys() - quoted(section("docs/api.md", "Settings")) == set()
+
+
+def test_config_yaml_names_every_choice_of_a_setting():
+    lines = dict(re.findall(r"(?m)^(\w+): (.*)", (ROOT / "config.yaml").read_text()))
+    choices = [
+        (name, choice)
+        for name, field in Config.model_fields.items()
+        for choice in get_args(field.annotation)
+        if isinstance(choice, str)
+    ]
+    assert len(choices) > 15
+    assert [(name, choice) for name, choice in choices if choice not in re.findall(r"\w+", lines[name])] == []
+
+
+def test_every_variable_in_the_manual_is_read():
+    named = {name.lower() for name in re.findall(r"\bORTSERVE_([A-Z0-9_]+)\b(?!\*)", MANUAL) if name[-1] != "_"}
+    assert named - Config.model_fields.keys() == {"ca_file", "config", "url"}
+
+
+def test_every_command_and_flag_is_listed():
+    whole = typer.Typer()
+    whole.registered_commands += app.registered_commands
+    add_tools(whole)
+    commands = typer.main.get_command(whole).commands
+    assert {span.split()[0] for cell, _ in rows(section("docs/cli.md")) for span in quoted(cell)} == commands.keys()
+    words = set(re.findall(r"-[\w-]+", page("cli.md") + page("running.md")))
+    options = [(name, option.opts) for name, command in commands.items() for option in command.params]
+    assert [(name, flags) for name, flags in options if flags[0][0] == "-" and not words & set(flags)] == []
+
+
+def test_every_error_code_is_listed():
+    kinds = {kind.__name__ for kind in errors.ServiceError.__subclasses__()} | {"error_body"}
+    nodes = (node for file in (ROOT / "service").rglob("*.py") for node in ast.walk(ast.parse(file.read_bytes())))
+    calls = (node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] in kinds)
+    codes = {call.args[0].value for call in calls if isinstance(call.args[0], ast.Constant)}
+    assert len(codes) > 40
+    assert codes - set(quoted(section("docs/api.md", "Errors"))) == set()
+
+
+def test_the_consoles_policy_is_as_shown(server):
+    ((_, policy),) = blocks(section("docs/security.md", "The console"))
+    assert policy.split() == server.http.get("/").headers["content-security-policy"].split()
+
+
+def test_every_make_target_in_the_manual_exists():
+    targets = re.search(r"(?m)^\.PHONY: (.*)", (ROOT / "Makefile").read_text())[1].split()
+    assert set(re.findall(r"(?m)(?:^|`)make ([a-z-]+)(?:`|$| ARGS)", MANUAL)) - set(targets) == set()
+
+
+def anchors(file):
+    headings = re.findall(r"(?m)^#+ (.*)", file.read_text())
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_headings():
+    links = [
+        (page.parent / path if path else page, anchor)
+        for page in PAGES
+        for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text())
+    ]
+    assert len(links) > 100
+    assert [link for link in links if not link[0].exists() or (link[1] and link[1] not in anchors(link[0]))] == []
+
+
+def test_the_readme_leads_to_every_page():
+    table = section("README.md", "Documentation")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
