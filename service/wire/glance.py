@@ -6,8 +6,8 @@ from urllib.parse import parse_qsl
 from service.settings import LONGEST_TIMEOUT_MS
 
 _END_BYTES = 512
-# A field whose value is a plain string, a number, or a list of plain strings.
-_FIELD = rb'\s*"(\w+)"\s*:\s*("[^"\\]*"|[0-9.eE+-]+|\[(?:\s*"[^"\\]*"\s*,?)+\s*\])\s*'
+# A field whose value is a plain string, a number, or a list of plain strings. Backtracking would be exponential.
+_FIELD = rb'\s*+"(\w++)"\s*+:\s*+("[^"\\]*+"|[0-9.eE+-]++|\[(?:\s*+"[^"\\]*+"\s*+,?+)++\s*+\])\s*+'
 _FIELDS = re.compile(_FIELD)
 # Only fields that no other value encloses: an input may be named `model` too.
 _LEADING = re.compile(rb"\s*\{(?:%b,)+" % _FIELD)

@@ -63,3 +63,9 @@ def test_a_glance_sees_only_the_bodys_own_fields(fields):
     seen = glance(b"", json.dumps(fields).encode())
     assert seen.keys() <= fields.keys()
     assert all(text == str(fields[name]) for name, text in seen.items() if type(fields[name]) is not list)
+
+
+def test_a_glance_at_strings_without_commas_ends():
+    strings = b'"a" ' * 100
+    assert glance(b"", b'{"model": "m", "inputs": [%b%b]}' % (strings, strings)) == {"model": "m"}
+    assert glance(b"", b'{"inputs": [1], "outputs": [%b' % strings) == {}
