@@ -5,7 +5,7 @@ from pydantic import BaseModel
 from service.tensors import Signature
 
 # Raise this when a check or a field changes its meaning: stored verdicts are then recomputed.
-CHECKS_REVISION = 4
+CHECKS_REVISION = 5
 
 
 class RowAxes(BaseModel):

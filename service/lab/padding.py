@@ -7,7 +7,7 @@ import numpy as np
 
 from service.graph.files import Model
 from service.graph.lengths.flow import follow_lengths
-from service.graph.lengths.masking import SHALLOWEST_MASK, Masking
+from service.graph.lengths.masking import SHALLOWEST_MASK, Masking, weight_extremes
 from service.graph.rows.observed import Doubt, Observations, expose
 from service.lab.merging import largest
 from service.lab.probes import Prober, stack_rows
@@ -111,11 +111,10 @@ class _Trial:
             feeds = self._padded(request, times * _LENGTH, self._other)
             probes[times] = dict(zip(names, session.run(names, feeds), strict=True))
             observations.add(times, probes[times], exposed.weight_shapes)
-        has_floats = any(
-            request[name].dtype.kind == "f" for name in self._prober.signature.row_inputs if name != padding.mask
-        )
-        masking = Masking(probes[2], _LENGTH, _SHALLOWEST_MASK_OF_FLOATS if has_floats else SHALLOWEST_MASK)
-        masking.start(list(request), (padding.mask, padding.inputs[padding.mask]))
+        floats = {name for name in self._prober.signature.row_inputs if request[name].dtype.kind == "f"}
+        depth = _SHALLOWEST_MASK_OF_FLOATS if floats - {padding.mask} else SHALLOWEST_MASK
+        masking = Masking(probes[2], _LENGTH, depth, weight_extremes(model, weights_folder, probes[2]))
+        masking.start(list(request), (padding.mask, padding.inputs[padding.mask]), floats)
         found = follow_lengths(model, padding.inputs, list(request), observations, masking)
         for name, axes in found.items():
             alone = probes[1][name]

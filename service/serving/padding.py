@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from service.serving.rows import RowsMismatch
-from service.tensors import Feeds, Value
+from service.tensors import Feeds, Value, widened
 from service.verdict import Padding
 
 # Larger inputs could make real scores as low as masked ones, which would give the padding weight.
@@ -44,6 +44,7 @@ def pad(feeds: Feeds, padding: Padding, length: int) -> Feeds:
 
 
 def trim(outputs: Sequence[Value], names: Sequence[str], padding: Padding, padded: int, length: int) -> list[Value]:
+    """Raises RowsMismatch if the request must run again without the padding."""
     trimmed = list(outputs)
     for index, name in enumerate(names):
         if axes := padding.outputs.get(name):
@@ -52,4 +53,15 @@ def trim(outputs: Sequence[Value], names: Sequence[str], padding: Padding, padde
                 raise RowsMismatch
             window = tuple(slice(length if axis in axes else None) for axis in range(output.ndim))
             trimmed[index] = np.ascontiguousarray(output[window])
+    # A mask cannot hide padding that has overflowed: zero times infinity is NaN.
+    if length < padded and any(map(_has_nan, trimmed)):
+        raise RowsMismatch
     return trimmed
+
+
+def _has_nan(output: Value) -> bool:
+    if type(output) is list:
+        return any(score != score for row in output if type(row) is dict for score in row.values())
+    if type(output) is not np.ndarray or (output := widened(output)).dtype.kind != "f":
+        return False
+    return bool(np.isnan(output).any())

@@ -3,12 +3,13 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
 import yaml
 
 from tests.support.load import concurrently, runs_and_rows
 from tests.support.masked import ATTENTION, encoder, masked, tokens
 from tests.support.minilm import download, encoded_sentences
-from tests.support.models import bare_session
+from tests.support.models import bare_session, parse
 from tests.support.server import ROOT
 
 
@@ -55,3 +56,19 @@ def test_a_model_that_is_not_paddable_says_why_and_keeps_lengths_apart(server):
     assert "not paddable: no input acts as a mask" in batching["reason"]
     check_all(server, "unpadded", model, [tokens("1" * length) for length in range(20, 30)])
     assert runs_and_rows(server, "unpadded") == (10, 10)
+
+
+def test_padding_that_overflows_does_not_reach_the_answer(server):
+    model = parse("""g (float[N,L] x, float[N,L] m) => (float[N,1] y) <int64[1] zero = {0}, int64[1] one = {1}> {
+        first = Slice (x, zero, one, one)  d = Sub (x, first)  e = Exp (d)  kept = Mul (e, m)
+        y = ReduceSum (kept, one) }""")
+    assert server.publish("overflowing", model, max_wait_ms=200)["batching"]["paddable"]
+    requests = [{"x": [[-200] * length], "m": [[1] * length]} for length in (19, 20)]
+    assert concurrently(lambda feeds: server.outputs("overflowing", feeds)["y"], requests) == [[[19]], [[20]]]
+
+
+def test_a_model_with_its_weights_in_a_file_is_paddable(server, tmp_path):
+    onnx.save(encoder(), tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    files = {"model": (tmp_path / "m.onnx").read_bytes(), "data": ("m.data", (tmp_path / "m.data").read_bytes())}
+    batching = server.http.post("/models/padded-apart", files=files).json()["batching"]
+    assert batching["paddable"], batching["reason"]

@@ -1,5 +1,7 @@
 """Which models may be padded."""
 
+import numpy as np
+import onnx
 import pytest
 
 from tests.support.admission import admit
@@ -22,6 +24,23 @@ def recurrent(direction, directions):
         both = ReduceSum <keepdims = 0> (states, one)  h = Transpose <perm = [1, 0, 2]> (both)  {POOL}""",
         "float[N,3] y",
     )
+
+
+def attending(body, *inputs, **weights):
+    """`body` makes `changed` from the scores, before the mask is added."""
+    model = masked(
+        f"{SCORES} {body}  biased = Add (changed, bias)  map = Softmax (biased)  y = MatMul (map, e)", TOKENS
+    )
+    model.graph.input.extend(inputs)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in weights.items())
+    return model
+
+
+def with_token_bias(last):
+    """Only the last token has a bias."""
+    body = """found = Gather (biases, a)  floats = Cast <to = 1> (found)  row = Unsqueeze (floats, one)
+        changed = Add (scores, row)"""
+    return attending(body, biases=np.append(np.zeros(99, last.dtype), last))
 
 
 PADDABLE = {
@@ -92,6 +111,14 @@ UNPADDABLE = {
         ),
         ALONG,
     ),
+    **{
+        f"table that bans a token with {last!r}": (with_token_bias(last), ALONG)
+        for last in (np.float32(-1e9), np.float16(-np.inf), np.float32(-9000), np.int32(-10000))
+    },
+    "scores that a float without rows can scale": (
+        attending("changed = Mul (scores, heat)", onnx.helper.make_tensor_value_info("heat", 1, [1])),
+        ALONG,
+    ),
     "window that can hide every real key": (
         masked(
             f"""{SCORES} at = Range (zero_, length, one_)  column = Unsqueeze (at, one)  gap = Sub (column, at)
@@ -114,6 +141,11 @@ def test_a_mask_is_found_by_what_it_does(tmp_path, name):
 def test_a_mask_may_mark_the_padding_with_ones(tmp_path):
     verdict, _ = admit(tmp_path, masked("on = Sub (unit, m)  h = Mul (e, on)  y = ReduceSum <keepdims = 0> (h, one)"))
     assert (verdict.padding.mask, verdict.padding.on, verdict.padding.off) == ("b", 0, 1)
+
+
+def test_a_table_of_small_biases_is_no_second_mask(tmp_path):
+    verdict, _ = admit(tmp_path, with_token_bias(np.float32(-3)))
+    assert verdict.padding is not None, verdict.padding_reason
 
 
 def test_each_length_axis_of_the_outputs_is_found(tmp_path):

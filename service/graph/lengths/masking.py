@@ -4,11 +4,15 @@ Padding is harmless to a sum where it is zero, and to a softmax or a maximum whe
 any real score that it gets no weight.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from copy import copy
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
+import onnx
 
+from service.graph.files import Model
 from service.graph.rows.observed import Step
 from service.graph.walk import reads
 from service.tensors import Tensor, Value, widened
@@ -20,11 +24,27 @@ Sources = Mapping[int, int]
 
 # What the oldest transformers add to a masked score.
 SHALLOWEST_MASK = 1e4
+# A constant this large may be a second mask. It is well short of what counts as sunk.
+_LARGE = SHALLOWEST_MASK / 4
 
 _COPIES = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"})
 _CASTS = frozenset({"Cast", "CastLike"})
 # Their results are on a new scale, whatever went in.
 _RESCALERS = frozenset({"Softmax", "Sigmoid", "Tanh", "Sin", "Cos", "LayerNormalization"})
+# Elsewhere, a large integer is a size, the end of a slice or a quantized bias.
+_INTEGER_ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Where", "Gather"})
+
+
+def weight_extremes(model: Model, weights_folder: Path, probed: Container[str]) -> dict[str, Tensor]:
+    """The least and the greatest number in each weight that the probes leave out."""
+    extremes = {}
+    for weight in model.graph.initializer:
+        if weight.name not in probed and weight.data_type != onnx.TensorProto.STRING and all(weight.dims):
+            # Reading from a file would leave the contents in the model.
+            held = copy(weight) if weight.external_data else weight
+            value = widened(onnx.numpy_helper.to_array(held, str(weights_folder)))
+            extremes[weight.name] = np.array([np.fmin.reduce(value, None), np.fmax.reduce(value, None)])
+    return extremes
 
 
 @dataclass
@@ -34,6 +54,8 @@ class Masking:
     length: int
     # How far below zero a score must be to count as sunk.
     depth: float
+    # From `weight_extremes`. A table may sink the score of a token that no probe draws.
+    extremes: Mapping[str, Tensor]
     zero: set[Place] = field(default_factory=set)
     sunk: set[Place] = field(default_factory=set)
     # Values that follow from the mask at their own position on this axis, and from nothing else that varies.
@@ -43,10 +65,12 @@ class Masking:
     # Values that may hold a sunk score where the mask is on. If all real scores sink, the padding gets weight.
     _may_sink: set[str] = field(default_factory=set)
 
-    def start(self, inputs: list[str], mask: Place) -> None:
+    def start(self, inputs: list[str], mask: Place, bounded: Container[str]) -> None:
+        """`bounded` are the floats that serving checks. Any other number is bounded only as an index."""
         self._varying.update(inputs)
-        # Serving bounds the floats of a padded request, but an integer is bounded only as an index.
-        self._may_sink.update(name for name in inputs if name != mask[0] and self.probe[name].dtype.kind in "iu")
+        self._may_sink.update(
+            name for name in inputs if name != mask[0] and name not in bounded and self.probe[name].dtype.kind != "b"
+        )
         self._of_mask_alone.add(mask)
         self._note_observed(mask)
 
@@ -57,7 +81,8 @@ class Masking:
         # A table of position against position may hold a window or a causal mask beyond the probes' reach.
         is_pair_table = numbers_positions and step.operator == "Slice" and step.output_shape.count(self.length) > 1
         scaled_by = [] if step.operator in _RESCALERS else used[:1] if step.operator == "Gather" else used
-        if is_pair_table or any(map(self._can_sink, scaled_by)):
+        kinds = "fiu" if step.operator in _INTEGER_ARITHMETIC else "f"
+        if is_pair_table or any(self._can_sink(each, kinds) for each in scaled_by):
             self._may_sink.add(name)
 
     def note_axis(self, step: Step, axis: int, sources: Sources) -> None:
@@ -112,10 +137,10 @@ class Masking:
     def _is_fixed_zero(self, name: str) -> bool:
         return name not in self._varying and name in self.probe and not self.probe[name].any()
 
-    def _can_sink(self, name: str) -> bool:
+    def _can_sink(self, name: str, kinds: str = "f") -> bool:
         if name in self._varying or name in self._may_sink:
             return name in self._may_sink
-        value = self.probe.get(name)
-        if not isinstance(value, np.ndarray) or (value := widened(value)).dtype.kind != "f":
+        value = self.probe.get(name, self.extremes.get(name))
+        if not isinstance(value, np.ndarray) or (value := widened(value)).dtype.kind not in kinds:
             return False
-        return bool((np.abs(value) >= SHALLOWEST_MASK).any())
+        return bool((np.abs(value.astype(float)) >= _LARGE).any())
