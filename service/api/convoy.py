@@ -68,11 +68,12 @@ class Convoy:
                         part = dealt.items[start : start + batcher.rows_now]
                         self._answer(dealt, batcher, part, timeout_ms)
                         start += len(part)
-                for exchange, request in members:
-                    if exchange.body:
-                        exchange.answer_by_route(request)
+                    # A second draw would shift an alias's traffic to its quickest version.
+                    for exchange, request in dealt.items:
+                        if exchange.body:
+                            exchange.answer_by_route(request, dealt)
         finally:
-            # Those that did not parse; and even a bug must leave nobody waiting.
+            # Those that did not parse, or whose model is unknown; and even a bug must leave nobody waiting.
             for exchange in waiting:
                 if exchange.body:
                     exchange.answer_by_route()

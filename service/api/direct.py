@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from typing import Any
 
 from service.api.access import Access
 from service.api.bodies import declared_length
@@ -12,7 +13,7 @@ from service.api.handler import CALLER_GONE, Caller, Handler
 from service.api.sites import RequestHeaders
 from service.errors import ServiceError, WrongMethod, quote
 from service.serving.batcher import CallerGone
-from service.serving.predictor import Call
+from service.serving.predictor import Call, Dealt
 from service.wire.request import PredictRequest
 
 
@@ -25,8 +26,9 @@ class HttpRequest(Caller):
     headers: RequestHeaders
     # The body if it is at hand, or its chunks, given the limit.
     body: bytes | Callable[[int], AsyncIterator[bytes]]
-    # If a convoy has parsed the body already.
+    # If a convoy has parsed the body already, and drawn its version.
     parsed: PredictRequest | None = None
+    dealt: Dealt[Any] | None = None
 
 
 class DirectRoute(ABC):

@@ -4,6 +4,7 @@ import asyncio
 import time
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
@@ -12,6 +13,7 @@ from service.api.connection import Connection
 from service.api.direct import DirectRoute, HttpRequest
 from service.api.errors import Headers
 from service.api.sites import RequestHeaders
+from service.serving.predictor import Dealt
 from service.wire.request import PredictRequest
 
 _CLOSE = (b"connection", b"close")
@@ -48,9 +50,11 @@ class Exchange:
         self.body = body
         self.started = time.perf_counter()
 
-    def answer_by_route(self, parsed: PredictRequest | None = None) -> None:
+    def answer_by_route(self, parsed: PredictRequest | None = None, dealt: Dealt[Any] | None = None) -> None:
         head = self.head
-        http = HttpRequest(self.connection.is_gone, 0, "POST", head.path, head.query, head.headers, self.body, parsed)
+        http = HttpRequest(
+            self.connection.is_gone, 0, "POST", head.path, head.query, head.headers, self.body, parsed, dealt
+        )
         self.body = b""
         # The loop holds a task only weakly.
         self._answering = self.connection.loop.create_task(self._answer(http))

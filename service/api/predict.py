@@ -53,9 +53,11 @@ class PredictRoute(DirectRoute):
             request = http.parsed or parse_request(body, media_type, http.query, handler.body_limit)
         del body
         http.body = b""
-        return await handler.answer(
-            call, http, _Prediction(request, is_large, prefers_npz(headers.get(b"accept", b"")))
-        )
+        prediction = _Prediction(request, is_large, prefers_npz(headers.get(b"accept", b"")))
+        if (dealt := http.dealt) is None or dealt.batcher is None:
+            return await handler.answer(call, http, prediction)
+        call.model, call.version, call.meter = dealt.model, dealt.version, dealt.batcher.meter
+        return await handler.answer(call, http, prediction, dealt.batcher)
 
     async def _parse_large(self, call: Call, http: HttpRequest, body: bytes, media_type: str) -> PredictRequest:
         limit = self.handler.body_limit

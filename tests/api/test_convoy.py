@@ -131,6 +131,17 @@ def test_a_canary_is_drawn_for_each_request(own):
     assert {(reply["version"], *reply["outputs"]["y"]) for reply in replies} == {(1, 1), (2, 2)}
 
 
+def test_a_canary_that_no_convoy_answers_keeps_its_share(own):
+    own.publish("uneven", adding(1))
+    own.publish("uneven", onnx_text("g (float[N] x) => (int64[1, M] y) { y = NonZero (x) }"))
+    own.http.put("/models/uneven/aliases/live", json={"weights": {"1": 0.5, "2": 0.5}})
+    warm(own, "uneven:1", {"x": [1]})
+    versions = [own.predict("uneven", [1]).json()["version"] for _ in range(600)]
+    # Six standard deviations from both a half and a quarter.
+    assert 225 < versions.count(2) < 375
+    assert own.metric("ortserve_requests_total", model="uneven", version=2) == versions.count(2)
+
+
 def test_a_known_head_lends_its_key_to_no_other_request(own):
     warm(own)
     whole = sent(rows(1))
