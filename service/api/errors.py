@@ -61,6 +61,10 @@ def failure_reply(failure: Exception, request_id: bytes | None, **context: objec
     return Reply(status, headers, error_body(error.code, error.message))
 
 
+def shut_down() -> ServiceError:
+    return errors.Unavailable("not_ready", "the server shut down before this was done; send it again")
+
+
 def _from_disk(error: OSError) -> ServiceError:
     if error.errno in errors.NO_ROOM:
         return errors.StoreFull(

@@ -11,7 +11,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 from service.api.allowance import PIECE_BYTES
 from service.api.connection import Connection
 from service.api.direct import DirectRoute, HttpRequest
-from service.api.errors import Headers
+from service.api.errors import Headers, failure_reply, shut_down
 from service.api.sites import RequestHeaders
 from service.serving.predictor import Dealt
 from service.wire.request import PredictRequest
@@ -56,8 +56,9 @@ class Exchange:
             self.connection.is_gone, 0, "POST", head.path, head.query, head.headers, self.body, parsed, dealt
         )
         self.body = b""
-        # The loop holds a task only weakly.
         self._answering = self.connection.loop.create_task(self._answer(http))
+        # The loop holds a task only weakly, and the end of a drain cancels these.
+        self.connection.tasks.add(self._answering)
 
     def answer_with(self, start: bytes, body: bytes) -> None:
         """`start` is the status line and the headers that a whole convoy shares."""
@@ -68,8 +69,16 @@ class Exchange:
         self._end()
 
     async def _answer(self, http: HttpRequest) -> None:
-        reply = await self.head.route.reply(http, self.started)
-        connection, self.response_started, http.body = self.connection, True, b""
+        connection, route = self.connection, self.head.route
+        try:
+            reply = await route.reply(http, self.started)
+        except asyncio.CancelledError:
+            reply = failure_reply(shut_down(), http.headers.get(b"x-request-id"))
+            reply.headers += [(b"content-length", b"%d" % len(reply.body)), *route.echoed_headers(http.headers)]
+        finally:
+            # Here, since a callback would cost each request more.
+            connection.tasks.discard(self._answering)
+        self.response_started, http.body = True, b""
         if connection.is_gone():
             self.response_complete = True
             return

@@ -12,10 +12,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from service.api.allowance import PIECE_BYTES
 from service.api.bodies import chunks
 from service.api.direct import DirectRoute, HttpRequest
-from service.api.errors import Headers, Reply, failure_reply
+from service.api.errors import Headers, Reply, failure_reply, shut_down
 from service.api.sites import RequestHeaders
 from service.config import Config
-from service.errors import Forbidden, Unavailable
+from service.errors import Forbidden
 
 _REQUEST_ID = b"x-request-id"
 # Besides predictions, these keep their bodies in memory. An upload's goes to the disk.
@@ -42,9 +42,8 @@ class Front:
         except asyncio.CancelledError:
             # Only the end of a drain cancels a request, and uvicorn would answer it with a bare 500.
             headers = dict(scope["headers"])
-            error = Unavailable("not_ready", "the server shut down before this was done; send it again")
             with suppress(RuntimeError):
-                reply = failure_reply(error, headers.get(_REQUEST_ID))
+                reply = failure_reply(shut_down(), headers.get(_REQUEST_ID))
                 await self._send(reply, _adding(send, self._common_headers(headers)))
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -119,3 +119,15 @@ def test_shutdown_answers_what_it_has_accepted(start_server, chunked):
         server.process.send_signal(signal.SIGTERM)
         assert wire.answer() == [2]
     assert server.process.wait(60) == 0
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_prediction_that_outlasts_the_drain_gets_a_503(start_server, chunked):
+    server = start_server(drain_timeout_s=0.1)
+    server.publish("shortcut", adding(1), max_batch_rows=2, max_wait_ms=60_000)
+    with Wire(server) as wire:
+        wire.send(request([1], chunked=chunked))
+        wait_until(lambda: server.metric("ortserve_queue_rows") == 1, "the request to be queued")
+        assert server.stop() == 0
+        assert wire.refusal() == (503, "not_ready")
+    assert '"traceback"' not in server.log
