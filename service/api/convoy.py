@@ -71,7 +71,7 @@ class Convoy:
                     # A second draw would shift an alias's traffic to its quickest version.
                     for exchange, request in dealt.items:
                         if exchange.body:
-                            exchange.answer_by_route(request, dealt)
+                            exchange.answer_by_route(request, dealt.version)
         finally:
             # Those that did not parse, or whose model is unknown; and even a bug must leave nobody waiting.
             for exchange in waiting:

@@ -4,7 +4,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import Any
 
 from service.api.access import Access
 from service.api.bodies import declared_length
@@ -13,7 +12,7 @@ from service.api.handler import CALLER_GONE, Caller, Handler
 from service.api.sites import RequestHeaders
 from service.errors import ServiceError, WrongMethod, quote
 from service.serving.batcher import CallerGone
-from service.serving.predictor import Call, Dealt
+from service.serving.predictor import Call
 from service.wire.request import PredictRequest
 
 
@@ -28,7 +27,7 @@ class HttpRequest(Caller):
     body: bytes | Callable[[int], AsyncIterator[bytes]]
     # If a convoy has parsed the body already, and drawn its version.
     parsed: PredictRequest | None = None
-    dealt: Dealt[Any] | None = None
+    drawn: int = 0
 
 
 class DirectRoute(ABC):

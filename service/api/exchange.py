@@ -4,7 +4,6 @@ import asyncio
 import time
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
@@ -13,7 +12,6 @@ from service.api.connection import Connection
 from service.api.direct import DirectRoute, HttpRequest
 from service.api.errors import Headers, failure_reply, shut_down
 from service.api.sites import RequestHeaders
-from service.serving.predictor import Dealt
 from service.wire.request import PredictRequest
 
 _CLOSE = (b"connection", b"close")
@@ -50,10 +48,10 @@ class Exchange:
         self.body = body
         self.started = time.perf_counter()
 
-    def answer_by_route(self, parsed: PredictRequest | None = None, dealt: Dealt[Any] | None = None) -> None:
+    def answer_by_route(self, parsed: PredictRequest | None = None, drawn: int = 0) -> None:
         head = self.head
         http = HttpRequest(
-            self.connection.is_gone, 0, "POST", head.path, head.query, head.headers, self.body, parsed, dealt
+            self.connection.is_gone, 0, "POST", head.path, head.query, head.headers, self.body, parsed, drawn
         )
         self.body = b""
         self._answering = self.connection.loop.create_task(self._answer(http))

@@ -82,13 +82,11 @@ class Handler:
         self.allowance.used -= caller.held
         caller.held = 0
 
-    async def answer(
-        self, call: Call, caller: Caller, prediction: Prediction[_Result], leased: Batcher | None = None
-    ) -> _Result:
-        """`leased` is the batcher of the call's version, if that is drawn already."""
+    async def answer(self, call: Call, caller: Caller, prediction: Prediction[_Result], drawn: int = 0) -> _Result:
+        """`drawn` is the call's version, if that is chosen already."""
         if prediction.sequence is not None:
             return await self._take_turn(call, caller, prediction, prediction.sequence)
-        batcher = leased or await self.predictor.lease(call, prediction.model, prediction.timeout_ms)
+        batcher = await self.predictor.lease(call, prediction.model, prediction.timeout_ms, drawn)
         signature = batcher.signature
         names = prediction.output_names(call, signature)
         try:

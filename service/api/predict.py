@@ -54,10 +54,7 @@ class PredictRoute(DirectRoute):
         del body
         http.body = b""
         prediction = _Prediction(request, is_large, prefers_npz(headers.get(b"accept", b"")))
-        if (dealt := http.dealt) is None or dealt.batcher is None:
-            return await handler.answer(call, http, prediction)
-        call.model, call.version, call.meter = dealt.model, dealt.version, dealt.batcher.meter
-        return await handler.answer(call, http, prediction, dealt.batcher)
+        return await handler.answer(call, http, prediction, http.drawn)
 
     async def _parse_large(self, call: Call, http: HttpRequest, body: bytes, media_type: str) -> PredictRequest:
         limit = self.handler.body_limit

@@ -55,11 +55,11 @@ class Predictor:
     def ref(self, model: str | None) -> Ref:
         return parse_ref((self._default_model or self._registry.only_model()) if model is None else model)
 
-    async def lease(self, call: Call, model: str | None, timeout_ms: float | None) -> Batcher:
+    async def lease(self, call: Call, model: str | None, timeout_ms: float | None, drawn: int = 0) -> Batcher:
         """The batcher of the version that answers this call. It stays usable whatever changes meanwhile."""
         ref = self.ref(model)
         try:
-            batcher = self._choose(call, ref)
+            batcher = self._choose(call, ref, drawn)
         except NotFound:
             batcher = None
         if batcher is None:
@@ -112,9 +112,9 @@ class Predictor:
         batcher.last_pinned = batcher.pool.last_used = call.started
         return batcher
 
-    def _choose(self, call: Call, ref: Ref) -> Batcher | None:
+    def _choose(self, call: Call, ref: Ref, drawn: int = 0) -> Batcher | None:
         deployment = self._registry.get(ref)
-        call.model, call.version = ref.name, deployment.draw(ref.selector)
+        call.model, call.version = ref.name, drawn if drawn in deployment.versions else deployment.draw(ref.selector)
         call.meter = self._observer.meter(ref.name, call.version)
         return deployment.loaded.get(call.version)
 
