@@ -17,8 +17,9 @@ PAGE = "docs/examples.md"
 @pytest.fixture
 def terminal(tmp_path):
     (tmp_path / "docs").symlink_to(ROOT / "docs")
-    # pip may only find that the locked packages are what the page asks for.
-    with Terminal(tmp_path, PIP_NO_INDEX="1", PIP_DRY_RUN="1", PYTHONPATH=str(ROOT / "build/torch")) as terminal:
+    # pip may only find that the locked packages are what the page asks for, and hf may only download.
+    switches = ["PIP_NO_INDEX", "PIP_DRY_RUN", "HF_HUB_DISABLE_UPDATE_CHECK", "HF_HUB_DISABLE_TELEMETRY"]
+    with Terminal(tmp_path, **dict.fromkeys(switches, "1"), PYTHONPATH=str(ROOT / "build/torch")) as terminal:
         ((serve, _),) = commands(section(PAGE))
         terminal.serve(serve)
         yield terminal

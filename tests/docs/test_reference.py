@@ -110,7 +110,9 @@ def test_every_command_and_flag_is_listed():
     commands = typer.main.get_command(whole).commands
     assert {span.split()[0] for cell, _ in rows(section("docs/cli.md")) for span in quoted(cell)} == commands.keys()
     words = set(re.findall(r"-[\w-]+", page("cli.md") + page("running.md")))
-    options = [(name, option.opts) for name, command in commands.items() for option in command.params]
+    options = [
+        (name, each.secondary_opts or each.opts) for name, command in commands.items() for each in command.params
+    ]
     assert [(name, flags) for name, flags in options if flags[0][0] == "-" and not words & set(flags)] == []
 
 
