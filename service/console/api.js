@@ -9,34 +9,42 @@ export const ROOT = new URL("..", import.meta.url).href.replace(/\/$/, "");
 export const modelPath = (ref) => `/models/${encodeURIComponent(ref)}`;
 
 /** Not by fetch, which reports no progress of an upload. */
-function exchange(method, path, { body, headers = {}, onProgress, signal }) {
+function exchange(method, path, { body, headers = {}, onProgress, signal, timeout = 0 }) {
   return new Promise((resolve, reject) => {
+    signal?.throwIfAborted();
     const request = new XMLHttpRequest();
     request.open(method, ROOT + path);
+    request.timeout = timeout;
     if (currentKey()) request.setRequestHeader("Authorization", `Bearer ${currentKey()}`);
     for (const [name, value] of Object.entries(headers)) request.setRequestHeader(name, value);
     if (onProgress) request.upload.onprogress = ({ loaded, total }) => onProgress(loaded, total);
     request.onload = () => resolve(request);
-    request.onerror = () => reject(new Error("The server did not answer; check that it is running, and try again."));
-    request.onabort = () => reject(new Error("Cancelled."));
+    request.onerror = request.ontimeout = () =>
+      reject(new Error("The server did not answer; check that it is running, and try again."));
+    request.onabort = () => reject(new DOMException("Cancelled.", "AbortError"));
     signal?.addEventListener("abort", () => request.abort());
     request.send(body);
   });
 }
 
 function refusalIn(reply) {
-  if (reply.getResponseHeader("Content-Type") === "application/json") return JSON.parse(reply.responseText);
+  const refusal =
+    reply.getResponseHeader("Content-Type") === "application/json" && JSON.parse(reply.responseText || "0");
+  if (typeof refusal?.error === "string") return refusal;
   return { error: `A proxy answered ${reply.status} ${reply.statusText} in the server's place; see its log.` };
 }
 
 /** The successful reply. A refusal is thrown with the server's own message, unless a key can be had that ends it. */
 export async function send(method, path, options = {}) {
   for (;;) {
+    const key = currentKey();
     const reply = await exchange(method, path, options);
     if (reply.status < 300) return reply;
     const { error, code } = refusalIn(reply);
-    const wantsKey = code === "invalid_key" || (code === "admin_required" && currentKey());
-    if (!wantsKey || !(await askForKey(error))) throw new Error(error);
+    const wantsKey = code === "invalid_key" || (code === "admin_required" && key);
+    // Another call may have asked for one meanwhile.
+    if (!wantsKey || (key === currentKey() && !(await askForKey(error))))
+      throw Object.assign(new Error(error), { code });
   }
 }
 

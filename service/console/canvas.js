@@ -86,7 +86,7 @@ export class Canvas {
     };
     this.#drawing = svg(
       "svg",
-      { "aria-hidden": "true" },
+      { "aria-hidden": "true", onclick: ({ target }) => target === this.#drawing && onPick(null) },
       svg("marker", head, svg("path", { d: "M0,1L8,4L0,7Z" })),
       Object.values(this.#layers),
     );
@@ -96,8 +96,11 @@ export class Canvas {
     this.viewport = new Viewport(this.element, () => this.#plan());
   }
 
-  /** Resolves once it is laid out, and never if another diagram or `close` comes first. */
-  async show({ boxes, arrows }) {
+  /**
+   * Resolves once it is laid out, and never if another diagram or `close` comes first.
+   * With `keepsPlace`, the box nearest the centre that both diagrams have stays where it is.
+   */
+  async show({ boxes, arrows }, keepsPlace) {
     this.close();
     const places = new Map(boxes.map(({ id }, at) => [id, at]));
     const worker = (this.#worker = new Worker(LAYOUT, { type: "module" }));
@@ -110,6 +113,7 @@ export class Canvas {
       worker.onerror = ({ message }) =>
         reject(new Error(`The graph could not be laid out (${message ?? "its script did not load"}).`));
     }).finally(() => worker.terminate());
+    const anchor = keepsPlace && this.#nearest(places);
     this.#boxes = new Map(placed.boxes.map((box) => [box.id, { ...box, area: extent([box]) }]));
     this.#arrows = placed.arrows.map((arrow, at) => {
       const label = arrow.labelAt ? [{ ...arrow.labelAt, width: arrow.width, height: 12 }] : [];
@@ -117,8 +121,16 @@ export class Canvas {
     });
     this.#drawn.clear();
     Object.values(this.#layers).forEach((layer) => fill(layer));
-    this.#isFramed = false;
+    if (anchor) {
+      const { x, y } = this.#boxes.get(anchor.id);
+      this.viewport.moveTo(this.viewport.x + x - anchor.x, this.viewport.y + y - anchor.y);
+    } else this.#isFramed = false;
     this.#draw();
+  }
+
+  #nearest(ids) {
+    const distance = ({ x, y }) => Math.hypot(x - this.viewport.x, y - this.viewport.y);
+    return [...this.#boxes.values()].filter(({ id }) => ids.has(id)).sort((a, b) => distance(a) - distance(b))[0];
   }
 
   close() {

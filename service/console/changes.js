@@ -3,15 +3,27 @@
 import { shares, trafficOf } from "./aliases.js";
 import { call, modelPath } from "./api.js";
 import { ask, notify } from "./dialogs.js";
-import { field, h, warnings } from "./dom.js";
+import { field, fill, h, nameInput, warnings } from "./dom.js";
 import { count } from "./format.js";
-import { go } from "./routes.js";
+import { wayOnward } from "./routes.js";
 
 async function confirmed({ request, done, next, ...dialog }) {
-  const reply = await ask({ ...dialog, submit: request });
+  const onward = wayOnward();
+  let wasSent = false;
+  function submit() {
+    wasSent = true;
+    return request().catch(withRemedy);
+  }
+  const reply = await ask({ ...dialog, submit });
   if (reply) notify(done(reply), reply.warnings);
   // After a refusal too, since somebody else may have changed the model.
-  go(reply ? next : undefined);
+  if (wasSent) onward(reply ? next : undefined);
+}
+
+function withRemedy(error) {
+  // The server's words are about headers, which a user of the console never sees.
+  if (error.code === "precondition_failed") error.message += ". Cancel to see the model as it is now.";
+  throw error;
 }
 
 const aliasPath = (model, alias) => `${modelPath(model.name)}/aliases/${encodeURIComponent(alias)}`;
@@ -49,34 +61,44 @@ export function makeLive(live, target) {
   });
 }
 
+/** The version that answers what a canary leaves: the heaviest of the others, if there is one. */
+export const baselineFor = (live, { version }) => shares(live.aliases.live).find(([other]) => other !== version)?.[0];
+
 export function canary(live, target) {
+  const baseline = baselineFor(live, target);
   const current = new Map(shares(live.aliases.live)).get(target.version);
   const value = current ? Number((100 * current).toFixed(2)) : 10;
   const share = h("input", { type: "number", min: 0.01, max: 99.99, step: 0.01, required: true, value });
   return confirmed({
     title: `Canary of version ${target.version}`,
     body: [
-      field("Percent of requests", share, `Version ${live.version} answers the rest.`),
+      h("p", {}, `Requests for ${live.name} now go to ${trafficOf(live.aliases.live)}.`),
+      field("Percent of requests", share, `Version ${baseline} answers the rest.`),
       signatureWarning(live, target),
     ],
     action: "Set the weight",
     request: () =>
       setAlias(live, "live", {
-        weights: { [live.version]: 100 - share.valueAsNumber, [target.version]: share.valueAsNumber },
+        weights: { [baseline]: 100 - share.valueAsNumber, [target.version]: share.valueAsNumber },
       }),
     done: nowLive,
   });
 }
 
-export function addAlias(model, { version }) {
-  const alias = h("input", { required: true, placeholder: "staging", spellcheck: "false" });
+export function addAlias(model, target) {
+  const [{ version }, effect] = [target, h("div")];
+  const alias = nameInput({ placeholder: "staging", title: "A name, such as staging", oninput: explain });
+
+  function explain() {
+    const name = alias.value.trim();
+    if (!Object.hasOwn(model.aliases, name)) return fill(effect);
+    const move = `Requests for ${model.name}:${name} will go to version ${version}, instead of ${trafficOf(model.aliases[name])}.`;
+    fill(effect, warnings([move]), name === "live" && signatureWarning(model, target));
+  }
+
   return confirmed({
     title: `Name version ${version}`,
-    body: field(
-      "Alias",
-      alias,
-      `Callers reach it as ${model.name}:ALIAS. An alias that exists moves here, with its traffic.`,
-    ),
+    body: [field("Alias", alias, `Callers reach it as ${model.name}:ALIAS.`), effect],
     action: "Set the alias",
     request: () => setAlias(model, alias.value.trim(), { version }),
     done: () => `${model.name}:${alias.value.trim()} is version ${version}.`,

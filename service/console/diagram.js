@@ -7,7 +7,7 @@ import { reads, valueIn } from "./graph.js";
 const TITLE_LETTER = 7.9;
 const LETTER = 6.4;
 export const LINE_HEIGHT = 15;
-const MOST_WEIGHT_LINES = 3;
+const MOST_WEIGHT_LINES = 4;
 
 export const boxId = (kind, name) => `${kind} ${name}`;
 
@@ -21,6 +21,8 @@ function nodeBox(node, scope) {
   const lines = weights
     .slice(0, MOST_WEIGHT_LINES)
     .map(({ name, shape }) => `${tail(name, 14)} ${head(dimensions(shape), 18)}`);
+  if (weights.length > MOST_WEIGHT_LINES)
+    lines[MOST_WEIGHT_LINES - 1] = `and ${weights.length - MOST_WEIGHT_LINES + 1} more`;
   return box("node", node.name, head(node.op_type, 30), [tail(node.name, 24), ...lines]);
 }
 

@@ -4,28 +4,34 @@ const NOTICE_MS = 5000;
 
 /**
  * Resolves to what `submit` gives, or to undefined if the user cancels. A failure is shown, and the form stays as it is.
- * `submit` gets a signal that fires when the dialog closes.
+ * `submit` gets a signal that fires when the dialog closes. The server finishes what it was sent, so closing the
+ * dialog meanwhile still gives the result, or a notice of the failure.
  */
 export function ask({ title, body, action, dangerous = false, submit }) {
   const failure = h("div");
   const confirm = h("button", { type: "submit", class: dangerous ? "danger" : "primary" }, action);
   const cancel = button("Cancel", () => dialog.close());
   const closed = new AbortController();
-  let result;
+  let submitted;
 
-  async function onsubmit(event) {
-    event.preventDefault();
-    if (confirm.ariaDisabled) return;
-    confirm.ariaDisabled = "true";
-    fill(failure);
+  async function attempt() {
+    [confirm.ariaDisabled, cancel.textContent] = ["true", "Close"];
+    fill(failure, h("small", { class: "working" }, "Working… Closing this does not undo it."));
     try {
-      result = await submit(closed.signal);
+      const result = await Promise.try(submit, closed.signal);
       dialog.close();
+      return result;
     } catch (error) {
-      fill(failure, problem(error));
+      if (dialog.open) fill(failure, problem(error));
+      else if (error.name !== "AbortError") notify(`Failed: ${title}`, [error.message]);
     } finally {
-      confirm.ariaDisabled = null;
+      [confirm.ariaDisabled, cancel.textContent] = [null, "Cancel"];
     }
+  }
+
+  function onsubmit(event) {
+    event.preventDefault();
+    if (!confirm.ariaDisabled) submitted = attempt();
   }
 
   const form = h("form", { onsubmit }, h("h2", {}, title), body, failure, h("footer", {}, cancel, confirm));
@@ -36,7 +42,7 @@ export function ask({ title, body, action, dangerous = false, submit }) {
     dialog.addEventListener("close", () => {
       closed.abort();
       dialog.remove();
-      resolve(result);
+      resolve(submitted);
     }),
   );
 }

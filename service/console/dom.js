@@ -32,6 +32,16 @@ export const waiting = (text) => h("p", { class: "muted waiting", role: "status"
 export const field = (label, control, hint) =>
   h("div", { class: "field" }, h("label", {}, h("span", {}, label), control), hint && h("small", {}, hint));
 
+/** For a name that goes into a URL's path, where nothing, "." and ".." would mean another route. */
+export const nameInput = (attributes) =>
+  h("input", {
+    required: true,
+    spellcheck: "false",
+    pattern: ".*[^.\\s].*",
+    title: "A name, such as my-model",
+    ...attributes,
+  });
+
 export const checkbox = (label, control) => h("label", { class: "check" }, control, label);
 
 export const facts = (pairs) =>
@@ -75,16 +85,16 @@ export function download(name, text) {
 
 const latestWork = new WeakMap();
 
-/** Shows what `work` gives, or why it failed. `work` is told whether it is still the latest for this element. */
+/** Shows what `work` gives, or why it failed. `work` gets a signal that fires once its result is not wanted. */
 export async function showResult(element, doing, work) {
-  latestWork.set(element, work);
-  const isLatest = () => latestWork.get(element) === work;
+  clearResult(element);
+  const { signal } = latestWork.set(element, new AbortController()).get(element);
   fill(element, waiting(doing));
-  const result = await work(isLatest).catch(problem);
-  if (isLatest()) fill(element, result);
+  const result = await work(signal).catch(problem);
+  if (!signal.aborted) fill(element, result).scrollIntoView({ block: "nearest" });
 }
 
 export function clearResult(element) {
-  latestWork.delete(element);
+  latestWork.get(element)?.abort();
   fill(element);
 }

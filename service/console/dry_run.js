@@ -44,12 +44,16 @@ function changeList(bench, graph, diff) {
       const known = part === "opsets" ? null : part === "nodes" ? source?.nodes : source?.values;
       const show = (name) => {
         const item = known?.get(name);
-        return h("div", {}, item && (kind !== "removed" || !item.scope.outer) ? linkTo(bench, item) : code(name));
+        return h(
+          "span",
+          {},
+          bench.stored && item && (kind !== "removed" || !item.scope.outer) ? linkTo(bench, item) : code(name),
+        );
       };
       const rest = changes[kind].length - MOST_NAMES;
       return [
         `${part} ${kind}`,
-        changes[kind].slice(0, MOST_NAMES).map(show),
+        h("div", { class: "names" }, changes[kind].slice(0, MOST_NAMES).map(show)),
         rest > 0 && muted(`and ${count(rest, "other")}`),
       ];
     }),
@@ -73,14 +77,12 @@ function comparisonTable({ ok, inputs, outputs, reason }) {
       ok ? badge("same answers", "good") : badge("answers differ", "warn"),
       inputs === "samples" ? " on the samples" : " on generated inputs",
     ),
-    table(["Output", "Differing", "Largest gap"], rows, { class: "ends-right" }),
+    rows.length > 0 && table(["Output", "Differing", "Largest gap"], rows, { class: "ends-right" }),
   ];
 }
 
 export const report = (bench, { graph, diff }, { comparison, batching, warnings: cautions }) => [
-  h("h3", {}, "Changes"),
-  changeList(bench, graph, diff),
-  h("h3", {}, `Beside version ${bench.model.version}`),
+  h("h3", {}, `Compared with version ${bench.model.version}`),
   comparisonTable(comparison),
   warnings([
     ...cautions,
@@ -88,4 +90,6 @@ export const report = (bench, { graph, diff }, { comparison, batching, warnings:
       ? [`Requests would no longer be merged: ${batching.reason}`]
       : []),
   ]),
+  h("h3", {}, "Changes"),
+  changeList(bench, graph, diff),
 ];

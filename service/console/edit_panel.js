@@ -1,39 +1,45 @@
 import { call, modelPath } from "./api.js";
+import { destination } from "./destination.js";
 import { ask, notify } from "./dialogs.js";
-import { button, checkbox, clearResult, code, download, field, fill, h, muted, row, showResult } from "./dom.js";
+import { button, clearResult, code, download, fill, h, muted, row, showResult } from "./dom.js";
 import { overlayOf, report } from "./dry_run.js";
 import { EDITS, askForEdit, askForRename } from "./edit_forms.js";
-import { count, head, tail, typeOf } from "./format.js";
+import { count, head, shortest, tail, typeOf } from "./format.js";
 import { isBody } from "./graph.js";
 import { isNode } from "./inspector.js";
-import { inline, parseTyped } from "./json.js";
-import { go, modelLink } from "./routes.js";
+import { inline } from "./json.js";
+import { keepQueue, nameAfter, outputsAfter, queueOf } from "./queue.js";
+import { modelLink, wayOnward } from "./routes.js";
 import { toYaml } from "./yaml.js";
 
 const MOST_OFFERS = 8;
 
-// An offer is a label, and an edit for its form to start from.
-const nodeOffers = ({ name: node, inputs, attributes }) => [
+// An offer is a label, and an edit for its form to start from. It follows the `pending` edits, which the graph lacks.
+const nodeOffers = ({ name: node, inputs, attributes }, pending) => [
   ["Remove", { op: "remove_node", node, bypass: inputs.length > 0 }],
   ...Object.entries(attributes)
     .slice(0, MOST_OFFERS)
     .map(([name, held]) => {
       // A body, or a list that the server has abridged, must not be sent back as it is shown.
       const isWhole = !isBody(held) && !held?.first && !(held?.dtype && !held.data);
-      const value = held?.dtype ? { shape: held.shape, data: held.data } : held;
+      const value = held?.dtype ? { shape: held.shape, data: held.data } : shortest(held);
       return [`Set ${head(name, 20)}`, { op: "set_attribute", node, name, value: isWhole ? value : undefined }];
     }),
   ["New attribute", { op: "set_attribute", node }],
   ...inputs
     .slice(0, MOST_OFFERS)
-    .map((value, index) => [`Rewire input ${index}`, { op: "replace_input", node, index, value }]),
+    .map((value, index) => [
+      `Rewire input ${index}`,
+      { op: "replace_input", node, index, value: nameAfter(pending, value) },
+    ]),
 ];
 
-function valueOffers({ name, shape, data, initializer, scope }) {
-  const { inputs, outputs } = scope.body;
+function valueOffers({ name: drawn, shape, data, initializer, scope }, pending) {
+  const [name, outputs] = [nameAfter(pending, drawn), outputsAfter(pending, scope.body.outputs)];
   const offers = [
     initializer && ["Replace the weight", { op: "set_initializer", name, value: data && { shape, data } }],
-    !scope.outer && inputs.includes(name) && ["Set its shape", { op: "set_input_shapes", shapes: { [name]: shape } }],
+    !scope.outer &&
+      scope.body.inputs.includes(drawn) && ["Set its shape", { op: "set_input_shapes", shapes: { [name]: shape } }],
     !scope.outer &&
       !outputs.includes(name) && ["Add to the outputs", { op: "set_outputs", outputs: [...outputs, name] }],
     !scope.outer && ["Make it the only output", { op: "set_outputs", outputs: [name] }],
@@ -46,7 +52,8 @@ export class EditPanel {
   overlay = null;
   #bench;
   #edits;
-  #selection = h("section", { "aria-label": "Selection" });
+  #dropped = null;
+  selection = h("section", { "aria-label": "Selection" });
   #queue = h("div");
   #result = h("section", { "aria-label": "Dry run", "aria-live": "polite" });
   #operation = h(
@@ -57,12 +64,12 @@ export class EditPanel {
 
   constructor(bench) {
     this.#bench = bench;
-    this.#edits = parseTyped(sessionStorage.getItem(this.#item) ?? "[]");
+    this.#edits = queueOf(bench.model);
     const add = button("Add", () => this.#add(askForEdit({ op: this.#operation.value })));
     this.element = h(
       "div",
       {},
-      this.#selection,
+      this.selection,
       h("h3", {}, "Queued edits"),
       row(this.#operation, add),
       this.#queue,
@@ -71,25 +78,21 @@ export class EditPanel {
     this.#showQueue();
   }
 
-  // The queue outlives a reload.
-  get #item() {
-    return `ortserve edits ${this.#bench.ref} ${this.#bench.model.sha256}`;
-  }
-
   update() {
     const item = this.#bench.selected;
     if (!item)
       return fill(
-        this.#selection,
+        this.selection,
         h("h2", {}, "Edit"),
         muted("Pick a node or an edge to change it, or add an edit below. Saving makes a new version."),
       );
-    const offers = (isNode(item) ? nodeOffers : valueOffers)(item).map(([label, edit]) =>
+    const pending = this.overlay?.graph.has(item) ? [] : this.#edits;
+    const offers = (isNode(item) ? nodeOffers : valueOffers)(item, pending).map(([label, edit]) =>
       button(label, () => this.#add(askForEdit(edit))),
     );
-    const rename = !isNode(item) && button("Rename", () => this.#add(askForRename(item.name)));
+    const rename = !isNode(item) && button("Rename", () => this.#add(askForRename(nameAfter(pending, item.name))));
     fill(
-      this.#selection,
+      this.selection,
       h("h2", {}, isNode(item) ? item.op_type : typeOf(item)),
       h("p", {}, code(tail(item.name, 200))),
       row(rename, offers),
@@ -106,19 +109,27 @@ export class EditPanel {
     if (edit) this.#replace(this.#edits.with(at, edit));
   }
 
-  #replace(edits) {
-    this.#edits = edits;
+  /** `dropped` is the list as it was, if this change lost an edit. */
+  #replace(edits, dropped = null) {
+    [this.#edits, this.#dropped] = [edits, dropped];
     // A dry run speaks only for the list that it was given.
     this.overlay = null;
     clearResult(this.#result);
     this.#showQueue();
     this.#bench.refresh();
     (this.#queue.querySelector(".primary") ?? this.#operation).focus();
-    sessionStorage.setItem(this.#item, JSON.stringify(edits));
+    if (!keepQueue(this.#bench.model, edits))
+      notify("The queue is too large for the browser to keep.", ["Save or export it before you reload this tab."]);
   }
 
   #showQueue() {
-    if (!this.#edits.length) return fill(this.#queue, muted("None yet."));
+    const undo =
+      this.#dropped &&
+      muted(
+        "An edit was dropped. ",
+        button("Undo", () => this.#replace(this.#dropped)),
+      );
+    if (!this.#edits.length) return fill(this.#queue, undo ?? muted("None yet."));
     const tool = (sign, name, at, action, disabled = false) =>
       button(sign, action, { class: "quiet", title: name, "aria-label": `${name} edit ${at}`, disabled });
     const entry = ({ op, ...fields }, at, edits) =>
@@ -139,7 +150,7 @@ export class EditPanel {
               () => this.#replace(edits.toSpliced(at - 1, 2, edits[at], edits[at - 1])),
               at === 0,
             ),
-            tool("×", "Drop", at, () => this.#replace(edits.toSpliced(at, 1))),
+            tool("×", "Drop", at, () => this.#replace(edits.toSpliced(at, 1), edits)),
           ),
         ),
         Object.entries(fields).map(([name, value]) =>
@@ -150,43 +161,49 @@ export class EditPanel {
       this.#queue,
       // From 0, as the server's errors count them.
       h("ol", { class: "queue", start: 0, "aria-label": "Queued edits" }, this.#edits.map(entry)),
+      undo,
       row(
         button("Dry run", () => this.#dryRun(), { class: "primary" }),
-        button("Save", () => this.#save()),
+        button("Save", () => this.#save().catch((error) => notify("Nothing was saved.", [error.message]))),
         button("Export YAML", () => download("edits.yaml", toYaml(this.#edits))),
       ),
     );
   }
 
-  #send(options) {
-    return call("POST", `${modelPath(this.#bench.ref)}/edit`, { json: { edits: this.#edits, ...options } });
+  #send(options, signal) {
+    return call("POST", `${modelPath(this.#bench.ref)}/edit`, { json: { edits: this.#edits, ...options }, signal });
   }
 
   #dryRun() {
-    showResult(this.#result, "Applying and comparing…", async (isLatest) => {
-      const reply = await this.#send({ dry_run: true, graph: true });
-      if (!isLatest()) return null;
-      const { marks } = (this.overlay = overlayOf(reply));
-      this.#bench.refresh().then(() => this.#bench.reveal(...marks.keys()));
-      return report(this.#bench, this.overlay, reply);
+    showResult(this.#result, "Applying and comparing…", async (signal) => {
+      const reply = await this.#send({ dry_run: true, graph: true }, signal);
+      await this.#bench.loaded;
+      signal.throwIfAborted();
+      const overlay = overlayOf(reply);
+      // The drawing needs the version's own graph too.
+      if (this.#bench.stored) this.overlay = overlay;
+      this.#bench.refresh().then(() => this.#bench.reveal(...overlay.marks.keys()));
+      return report(this.#bench, overlay, reply);
     });
   }
 
   async #save() {
-    const name = h("input", { required: true, spellcheck: "false", value: this.#bench.model.name });
-    const activate = h("input", { type: "checkbox" });
+    const [edits, onward, target] = [this.#edits, wayOnward(), await destination(this.#bench.model.name)];
     const saved = await ask({
-      title: `Save ${count(this.#edits.length, "edit")} as a new version`,
-      body: [
-        field("Model name", name, "A new model's first version is live at once."),
-        checkbox("Send it all live traffic at once", activate),
-      ],
+      title: `Save ${count(edits.length, "edit")} as a new version`,
+      body: target.fields,
       action: "Save",
-      submit: () => this.#send({ save_as: name.value.trim(), activate: activate.checked }),
+      submit: () => {
+        const { name, activate } = target.read();
+        return this.#send({ edits, save_as: name, activate });
+      },
     });
     if (!saved) return;
-    this.#replace([]);
-    notify(`${saved.name} version ${saved.version} is saved.`);
-    go(modelLink(saved.name));
+    // The user may have closed the dialog, and queued more meanwhile.
+    const isAll = JSON.stringify(queueOf(this.#bench.model)) === JSON.stringify(edits);
+    if (isAll) this.#replace([]);
+    const cautions = saved.comparison.ok === false ? [`Its answers differ from those of ${this.#bench.ref}.`] : [];
+    notify(`${saved.name} version ${saved.version} is saved.`, cautions);
+    if (isAll) onward(modelLink(saved.name));
   }
 }

@@ -26,6 +26,11 @@ export class Graph {
     return scope;
   }
 
+  /** Whether a node or a value is this graph's own. */
+  has({ scope }) {
+    return this.#scopes.has(scope.body);
+  }
+
   scopeOf(body) {
     return this.#scopes.get(body);
   }

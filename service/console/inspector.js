@@ -6,6 +6,7 @@ import { isBody, valueIn } from "./graph.js";
 import { inline } from "./json.js";
 
 const MOST_LISTED = 100;
+const LONGEST_UNFOLDED = 60;
 
 export const isNode = (item) => "op_type" in item;
 
@@ -42,9 +43,20 @@ function valueEntry(bench, scope, name) {
   ];
 }
 
+/** A long one is folded, since a tree ensemble has twenty lists. */
+function plainAttribute(held) {
+  const items = held?.dtype ? held.data : (held?.first ?? held);
+  const text =
+    items === undefined ? "" : inline(held?.dtype === "float64" ? items : shortest(items)) + (held?.first ? " …" : "");
+  const isShort = text.length <= LONGEST_UNFOLDED && !held?.first;
+  if (isShort) return held?.dtype ? [typeOf(held), " ", code(text)] : code(text);
+  const label = held.dtype ? typeOf(held) : count(held.length, typeof held === "string" ? "character" : "item");
+  return h("details", {}, h("summary", {}, label), code(head(text, 20_000)));
+}
+
 function attribute(bench, held) {
   const scope = isBody(held) && bench.graph.scopeOf(held);
-  if (!isBody(held)) return code(head(inline(shortest(held)), 600));
+  if (!isBody(held)) return plainAttribute(held);
   return scope ? button(`Open (${count(held.nodes.length, "node")})`, () => bench.showScope(scope)) : "removed";
 }
 

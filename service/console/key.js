@@ -16,6 +16,8 @@ function show(reason) {
   // A header can carry nothing else.
   const input = h("input", { type: "password", autocomplete: "off", pattern: "[ -~]*", title: "A key is ASCII text" });
   input.value = currentKey();
+  // Or a pasted key would be added to the hidden old one.
+  input.addEventListener("focus", () => input.select());
   return ask({
     title: reason ? "This server needs a key" : "Key",
     body: [

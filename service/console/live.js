@@ -5,6 +5,7 @@ import { figures, parseMetrics } from "./metrics.js";
 import { modelLink } from "./routes.js";
 
 const INTERVAL_MS = 2000;
+const TIMEOUT_MS = 10_000;
 const POINTS = 60;
 const MOST_MODELS = 50;
 
@@ -16,6 +17,8 @@ const TILES = [
   { key: "batch", title: "Rows in a batch" },
   { key: "queue", title: "Rows queued" },
 ];
+
+const UNKNOWN = { rate: null, failures: null, p50: null, p99: null, batch: null, queue: null };
 
 function sparkline(values) {
   const most = Math.max(...values) || 1;
@@ -54,8 +57,13 @@ function newCard(name) {
   };
 }
 
+function record(card, latest) {
+  card.history = [...card.history, latest].slice(-POINTS);
+  card.isBusy = card.history.some(({ rate, queue }) => rate || queue);
+}
+
 async function read() {
-  const { responseText } = await send("GET", "/metrics");
+  const { responseText } = await send("GET", "/metrics", { timeout: TIMEOUT_MS });
   return { models: parseMetrics(responseText), at: performance.now() };
 }
 
@@ -64,13 +72,25 @@ export async function livePage(signal) {
   const [list, status] = [h("div"), h("div", {}, waiting("Measuring…"))];
   let last = await read();
 
+  function fail(error) {
+    // The last figures would pass for the present ones.
+    for (const card of cards.values()) record(card, UNKNOWN);
+    showCards();
+    fill(status, problem(error));
+    last = null;
+  }
+
   function show(now) {
+    const before = last;
+    last = now;
+    if (!before) return fill(status, waiting("Measuring…"));
     for (const name of now.models.keys()) if (!cards.has(name)) cards.set(name, newCard(name));
-    for (const [name, card] of cards) {
-      const latest = figures(now.models.get(name), last.models.get(name), (now.at - last.at) / 1000);
-      card.history = [...card.history, latest].slice(-POINTS);
-      card.isBusy = card.history.some(({ rate, queue }) => rate || queue);
-    }
+    for (const [name, card] of cards)
+      record(card, figures(now.models.get(name), before.models.get(name), (now.at - before.at) / 1000));
+    showCards();
+  }
+
+  function showCards() {
     const wanted = [...cards].filter(([name, { isBusy }]) => name || isBusy).map(([, card]) => card);
     const kept = wanted.sort((a, b) => b.isBusy - a.isBusy).slice(0, MOST_MODELS);
     for (const { tiles, history } of kept)
@@ -91,12 +111,11 @@ export async function livePage(signal) {
       !wanted.length && muted("There are no models yet."),
       rest > 0 && muted(`${count(rest, "more model")} not shown; those with traffic come first.`),
     );
-    last = now;
   }
 
   async function poll() {
     if (signal.aborted) return;
-    await read().then(show, (error) => fill(status, problem(error)));
+    await read().then(show, fail);
     setTimeout(poll, INTERVAL_MS);
   }
 

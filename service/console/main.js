@@ -1,5 +1,5 @@
 import { describe } from "./api.js";
-import { fill, h, problem } from "./dom.js";
+import { button, fill, h, problem, row } from "./dom.js";
 import { askForKey } from "./key.js";
 import { livePage } from "./live.js";
 import { modelHeader } from "./model_header.js";
@@ -13,6 +13,7 @@ const main = document.getElementById("main");
 let visit = new AbortController();
 // Kept from one tab of a version to the next, with its layout and its forms.
 let bench = null;
+let drawnHash = null;
 
 async function page([section, name, version, tab = "graph"], signal) {
   if (section === "live") return livePage(signal);
@@ -20,10 +21,11 @@ async function page([section, name, version, tab = "graph"], signal) {
   const model = await describe(version ? `${name}:${version}` : name);
   if (!version) return [modelHeader(model, "versions"), await versionsPage(model)];
   signal.throwIfAborted();
-  if (bench?.ref !== `${model.name}:${model.version}`) {
+  if (bench?.ref !== `${model.name}:${model.version}` || bench.model.sha256 !== model.sha256) {
     bench?.close();
     bench = new Workbench(model);
   }
+  bench.model = model;
   return [modelHeader(model, tab), bench.open(tab)];
 }
 
@@ -31,13 +33,25 @@ async function draw() {
   visit.abort();
   const { signal } = (visit = new AbortController());
   const parts = location.hash.split("/").slice(1);
+  main.ariaBusy = "true";
   const content = await Promise.try(() => page(parts.map(decodeURIComponent), signal)).catch((error) =>
-    h("div", { class: "page" }, problem(error), h("p", {}, h("a", { href: "#/" }, "All models"))),
+    h(
+      "div",
+      { class: "page" },
+      problem(error),
+      row(
+        button("Try again", () => go()),
+        h("a", { href: "#/" }, "All models"),
+      ),
+    ),
   );
   if (signal.aborted) return;
   const [focused, hadFocus] = [document.activeElement.id, main.contains(document.activeElement)];
   fill(main, content);
-  if (hadFocus) (document.getElementById(focused) ?? main).focus();
+  main.ariaBusy = null;
+  if (location.hash !== drawnHash) main.scrollTop = 0;
+  drawnHash = location.hash;
+  if (hadFocus) (document.getElementById(focused) ?? main).focus({ preventScroll: true });
   document.title = `${main.querySelector("h1")?.textContent ?? "Console"} · ortserve`;
   document.getElementById("to-live").ariaCurrent = parts[0] === "live" ? "page" : null;
   document.getElementById("to-models").ariaCurrent = parts[0] === "live" ? null : "page";

@@ -17,7 +17,7 @@ export function modelHeader({ name, version, versions, aliases }, current) {
   return h(
     "div",
     { class: "model-header" },
-    h("h1", {}, name),
+    h("h1", { title: name }, name),
     h("nav", { "aria-label": "Views of the model" }, tabs),
     current !== "versions" && h("div", { class: "row" }, aliasBadges(aliases, version), picker),
   );

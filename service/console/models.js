@@ -31,7 +31,11 @@ export async function modelsPage() {
 
   function show() {
     const shown = models.filter(({ name }) => name.toLowerCase().includes(filter.value.trim().toLowerCase()));
-    fill(list, table(["Model", "Live", "Versions", "Other aliases"], shown.map(cells)));
+    fill(
+      list,
+      table(["Model", "Live", "Versions", "Other aliases"], shown.map(cells), { class: "models" }),
+      !shown.length && muted("No model matches."),
+    );
   }
 
   show();

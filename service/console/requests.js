@@ -34,7 +34,17 @@ export function exampleInputs(inputs) {
 }
 
 /** `inputs` goes as it was typed, so that the server judges it, NaN tokens and long integers included. */
-export const bodyWith = (fields, inputs) => `${JSON.stringify(fields).slice(0, -1)},"inputs":${inputs.trim()}}`;
+export function bodyWith(fields, inputs) {
+  // The server would count a fault's place in the whole body, and take what follows a stray brace for more fields.
+  try {
+    JSON.parse(orNone(inputs).replace(/NaN|Infinity/g, (token) => "1".repeat(token.length)));
+  } catch (error) {
+    throw new Error(`The inputs are not JSON (${error.message}).`);
+  }
+  return `${JSON.stringify(fields).slice(0, -1)},"inputs":${orNone(inputs)}}`;
+}
+
+const orNone = (inputs) => (inputs.trim() ? inputs : "{}");
 
 const PYTHON_WORDS = {
   true: "True",
@@ -46,10 +56,13 @@ const PYTHON_WORDS = {
 };
 const STRING_OR_WORD = /"(?:[^"\\]|\\.)*"|true|false|null|NaN|-?Infinity/g;
 
+// The one escape of JSON that Python lacks.
+const pythonString = (text) => text.replace(/\\./g, (escape) => (escape === "\\/" ? "/" : escape));
+
 /** A long body is read from request.json, and `needsFile` says so. */
 export function snippets(ref, inputs) {
   const needsFile = inputs.length > LONGEST_INLINE_BODY;
-  const body = `{"model": ${JSON.stringify(ref)}, "inputs": ${inputs
+  const body = `{"model": ${JSON.stringify(ref)}, "inputs": ${orNone(inputs)
     .trim()
     .replace(/([[{])\s*\n\s*|\s*\n\s*([\]}])/g, "$1$2")
     .replace(/\s*\n\s*/g, " ")}}`;
@@ -65,7 +78,7 @@ export function snippets(ref, inputs) {
     currentKey() && `    headers={"Authorization": "Bearer " + os.environ["ORTSERVE_PREDICT_KEY"]},\n`,
     needsFile
       ? '    data=open("request.json", "rb"),\n'
-      : `    json=${body.replace(STRING_OR_WORD, (found) => PYTHON_WORDS[found] ?? found)},\n`,
+      : `    json=${body.replace(STRING_OR_WORD, (found) => PYTHON_WORDS[found] ?? pythonString(found))},\n`,
     ")\nprint(reply.json())",
   ];
   return { curl: curl.filter(Boolean).join(" \\\n  "), python: python.join(""), body, needsFile };

@@ -1,14 +1,17 @@
+import { answer } from "./answer.js";
 import { call, modelPath } from "./api.js";
 import { boxId } from "./diagram.js";
 import { notify } from "./dialogs.js";
 import { badge, button, code, download, field, fill, h, muted, row, showResult, table, warnings } from "./dom.js";
 import { count, head, number, tail, typeOf } from "./format.js";
 import { details, isNode, linkTo } from "./inspector.js";
-import { inline, pretty } from "./json.js";
+import { inline } from "./json.js";
 import { bodyWith, exampleInputs, snippets } from "./requests.js";
 
-const LONGEST_ANSWER = 4000;
 const SLOWEST_LISTED = 10;
+
+// By a model and its signature, so that one request can be tried on several versions.
+const typed = new Map();
 
 function snippet(title, text) {
   const block = h("pre", { "aria-label": title }, text);
@@ -37,9 +40,9 @@ function summary(value) {
 export class TryPanel {
   overlay = null;
   #bench;
-  #inputs = h("textarea", { rows: 6, spellcheck: "false", oninput: () => this.#showCall() });
+  #inputs = h("textarea", { class: "growing", spellcheck: "false" });
   #result = h("section", { "aria-label": "Result", "aria-live": "polite" });
-  #selection = h("section", { "aria-label": "Selection", class: "ruled" });
+  selection = h("section", { "aria-label": "Selection", class: "ruled" });
   #call = h("section", { "aria-label": "The same call", class: "ruled" });
   // Of the last trace or profile, by node.
   #steps = new Map();
@@ -48,8 +51,13 @@ export class TryPanel {
   constructor(bench) {
     this.#bench = bench;
     const example = exampleInputs(bench.model.inputs);
-    this.#inputs.value = example ?? "{}";
-    const signature = bench.model.inputs.map((input) => `${input.name}: ${typeOf(input)}`).join("\n");
+    const form = JSON.stringify([bench.model.name, bench.model.inputs]);
+    this.#inputs.value = typed.get(form) ?? example ?? "{}";
+    this.#inputs.addEventListener("input", () => {
+      typed.set(form, this.#inputs.value);
+      this.#showCall();
+    });
+    const signature = bench.model.inputs.map((input) => `${tail(input.name, 40)}: ${typeOf(input)}`).join("\n");
     const hint =
       head(signature, 400) +
       (example ? "" : ". These are too large to fill in; Trace and Profile make up what is left out.");
@@ -61,12 +69,12 @@ export class TryPanel {
       h("h2", {}, "Try"),
       field("Inputs", this.#inputs, hint),
       row(
-        action("Predict", "Predicting…", () => this.#predict(), { class: "primary" }),
-        action("Trace", "Running node by node…", (isLatest) => this.#trace(isLatest)),
-        action("Profile", "Timing each node…", (isLatest) => this.#profile(isLatest)),
+        action("Predict", "Predicting…", (signal) => this.#predict(signal), { class: "primary" }),
+        action("Trace", "Running node by node…", (signal) => this.#trace(signal)),
+        action("Profile", "Timing each node…", (signal) => this.#profile(signal)),
       ),
       this.#result,
-      this.#selection,
+      this.selection,
       this.#call,
     );
   }
@@ -83,7 +91,7 @@ export class TryPanel {
       values("Gave", step.outputs),
     ];
     fill(
-      this.#selection,
+      this.selection,
       item && (traced ?? details(this.#bench, item)),
       time !== undefined && h("p", {}, `It took ${number(time)} ms.`),
     );
@@ -105,28 +113,19 @@ export class TryPanel {
     this.#bench.refresh();
   }
 
-  async #predict() {
+  async #predict(signal) {
     this.#paint(null);
-    const started = performance.now();
-    const reply = await call("POST", "/predict", { body: bodyWith({ model: this.#bench.ref }, this.#inputs.value) });
-    const [took, text] = [performance.now() - started, pretty(reply.outputs)];
-    return [
-      h("h3", {}, "Answer"),
-      muted(
-        `Version ${reply.version} on ${reply.device}, in ${number(Math.round(took * 10) / 10)} ms with the round trip.`,
-      ),
-      warnings(reply.fallback_reason ? [reply.fallback_reason] : []),
-      h("pre", { "aria-label": "Outputs", tabindex: 0 }, head(text, LONGEST_ANSWER)),
-      text.length > LONGEST_ANSWER && button("Save the whole answer", () => download("answer.json", pretty(reply))),
-    ];
+    const [body, started] = [bodyWith({ model: this.#bench.ref }, this.#inputs.value), performance.now()];
+    return answer(await call("POST", "/predict", { body, signal }), performance.now() - started);
   }
 
-  async #run(options) {
+  async #run(options, signal) {
     this.#paint(null);
     const [device = "cpu"] = this.#bench.model.devices;
     const body = bodyWith({ outputs: [], device, ...options }, this.#inputs.value);
-    const reply = await call("POST", `${modelPath(this.#bench.ref)}/run`, { body });
+    const reply = await call("POST", `${modelPath(this.#bench.ref)}/run`, { body, signal });
     await this.#bench.loaded;
+    signal.throwIfAborted();
     const madeUp = reply.generated.length ? [`These inputs were made up: ${reply.generated.join(", ")}.`] : [];
     return { ...reply, cautions: warnings([...madeUp, ...reply.warnings]) };
   }
@@ -142,11 +141,21 @@ export class TryPanel {
     return node ? this.#bench.stored.enclosing(node).map((each) => boxId("node", each)) : [];
   }
 
-  async #trace(isLatest) {
-    const { failures, steps, cautions } = await this.#run({ steps: true, assert: { sane_floats: true } });
-    if (!isLatest()) return null;
+  #origin(failures) {
     // An earlier infinity may be meant, as a mask's is.
-    const first = failures.find(({ found }) => found === "NaN") ?? failures[0];
+    const nan = failures.find(({ found }) => found === "NaN");
+    if (!nan) return failures[0];
+    // Inside a body the server cannot tell the two apart, so a NaN that leaves one is followed in.
+    return (
+      failures.find(
+        ({ node, found }) => found.includes("NaN") && node && this.#boxesOf(node).includes(boxId("node", nan.node)),
+      ) ?? nan
+    );
+  }
+
+  async #trace(signal) {
+    const { failures, steps, cautions } = await this.#run({ steps: true, assert: { sane_floats: true } }, signal);
+    const first = this.#origin(failures);
     const later = steps
       .filter(({ outputs }) => outputs.some((value) => value.non_finite))
       .flatMap(({ node }) => this.#boxesOf(node));
@@ -156,7 +165,7 @@ export class TryPanel {
     ]);
     const legend = first
       ? [
-          ["culprit", `first ${first.found === "NaN" ? "NaN" : "infinity"}`],
+          ["culprit", `first ${first.found.includes("NaN") ? first.found : "infinity"}`],
           ["tainted", "not finite"],
         ]
       : [];
@@ -169,9 +178,8 @@ export class TryPanel {
     return [h("h3", {}, "Trace"), verdict, cautions];
   }
 
-  async #profile(isLatest) {
-    const { profile, cautions } = await this.#run({ profile: true });
-    if (!isLatest()) return null;
+  async #profile(signal) {
+    const { profile, cautions } = await this.#run({ profile: true }, signal);
     const timed = profile.filter(({ time_ms }) => time_ms !== null).sort((a, b) => b.time_ms - a.time_ms);
     const total = timed.reduce((sum, { time_ms }) => sum + time_ms, 0);
     const heat = new Map();

@@ -1,8 +1,9 @@
-import { call, listModels, modelPath } from "./api.js";
+import { call, modelPath } from "./api.js";
+import { destination } from "./destination.js";
 import { ask, notify } from "./dialogs.js";
-import { checkbox, field, fill, h, muted, table } from "./dom.js";
+import { fill, h, muted, table } from "./dom.js";
 import { number } from "./format.js";
-import { go, modelLink } from "./routes.js";
+import { modelLink, wayOnward } from "./routes.js";
 
 const ROLES = { model: "The model", data: "External weights", samples: "Sample inputs" };
 
@@ -31,50 +32,50 @@ async function offer(files) {
     ]);
     return;
   }
-  const existing = new Set((await listModels()).map(({ name }) => name));
-  const name = h("input", { required: true, spellcheck: "false", value: suggestedName(models[0]), oninput: explain });
-  const activate = h("input", { type: "checkbox" });
-  const [effect, status] = [h("div"), h("div", { role: "status" })];
+  const [target, status, onward] = [
+    await destination(suggestedName(models[0])),
+    h("div", { role: "status" }),
+    wayOnward(),
+  ];
 
-  function explain() {
-    const asVersion = [
-      muted("This model exists, so the upload becomes its next version."),
-      checkbox("Send it all live traffic at once", activate),
-    ];
-    fill(
-      effect,
-      existing.has(name.value.trim()) ? asVersion : muted("A new model answers requests as soon as it is checked."),
-    );
-  }
+  async function submit(closed) {
+    const [{ name, known, activate }, body, sending] = [target.read(), new FormData(), new AbortController()];
+    let hasArrived = false;
+    // The server finishes an upload that has arrived, so from then on its reply is awaited.
+    closed.addEventListener("abort", () => hasArrived || sending.abort());
 
-  function onProgress(sent, total) {
-    if (sent < total)
-      fill(status, h("progress", { value: sent, max: total }), muted(`${size(sent)} of ${size(total)}`));
-    else fill(status, h("progress"), muted("Checking and warming the model. This goes on even if you cancel."));
-  }
+    function onProgress(sent, total) {
+      hasArrived = sent === total;
+      if (hasArrived)
+        fill(status, h("progress"), muted("Checking and warming the model. This goes on if you close the dialog."));
+      else
+        fill(
+          status,
+          h("progress", { value: sent, max: total }),
+          muted(`${size(sent)} of ${size(total)}. Close the dialog to stop.`),
+        );
+    }
 
-  async function submit(signal) {
-    const body = new FormData();
     for (const file of files) body.append(roleOf(file, files), file);
-    const isNew = !existing.has(name.value.trim());
-    const path = `${modelPath(name.value.trim())}?activate=${!isNew && activate.checked}`;
-    return call("POST", path, { body, onProgress, signal }).finally(() => fill(status));
+    const options = { body, onProgress, signal: sending.signal };
+    const reply = await call("POST", `${modelPath(name)}?activate=${activate}`, options).finally(() => fill(status));
+    return { ...reply, isRepeat: known.includes(reply.version) };
   }
 
-  explain();
   const listed = table(
     ["File", "Is", "Size"],
     files.map((file) => [file.name, ROLES[roleOf(file, files)], size(file.size)]),
   );
   const uploaded = await ask({
     title: "Upload",
-    body: [listed, field("Model name", name), effect, status],
+    body: [listed, target.fields, status],
     action: "Upload",
     submit,
   });
   if (!uploaded) return;
-  notify(`${uploaded.name} version ${uploaded.version} is ready.`);
-  go(modelLink(uploaded.name));
+  const { name, version, isRepeat } = uploaded;
+  notify(isRepeat ? `${name} already has these files, as version ${version}.` : `${name} version ${version} is ready.`);
+  onward(modelLink(name));
 }
 
 function receive(list) {
@@ -99,6 +100,9 @@ export function acceptDrops() {
     if (!event.dataTransfer.types.includes("Files")) return;
     event.preventDefault();
     highlight(false);
-    if (isFree()) receive(event.dataTransfer.files);
+    if (!isFree()) return;
+    if ([...event.dataTransfer.items].some((item) => item.webkitGetAsEntry()?.isDirectory))
+      notify("Nothing was uploaded.", ["That is a folder; drop the model's files themselves."]);
+    else receive(event.dataTransfer.files);
   });
 }

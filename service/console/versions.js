@@ -1,8 +1,18 @@
 import { aliasBadges, shares, trafficOf } from "./aliases.js";
 import { describe } from "./api.js";
-import { addAlias, canary, deleteAlias, deleteModel, deleteVersion, makeLive, moveVerb } from "./changes.js";
+import {
+  addAlias,
+  baselineFor,
+  canary,
+  deleteAlias,
+  deleteModel,
+  deleteVersion,
+  makeLive,
+  moveVerb,
+} from "./changes.js";
 import { badge, button, code, facts, fill, h, muted, row, showResult, table, warnings } from "./dom.js";
 import { count, head, moment, typeOf } from "./format.js";
+import { queueOf } from "./queue.js";
 import { modelLink } from "./routes.js";
 
 const VERSIONS_AT_ONCE = 20;
@@ -58,10 +68,15 @@ function actions(live, model) {
   const isAliased = aliasBadges(live.aliases, model.version).length > 0;
   return row(
     live.aliases.live.version !== model.version && action(moveVerb(live, model), () => makeLive(live, model)),
-    live.version !== model.version && action("Canary", () => canary(live, model)),
+    baselineFor(live, model) && action("Canary", () => canary(live, model)),
     action("Alias", () => addAlias(live, model)),
     !isAliased && action("Delete", () => deleteVersion(model), "risky"),
   );
+}
+
+function queued(model) {
+  const { length } = queueOf(model);
+  return length > 0 && h("a", { href: modelLink(model.name, model.version, "edit") }, count(length, "queued edit"));
 }
 
 const versionCard = (live, model) =>
@@ -74,6 +89,7 @@ const versionCard = (live, model) =>
       row(
         h("h3", {}, h("a", { href: modelLink(model.name, model.version) }, `Version ${model.version}`)),
         aliasBadges(live.aliases, model.version),
+        queued(model),
       ),
       actions(live, model),
     ),

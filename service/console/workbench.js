@@ -13,6 +13,7 @@ import { TryPanel } from "./try_panel.js";
 
 class GraphPanel {
   element = h("div");
+  selection = this.element;
 
   constructor(bench) {
     this.bench = bench;
@@ -23,10 +24,12 @@ class GraphPanel {
   }
 }
 
+const LEAST_SEEN_PIXELS = 160;
 const PANELS = { graph: GraphPanel, edit: EditPanel, try: TryPanel };
 
 /**
- * A panel has an `element` and `update()`. It may have an `overlay` for the drawing: `marks` and `heat` by a box's id,
+ * A panel has an `element`, the part of it that shows the `selection`, and `update()`.
+ * It may have an `overlay` for the drawing: `marks` and `heat` by a box's id,
  * a `legend` of classes and their meanings, and a `graph` to show in place of the version's own.
  */
 export class Workbench {
@@ -54,7 +57,11 @@ export class Workbench {
       { class: "toolbar" },
       searchBox(
         () => this.graph,
-        (item) => this.choose(item).then(() => this.#canvas.element.focus()),
+        async (item) => {
+          await this.choose(item);
+          this.showSelection();
+          this.#canvas.element.focus();
+        },
       ),
       this.#path,
       zoom("−", "Zoom out", () => this.#canvas.viewport.zoom(0.8)),
@@ -83,8 +90,9 @@ export class Workbench {
   refresh() {
     const { graph = this.stored, marks, heat, legend = [] } = this.#panel.overlay ?? {};
     if (graph !== this.graph) {
+      const keepsPlace = this.#scope === this.graph?.main;
       this.graph = graph;
-      this.showScope(graph.main);
+      this.showScope(graph.main, keepsPlace);
     }
     this.#canvas.paint(marks, heat);
     fill(
@@ -95,7 +103,7 @@ export class Workbench {
     return this.#shown;
   }
 
-  showScope(scope) {
+  showScope(scope, keepsPlace = false) {
     this.#scope = scope;
     this.#select(null);
     const owner = scope.outer && this.graph.nodes.get(scope.owner);
@@ -104,9 +112,9 @@ export class Workbench {
       owner && button(`↑ Leave ${scope.attribute} of ${tail(owner.name, 24)}`, () => this.choose(owner)),
     );
     fill(this.#status, waiting("Laying out…"));
-    const isPreview = scope === this.graph.main && this.graph !== this.stored && this.stored;
+    const isPreview = scope === this.graph.main && this.graph !== this.stored;
     const diagram = isPreview ? withRemoved(diagramOf(scope), diagramOf(this.stored.main)) : diagramOf(scope);
-    this.#shown = this.#canvas.show(diagram).then(
+    this.#shown = this.#canvas.show(diagram, keepsPlace).then(
       () => fill(this.#status),
       (error) => fill(this.#status, problem(error)),
     );
@@ -126,6 +134,13 @@ export class Workbench {
     this.reveal(...(isNode(item) ? [] : [boxId("input", item.name), boxId("output", item.name)]), ...nodes);
   }
 
+  /** Scrolls the panel to it, if its heading is out of sight. */
+  showSelection() {
+    const [part, side] = [this.#panel.selection, this.#side].map((element) => element.getBoundingClientRect());
+    if (part.top < side.top || part.top > side.bottom - LEAST_SEEN_PIXELS)
+      this.#side.scrollTop += part.top - side.top - 16;
+  }
+
   reveal(...ids) {
     this.#canvas.reveal(...ids);
   }
@@ -139,7 +154,7 @@ export class Workbench {
       fill(
         this.#status,
         problem(error),
-        button("Try again", () => this.#load()),
+        button("Try again", () => (this.loaded = this.#load())),
       );
     }
   }
@@ -147,6 +162,7 @@ export class Workbench {
   #onPick(drawn) {
     const [graph, scope] = drawn?.removed ? [this.stored, this.stored.main] : [this.graph, this.#scope];
     this.#select(drawn && (drawn.kind === "node" ? graph.nodes.get(drawn.name) : valueIn(scope, drawn.name)));
+    if (this.selected) this.showSelection();
   }
 
   #select(item) {

@@ -7,10 +7,11 @@ from tests.support.models import onnx_text
 
 BRANCHES = onnx_text("""g (float[N] x, bool c) => (float[N] y, int64[1] far) {
     [double] d = Add (x, x)
+    [list] many = Constant <value_ints = [LIST]> ()
     [longest] far = Constant <value = int64[1] {9223372036854775807}> ()
     [choice] y = If (c) <
         then_branch = t () => (float[N] a) { [inner] a = Neg (d) },
-        else_branch = e () => (float[N] b) { b = Abs (x) }> }""")
+        else_branch = e () => (float[N] b) { b = Abs (x) }> }""").replace("LIST", ", ".join(map(str, range(500))))
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +32,16 @@ def test_a_search_finds_a_node_inside_a_body(console, branches):
 def test_an_int64_is_shown_exactly(console, branches):
     console.open(branches).box("longest").click()
     expect(console.side).to_contain_text("9223372036854775807")
+
+
+def test_a_long_attribute_is_folded_and_the_background_picks_nothing(console, branches):
+    console.open(branches).box("list").click()
+    whole = console.side.get_by_text("498, 499]")
+    expect(whole).to_be_hidden()
+    console.side.get_by_text("500 items").click()
+    expect(whole).to_be_visible()
+    console.page.get_by_role("application").click(position={"x": 5, "y": 5})
+    expect(console.side).to_contain_text("Opsets")
 
 
 def test_the_keyboard_walks_the_graph_and_queues_an_edit(console, branches):

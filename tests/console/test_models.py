@@ -1,5 +1,6 @@
 import numpy as np
 import onnx
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.models import adding, onnx_text
@@ -44,13 +45,83 @@ def test_a_refused_upload_shows_the_servers_own_message(console, server):
     console.expect_refusals(422)
 
 
-def test_a_promotion_is_refused_if_the_model_changed_since_it_was_shown(console, server):
+@pytest.fixture(scope="module")
+def three_versions(server):
     for version in (1, 2, 3):
         server.publish("raced", adding(version), activate=False)
-    console.open("models/raced").press("Promote: version 2")
+
+
+@pytest.fixture
+def raced(console, server, three_versions):
+    server.http.put("/models/raced/aliases/live", json={"version": 1}).raise_for_status()
+    return console.open("models/raced")
+
+
+def test_a_canary_can_grow_past_half(raced, server):
+    for percent in ("60", "80"):
+        raced.press("Canary: version 2")
+        expect(raced.dialog).to_contain_text("Version 1 answers the rest")
+        raced.confirm("Set the weight", Percent=percent)
+        expect(raced.page.get_by_role("listitem", name="Version 2")).to_contain_text(f"live {percent}%")
+    assert server.http.get("/models/raced").json()["aliases"]["live"]["weights"].keys() == {"1", "2"}
+
+
+def test_a_change_whose_dialog_was_closed_still_shows_its_outcome(raced, server):
+    def promote_and_close(version):
+        raced.press(f"Promote: version {version}")
+        raced.confirm("Promote")
+        raced.confirm("Close")
+
+    with raced.holding("**/aliases/live"):
+        promote_and_close(2)
+    expect(raced.page.get_by_role("button", name="Roll back: version 1")).to_be_visible()
+    with raced.holding("**/aliases/live"):
+        promote_and_close(3)
+        server.http.put("/models/raced/aliases/live", json={"version": 1}).raise_for_status()
+    expect(raced.page.locator("#notices")).to_contain_text("Failed: Promote to version 3")
+    raced.expect_refusals(412)
+
+
+def test_an_alias_in_use_says_what_it_would_move_and_dots_are_no_name(raced):
+    raced.press("Alias: version 2")
+    raced.confirm("Set the alias", Alias="..")
+    expect(raced.dialog.locator("input:invalid")).to_be_visible()
+    raced.dialog.get_by_label("Alias").fill("live")
+    expect(raced.dialog).to_contain_text("will go to version 2, instead of version 1")
+
+
+def test_a_lost_server_leaves_no_old_figures_and_can_be_tried_again(raced):
+    rate = raced.open("live").region("raced").get_by_role("group", name="Requests a second").locator("strong")
+    expect(rate).to_have_text("0")
+    with raced.cut_off():
+        expect(rate).to_have_text("\N{EN DASH}")
+        raced.follow("raced")
+        expect(raced.page.get_by_role("button", name="Try again")).to_be_visible()
+    raced.press("Try again")
+    expect(raced.page.get_by_role("listitem", name="Version 3")).to_be_visible()
+
+
+def test_a_proxys_refusal_is_not_taken_for_the_servers(console):
+    console.page.route("**/models", lambda route: route.fulfill(status=502, json={"message": "no upstream"}))
+    expect(console.open().page.get_by_role("alert")).to_contain_text("A proxy answered 502")
+    console.expect_refusals(502)
+
+
+def test_a_dropped_folder_is_refused(console, tmp_path):
+    expect(console.open().page.get_by_role("heading", name="Models")).to_be_visible()
+    session, data = console.context.new_cdp_session(console.page), {"items": [], "files": [str(tmp_path)]}
+    for step in ("dragEnter", "dragOver", "drop"):
+        session.send(
+            "Input.dispatchDragEvent", {"type": step, "x": 99, "y": 300, "data": data | {"dragOperationsMask": 1}}
+        )
+    expect(console.page.locator("#notices")).to_contain_text("That is a folder")
+
+
+def test_a_promotion_is_refused_if_the_model_changed_since_it_was_shown(console, server, raced):
+    raced.press("Promote: version 2")
     server.http.put("/models/raced/aliases/live", json={"version": 3}).raise_for_status()
     console.confirm("Promote")
-    expect(console.dialog.get_by_role("alert")).to_be_visible()
+    expect(console.dialog.get_by_role("alert")).to_contain_text("Cancel to see")
     assert server.outputs("raced", [0]) == {"y": [3]}
     console.confirm("Cancel")
     expect(console.page.get_by_role("button", name="Roll back: version 2")).to_be_visible()

@@ -33,10 +33,10 @@ def test_the_prefilled_request_is_answered_and_the_snippets_make_the_same_call(c
     outputs = console.page.get_by_label("Outputs", exact=True)
     assert json.loads(outputs.text_content()) == {"t": ["text"], "c": [[False] * 2], "j": [[1] * 8], "k": 0.5, "n": 1}
 
-    text = 'it\'s "true" $HOME \\ é\n'
+    text = 'it\'s "true" $HOME / \\ é\n'
     inputs = {"s": [text], "b": [[True, False]], "i": [[2**53 + 1]], "h": float("-inf"), "q": [[None]]}
     expected = {"t": [text], "c": [[False, True]], "j": [[2**53 + 1]], "k": "-Infinity", "n": 1}
-    console.page.get_by_label("Inputs").fill(json.dumps(inputs, indent=1))
+    console.page.get_by_label("Inputs").fill(json.dumps(inputs, indent=1).replace("/", "\\/"))
     console.press("Predict")
     assert json.loads(outputs.text_content()) == expected
     assert answers_of_the_snippets(console, tmp_path) == [expected] * 2
@@ -56,6 +56,29 @@ def test_a_refused_prediction_shows_the_servers_own_message(console, server):
     console.press("Predict")
     expect(console.side.get_by_role("alert")).to_have_text(server.predict("wide-try:1", {"z": [1]}).json()["error"])
     console.expect_refusals(422)
+    console.page.get_by_label("Inputs").fill('[NaN], "model": "other"')
+    console.press("Predict")
+    expect(console.side.get_by_role("alert")).to_contain_text(re.compile("not JSON.*position 5"))
+
+
+def test_a_long_output_hides_no_other_and_a_request_is_kept_for_the_next_version(console, server):
+    signature = "g (float[1] x) => (float[2,900] a, float[1] b) <int64[2] s = {2, 900}>"
+    for op in ("Abs", "Neg"):
+        server.publish("two", onnx_text(f"{signature} {{ a = Expand (x, s) b = {op} (x) }}"))
+    console.open("models/two/1/try").page.get_by_label("Inputs").fill("[7.25]")
+    console.page.get_by_label("Version", exact=True).select_option("2")
+    expect(console.page.get_by_label("curl", exact=True)).to_contain_text("two:2")
+    console.press("Predict")
+    expect(console.region("Result")).to_contain_text(re.compile(r'"b": \[-7.25\].*a \(2.900\) is cut short', re.DOTALL))
+
+
+def test_a_trace_follows_a_nan_into_a_body(console, server):
+    graph = """g (float[N] x, bool c) => (float[N] y) { y = If (c) <
+        then_branch = t () => (float[N] a) { n = Neg (x) [root] a = Sqrt (n) },
+        else_branch = e () => (float[N] b) { b = Abs (x) }> }"""
+    server.publish("inside", onnx_text(graph))
+    console.open("models/inside/1/try").press("Trace")
+    expect(console.box("root")).to_have_class(re.compile("culprit"))
 
 
 def test_a_trace_marks_the_first_nan_though_an_infinity_comes_before_it(console, server):

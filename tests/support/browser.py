@@ -74,6 +74,25 @@ class Console:
             self.press(name)
         return download.value.path()
 
+    @contextlib.contextmanager
+    def holding(self, pattern):
+        """Keeps the matching calls from the server until the block ends."""
+        held = []
+        self.page.route(pattern, lambda route: held.append(route))
+        yield
+        while not held:
+            self.page.wait_for_timeout(10)
+        for route in held:
+            route.continue_()
+        self.page.unroute(pattern)
+
+    @contextlib.contextmanager
+    def cut_off(self):
+        self.context.set_offline(True)
+        yield
+        self.context.set_offline(False)
+        self.errors[:] = [line for line in self.errors if "ERR_INTERNET_DISCONNECTED" not in line]
+
     def expect_refusals(self, *statuses):
         """Chromium logs each refusal itself, and a page cannot prevent that."""
         for status in statuses:
