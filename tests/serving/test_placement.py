@@ -1,0 +1,37 @@
+"""Which models get threads, with real sessions on a machine that claims four CPUs."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from service.runtime.onnxruntime_sessions import OrtRuntime
+from service.serving.placement import open_pool
+from service.settings import Settings
+from tests.support.admission import admit
+from tests.support.models import parse
+
+SMALL = "g (float[N,1] x) => (float[N,1] y) { y = Neg (x) }"
+SLOW = """g (float[N,1] x) => (float[N,1] y) <int64[2] wide = {1, 4000000}, int64[1] last = {1}> {
+    e = Expand (x, wide) s = Sin (e) y = ReduceMax (s, last) }"""
+
+
+@pytest.mark.parametrize(
+    ("graph", "settings", "threads"),
+    [
+        (SMALL, {}, 0),
+        (SLOW, {}, 3),
+        (SMALL, {"threads": 4}, 3),
+        # These cannot be split by rows, so only threads can share out a large request.
+        (SMALL, {"batching": "off"}, 3),
+        ("g (float[N,1] x) => (float[N,1] y) { y = Softmax <axis = 0> (x) }", {}, 3),
+        ("g (float[N,T] x) => (float[N,T] y) { y = Neg (x) }", {}, 3),
+    ],
+    ids=["quick", "slow", "asked for", "batching off", "not mergeable", "rows of any length"],
+)
+def test_only_a_quick_model_that_splits_by_rows_goes_without_threads(tmp_path, graph, settings, threads):
+    runtime, example = OrtRuntime(), {"x": np.ones((1, 1), np.float32)}
+    runtime.hardware = replace(runtime.hardware, cpus=4)
+    verdict, file = admit(tmp_path, parse(graph), example)
+    pool = open_pool(runtime, file, 100, verdict, example, Settings(device="cpu", **settings), pytest.fail)
+    assert pool.threads == threads
