@@ -99,9 +99,14 @@ def model_routes(catalog: Catalog, publisher: Publisher, access: Access, max_upl
         return _tagged(await catalog.delete_alias(name, alias, if_match), response)
 
     @router.delete("/{ref}", dependencies=changing)
-    async def delete(ref: _Ref, response: Response, everything: Annotated[bool, Query(alias="all")] = False) -> Change:
+    async def delete(
+        ref: _Ref,
+        response: Response,
+        everything: Annotated[bool, Query(alias="all")] = False,
+        if_match: Annotated[str | None, Header(description="The model's ETag.")] = None,
+    ) -> Change:
         """NAME:VERSION deletes one version. A bare name with `all=true` deletes the whole model."""
-        return _tagged(await catalog.delete(ref, everything), response)
+        return _tagged(await catalog.delete(ref, everything, if_match), response)
 
     return router
 

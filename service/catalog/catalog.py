@@ -141,10 +141,11 @@ class Catalog:
         _, after = await self._change(name, transform)
         return _change_reply(after)
 
-    async def delete(self, ref: str, everything: bool) -> Change:
+    async def delete(self, ref: str, everything: bool, if_match: str | None) -> Change:
         name, selector = parse_ref(ref)
 
         def transform(record: ModelRecord) -> ModelRecord:
+            changes.require_match(record, None, if_match)
             if isinstance(selector, int) and not everything:
                 return changes.remove_version(record, selector)
             if ref == name and everything:

@@ -112,17 +112,18 @@ def etag(record: ModelRecord) -> str:
     return f'"r{record.revision}"'
 
 
-def require_match(record: ModelRecord, alias: str, if_match: str | None) -> None:
+def require_match(record: ModelRecord, alias: str | None, if_match: str | None) -> None:
     """If-Match takes the model's ETag, the number of the version that the alias names, or `*`."""
     if if_match is None:
         return
-    weights = record.aliases.get(alias, {})
-    current = {etag(record).strip('"'), *(["*"] if weights else []), *(map(str, weights) if len(weights) == 1 else [])}
+    weights = {} if alias is None else record.aliases.get(alias, {})
+    exists = alias is None or bool(weights)
+    current = {etag(record).strip('"'), *(["*"] if exists else []), *(map(str, weights) if len(weights) == 1 else [])}
     if current.isdisjoint(tag.strip().removeprefix("W/").strip('"') for tag in if_match.split(",")):
         raise Stale(
             "precondition_failed",
             f"{quote(record.name)} has changed since If-Match was read (its ETag is now {etag(record)}); "
-            "read it again before you change the alias",
+            "read it again before you change it",
         )
 
 

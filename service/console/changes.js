@@ -125,7 +125,8 @@ export const deleteVersion = ({ name, version }) =>
     done: () => `Version ${version} is deleted.`,
   });
 
-export function deleteModel({ name, versions }) {
+export function deleteModel(model) {
+  const { name, versions } = model;
   const typed = h("input", { required: true, spellcheck: "false", autocomplete: "off" });
   return confirmed({
     title: `Delete ${name}?`,
@@ -141,7 +142,7 @@ export function deleteModel({ name, versions }) {
     dangerous: true,
     request() {
       if (typed.value.trim() !== name) throw new Error(`Type ${name} to delete it.`);
-      return call("DELETE", `${modelPath(name)}?all=true`);
+      return call("DELETE", `${modelPath(name)}?all=true`, { headers: unchanged(model) });
     },
     done: () => `${name} is deleted.`,
     next: "#/",

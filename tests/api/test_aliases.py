@@ -60,6 +60,18 @@ def test_if_match_takes_the_etag_or_the_version(server):
     assert [move(2, '"1"').status_code, move(1, "*").status_code] == [200, 200]
 
 
+def test_a_deletion_with_an_old_etag_deletes_nothing(server):
+    old, new = (server.http.post("/models/guarded", content=adding(n)).headers["etag"] for n in (1, 2))
+
+    def delete(ref, tag):
+        return server.http.delete(f"/models/{ref}", headers={"If-Match": tag})
+
+    for ref in ("guarded:1", "guarded?all=true"):
+        refusal(delete(ref, old), 412, "precondition_failed")
+    assert added(server, "guarded:1") == (1, 1)
+    assert [delete("guarded:1", new).status_code, delete("guarded?all=true", "*").status_code] == [200, 200]
+
+
 def test_of_writers_with_one_etag_only_one_wins(server):
     tag = {"If-Match": server.http.get("/models/aliased").headers["etag"]}
     with ThreadPoolExecutor(6) as pool:
