@@ -193,6 +193,8 @@ class Batcher:
         while self._queue and self.pool.failure is not None:
             self._settle(self._queue.oldest, device_unavailable(self.pool.failure))
         while self._queue and self.pool.has_free_lane and (first := self._next_job()) is not None:
+            if self._running and self._should_gather():
+                break
             now = time.perf_counter()
             if now > turn_ends:
                 self._schedule()
@@ -202,6 +204,11 @@ class Batcher:
         self._watch_deadlines()
         self._report_queue()
         self._plan_sweep()
+
+    def _should_gather(self) -> bool:
+        """Beside large batches, the first caller to come back would pay for a pass over the weights alone."""
+        is_cheaper = self._cost.is_mostly_fixed and self.pool.can_spare_last_lane
+        return is_cheaper and 2 * self._queue.rows < min(map(len, self._running.values()))
 
     def _take(self, first: Job) -> list[Piece]:
         rows = self.settings.max_batch_rows

@@ -14,6 +14,8 @@ _LONG_RUN_SECONDS = 0.06
 _FEW_ROWS = 16
 # Where lengths vary, each token or frame uses the weights as a row does, and this many make an efficient run.
 _FEW_POSITIONS = 256
+# A row that costs this many times more alone than merged pays mostly for reading the weights.
+_LARGE_SAVING = 4
 
 
 class CpuCost:
@@ -25,6 +27,9 @@ class CpuCost:
         self._was_long = False
         # The most positions that are worth merging, once that is known. A row of a fixed size is one position.
         self.useful_positions: int | None = None
+        self._lone_row_seconds = 0.0
+        # Whether merging saves more than a second run at the same time could gain.
+        self.is_mostly_fixed = False
 
     @property
     def most_short(self) -> int:
@@ -42,7 +47,10 @@ class CpuCost:
         elif self._is_steady and answered:
             self._short_size = max(self._short_size, size)
         self._was_long = seconds > _SHORT_RUN_SECONDS
+        if answered and positions == 1:
+            self._lone_row_seconds = seconds
         if answered and seconds and positions >= _FEW_ROWS:
+            self.is_mostly_fixed = self._lone_row_seconds > _LARGE_SAVING * seconds / positions
             self.useful_positions = max(self._fewest_positions, int(positions * _LONG_RUN_SECONDS / seconds))
 
 

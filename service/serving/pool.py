@@ -56,6 +56,11 @@ class Pool:
         return bool(self._free)
 
     @property
+    def can_spare_last_lane(self) -> bool:
+        """Whether one lane is free, and the runs on the others can spread over its core."""
+        return len(self._free) == 1 and self.on_cpu and self.session_count == 1 and self.threads > 0
+
+    @property
     def devices(self) -> list[str]:
         return list(dict.fromkeys(lane.device for lane in self._lanes))
 

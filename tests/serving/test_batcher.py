@@ -42,11 +42,12 @@ class Gated:
 
 
 class Rig:
-    def __init__(self, folder, graph=SCALED, max_queue_wait_s=10, **settings):
+    def __init__(self, folder, graph=SCALED, max_queue_wait_s=10, lanes=1, **settings):
         verdict, file = admit(folder, parse(graph))
         self.session, self.meter = Gated(OrtRuntime().open_cpu(file, 1)), VersionMeter()
-        worker = Worker(ThreadPoolExecutor(1), on_poisoned=pytest.fail, max_queue_wait_s=max_queue_wait_s)
-        self.batcher = Batcher("m", 1, verdict, Pool([self.session]), Settings(**settings), self.meter, worker)
+        worker = Worker(ThreadPoolExecutor(lanes), on_poisoned=pytest.fail, max_queue_wait_s=max_queue_wait_s)
+        pool = Pool([self.session] * lanes)
+        self.batcher = Batcher("m", 1, verdict, pool, Settings(**settings), self.meter, worker)
 
     def submit(self, x, t=2, timeout_ms=None, is_gone=bool):
         feeds = {"x": np.array(x, np.float32), "t": np.array(t, np.float32)}
@@ -81,6 +82,42 @@ async def test_a_free_lane_takes_what_has_gathered_up_to_the_limit(tmp_path):
     answers = await rig.release(rig.submit([[1]]), rig.submit([[2], [3]]), rig.submit([[4]]), rig.submit([[5]]))
     assert answers == [[[2]], [[4], [6]], [[8]], [[10]]]
     assert rig.session.shapes == [(4, 1), (1, 1)]
+
+
+@pytest.mark.parametrize(
+    ("lone_row_seconds", "pool_threads", "rows_of_runs"),
+    [(0.01, 1, [6, 3]), (0.001, 1, [6, 1, 2]), (0.01, 0, [6, 1, 2])],
+)
+async def test_the_last_lane_gathers_half_a_batch_only_where_that_is_cheaper(
+    tmp_path, lone_row_seconds, pool_threads, rows_of_runs
+):
+    rig = Rig(tmp_path, lanes=2)
+    rig.batcher.pool.threads = pool_threads
+    for rows, seconds in ((1, lone_row_seconds), (32, 0.02)):
+        rig.batcher._cost.observe(rows, rows, seconds, answered=True)
+    rig.session.gate.clear()
+    waiting = []
+    for callers in (6, 1, 1, 1):
+        waiting += [rig.submit([[len(waiting) + caller]]) for caller in range(callers)]
+        await asyncio.sleep(0)
+    rig.session.gate.set()
+    answers = await asyncio.gather(*waiting)
+    assert [answer.outputs[0].item() for answer in answers] == [2 * caller for caller in range(9)]
+    assert sorted(rows for rows, _ in rig.session.shapes) == sorted(rows_of_runs)
+
+
+async def test_a_caller_that_finds_no_company_runs_when_the_batch_ends(tmp_path):
+    rig = Rig(tmp_path, lanes=2)
+    rig.batcher.pool.threads, rig.batcher._cost.is_mostly_fixed = 1, True
+    rig.session.gate.clear()
+    batch = [rig.submit([[1]]) for _ in range(6)]
+    await asyncio.sleep(0)
+    lone = rig.submit([[4]])
+    await asyncio.sleep(0)
+    assert rig.meter.queue_requests == 1
+    rig.session.gate.set()
+    *_, answer = await asyncio.gather(*batch, lone)
+    assert answer.outputs[0].item() == 8
 
 
 async def test_groups_follow_shape_and_shared_inputs_and_the_oldest_goes_first(tmp_path):
