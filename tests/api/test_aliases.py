@@ -61,15 +61,15 @@ def test_if_match_takes_the_etag_or_the_version(server):
 
 
 def test_a_deletion_with_an_old_etag_deletes_nothing(server):
-    old, new = (server.http.post("/models/guarded", content=adding(n)).headers["etag"] for n in (1, 2))
+    old, new = (server.http.post("/models/tagged", content=adding(n)).headers["etag"] for n in (1, 2))
 
     def delete(ref, tag):
         return server.http.delete(f"/models/{ref}", headers={"If-Match": tag})
 
-    for ref in ("guarded:1", "guarded?all=true"):
+    for ref in ("tagged:1", "tagged?all=true"):
         refusal(delete(ref, old), 412, "precondition_failed")
-    assert added(server, "guarded:1") == (1, 1)
-    assert [delete("guarded:1", new).status_code, delete("guarded?all=true", "*").status_code] == [200, 200]
+    assert added(server, "tagged:1") == (1, 1)
+    assert [delete("tagged:1", new).status_code, delete("tagged?all=true", "*").status_code] == [200, 200]
 
 
 def test_of_writers_with_one_etag_only_one_wins(server):
