@@ -1,6 +1,7 @@
 """The gRPC server, on the event loop of the HTTP one."""
 
 import asyncio
+import logging
 from collections.abc import Mapping
 
 import grpc
@@ -50,6 +51,7 @@ class GrpcServer:
 
     async def start(self) -> None:
         """Binds only now, since from then on the kernel hands this worker its share of the callers."""
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
         self._server = grpc.aio.server(handlers=[self._router], options=list(_options(self._config).items()))
         certificate, key = self._config.tls_cert_file, self._config.tls_key_file
         try:
@@ -77,6 +79,11 @@ class _Router(grpc.GenericRpcHandler):
 
     def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[bytes, bytes]":
         return self._handlers.get(details.method) or served(details.method, _unknown)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """grpc logs an error when a call ends just before its status is sent, which any caller can cause."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
 
 async def _unknown(rpc: Rpc) -> None:

@@ -1,6 +1,8 @@
 """What tests/clients cannot show, since its clients write only well-formed messages."""
 
+import contextlib
 import queue
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -78,6 +80,22 @@ def test_a_message_is_limited_also_once_it_is_expanded(calls, compression):
     with pytest.raises(grpc.RpcError) as caught:
         calls.infer(request_for("m", np.zeros(270_000)), compression=compression)
     assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_a_call_that_ends_as_its_status_is_sent_is_no_error_of_the_server(start_server):
+    own = start_server("--grpc-port", 0)
+    own.publish("m", adding(1))
+
+    def call_impatiently(_):
+        with Calls(own) as calls:
+            # About one in a thousand of these deadlines falls on that moment.
+            for turn in range(750):
+                with contextlib.suppress(grpc.RpcError):
+                    calls.infer(request_for("m"), timeout=0.001 + turn % 150 / 30_000)
+
+    with ThreadPoolExecutor(8) as callers:
+        list(callers.map(call_impatiently, range(8)))
+    assert '"level": "error"' not in own.log
 
 
 def test_the_entries_of_a_request_are_limited(calls):
