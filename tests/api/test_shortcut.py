@@ -77,8 +77,9 @@ def test_a_caller_that_leaves_the_queue_costs_no_run(server, chunked):
         wire.send(request([1], target=f"/predict?model={name}", chunked=chunked))
         wait_until(lambda: server.metric("ortserve_queue_rows", model=name), "the request to be queued")
     assert server.http.get("/healthz").status_code == 200
-    assert server.outputs(name, [5]) == {"y": [6]}
-    assert server.metric("ortserve_batch_rows_sum", model=name) == 1
+    # A full batch, since the first request may have been swept from the queue already.
+    assert server.outputs(name, [5, 6]) == {"y": [6, 7]}
+    assert server.metric("ortserve_batch_rows_sum", model=name) == 2
     assert server.metric("ortserve_requests_total", model=name, status=499) == 1
 
 
