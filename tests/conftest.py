@@ -14,9 +14,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """Shared by all tests, with default settings. Each test uses model names of its own."""
+    """With default settings. Each file has its own, so model names need only differ within a file."""
     shared = Server(tmp_path_factory.mktemp("shared"))
     yield shared
     assert shared.stop() == 0
