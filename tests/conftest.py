@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -5,12 +6,33 @@ from hypothesis import settings
 
 # Before any test imports onnxruntime: this turns its telemetry off.
 import service  # noqa: F401
-from tests.support.server import Server
+from tests.support import forking
+from tests.support.server import Server, clean_environment
 
 pytest_plugins = ["tests.store.s3"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+# These measure a server's memory, and count as marked `fresh_interpreter`.
+_MEASURING_MEMORY = ("tests/inference/test_limits.py", "tests/models/test_hostile_requests.py")
+
+
+def pytest_configure(config):
+    forking.fork_sandboxes()
+    # xdist's workers share those of their parent.
+    if not hasattr(config, "workerinput"):
+        stack = contextlib.ExitStack()
+        config.add_cleanup(stack.close)
+        stack.enter_context(forking.preloaded_processes(clean_environment()))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    is_fresh = item.get_closest_marker("fresh_interpreter") or item.nodeid.startswith(_MEASURING_MEMORY)
+    with forking.fresh_interpreters() if is_fresh else contextlib.nullcontext():
+        return (yield)
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,8 @@ import pytest
 from tests.support.models import adding
 from tests.support.server import PATIENCE_SECONDS, ROOT, wait_until
 
+pytestmark = pytest.mark.fresh_interpreter
+
 LATE = (sys.executable, "-m", "tests.support.late")
 LIBRARIES = {"google.protobuf", "grpc", "httpx", "obstore", "onnx", "prometheus_client", "pynvml", "rich", "yaml"}
 # Each stands for the module that defines it, wherever that is.

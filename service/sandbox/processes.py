@@ -4,10 +4,10 @@ import asyncio
 import json
 import signal
 import socket
-import subprocess
 import sys
 import threading
 from collections.abc import Mapping
+from subprocess import DEVNULL, Popen
 from typing import IO
 
 from service.sandbox import fork_server
@@ -53,12 +53,12 @@ class Processes:
         self._stop()
         ours, theirs = socket.socketpair()
         with theirs:
-            process = subprocess.Popen(
+            process = Popen(
                 # -P keeps the working folder off its path.
                 [sys.executable, "-P", "-m", fork_server.__name__],
                 env=self._environment,
                 stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
+                stdout=DEVNULL,
                 # Ctrl-C must reach only the server, which lets a validation finish.
                 process_group=0,
             )

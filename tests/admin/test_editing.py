@@ -166,6 +166,7 @@ def test_keys_and_read_only(start_server):
     assert reader.edit("m", dry_run=True).status_code == reader.http.get("/models/m/graph").status_code == 200
 
 
+@pytest.mark.fresh_interpreter
 def test_an_edit_past_its_time_is_refused_and_the_server_goes_on(start_server):
     start_server().publish("m", adding(1))
     server = start_server(admission_timeout_s=0.01)

@@ -95,6 +95,7 @@ def test_refusals_have_their_statuses(server, hidden):
     assert "'b' is missing" in refusal(server.http.post("/compare", json={"a": side}), 422, "invalid_request")
 
 
+@pytest.mark.fresh_interpreter
 def test_an_endless_run_holds_up_no_prediction_and_ends_when_its_caller_leaves(start_server):
     server = start_server(probe_timeout_s=0.2)
     server.publish("endless", ENDLESS)

@@ -40,6 +40,7 @@ def test_models_load_up_to_the_budget_and_the_least_recently_used_make_room(in_f
 
 
 @on_linux
+@pytest.mark.fresh_interpreter
 def test_a_model_counts_as_what_it_takes_and_one_over_the_budget_is_served_alone(start_server):
     server = start_server(memory_budget_mb=40, device="cpu")
     server.publish("a", adding(1))
@@ -50,6 +51,7 @@ def test_a_model_counts_as_what_it_takes_and_one_over_the_budget_is_served_alone
 
 
 @on_linux
+@pytest.mark.fresh_interpreter
 def test_many_small_models_share_a_bounded_number_of_threads_and_no_descriptors(in_folder):
     server = in_folder.start(device="cpu")
     server.publish("m", adding(1))
@@ -66,6 +68,7 @@ def test_many_small_models_share_a_bounded_number_of_threads_and_no_descriptors(
 
 
 @on_linux
+@pytest.mark.fresh_interpreter
 def test_deleted_models_return_their_memory(in_folder):
     server = in_folder.start(device="cpu")
     server.publish("m", weighing(64), batching="off")

@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import onnx
 
+from tests.support import forking
 from tests.support.models import parse
 from tests.support.server import ORTSERVE, PATIENCE_SECONDS, clean_environment
 
@@ -22,12 +23,11 @@ class Command:
         self._url = url
 
     def __call__(self, *arguments, stdin=b"", stderr=subprocess.PIPE, command=ORTSERVE, **variables):
-        return subprocess.run(
+        return forking.run(
             [*command, *map(str, arguments)],
             env=clean_environment(**{"ORTSERVE_URL": self._url} | {k: str(v) for k, v in variables.items()}),
             cwd=self._folder,
-            input=stdin,
-            stdout=subprocess.PIPE,
+            stdin=stdin,
             stderr=stderr,
             timeout=PATIENCE_SECONDS,
         )

@@ -21,6 +21,7 @@ def names(folder):
     return sorted(str(file.relative_to(folder)) for file in folder.rglob("*"))
 
 
+@pytest.mark.fresh_interpreter
 def test_a_file_needs_no_server_and_gives_the_servers_bytes(offline, ortserve, server, tmp_path):
     lines = printed(offline("edit", "m.onnxtxt", "edits.yaml")).splitlines()
     assert lines[0] == "m-edited.onnx written"

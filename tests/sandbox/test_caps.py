@@ -1,5 +1,7 @@
 """A model that loops or eats memory costs its own process, never the server."""
 
+import pytest
+
 from tests.support.models import ENDLESS, adding, onnx_text
 from tests.support.server import refusal
 
@@ -33,6 +35,7 @@ def test_a_load_past_the_time_cap_is_refused(start_server):
     assert server.http.get("/models").json() == {"models": []}
 
 
+@pytest.mark.fresh_interpreter
 def test_a_load_past_the_memory_cap_is_refused(start_server):
     server = start_server(admission_memory_mb=1)
     assert "admission_memory_mb" in refusal(server.upload("big", adding(1)), 422, "admission_limit")

@@ -20,7 +20,7 @@ from tests.support.footprint import jobs
 from tests.support.models import ENDLESS
 from tests.support.server import PATIENCE_SECONDS, clean_environment, wait_until
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="reads /proc"), pytest.mark.fresh_interpreter]
 
 SECRETS = dict.fromkeys(
     ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN", "DATABASE_URL", "NVIDIA_API_KEY", "ORT_AUTH"), "s3cret"

@@ -3,9 +3,13 @@
 import os
 import signal
 
+import pytest
+
 from tests.support.footprint import children
 from tests.support.models import adding
 from tests.support.server import is_running, wait_until
+
+pytestmark = pytest.mark.fresh_interpreter
 
 
 def test_uploads_share_a_fork_server_and_a_killed_one_is_replaced(server):

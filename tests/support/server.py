@@ -3,7 +3,7 @@
 import json
 import os
 import signal
-import subprocess
+import ssl
 import sys
 import time
 from pathlib import Path
@@ -11,10 +11,14 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support import forking
+
 ROOT = Path(__file__).parents[2]
 ORTSERVE = (sys.executable, "-m", "service")
 PATIENCE_SECONDS = 120
 ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
+# Without a context of its own, each client would read all the public certificates.
+_TRUSTING_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def clean_environment(**extra):
@@ -53,12 +57,12 @@ class Server:
         self._log = folder / f"server-{time.monotonic_ns()}.log"
         variables = {f"ORTSERVE_{name.upper()}": str(value) for name, value in settings.items()}
         with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
+            self.process = forking.start(
                 [*command, "serve", "--port", "0", *map(str, arguments)],
                 env=clean_environment(**variables, **(environment or {})),
                 cwd=folder,
-                stdout=log,
-                stderr=log,
+                stdout=log.fileno(),
+                stderr=log.fileno(),
             )
         try:
             (listening,) = wait_until(lambda: self._events_while_alive("listening"), "the server to listen")
@@ -72,7 +76,9 @@ class Server:
         self.port = int(self.url.rpartition(":")[2])
         # httpx can close an expired connection just as another thread begins to use it.
         limits = httpx.Limits(max_connections=256, keepalive_expiry=60)
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_SECONDS, trust_env=False, limits=limits)
+        self.http = httpx.Client(
+            base_url=self.url, timeout=PATIENCE_SECONDS, trust_env=False, limits=limits, verify=_TRUSTING_NOBODY
+        )
 
     @property
     def log(self):

@@ -131,6 +131,7 @@ def test_workers_divide_the_cores_and_the_cards_and_a_sticky_error_replaces_one_
     assert server.metric("ortserve_worker_restarts_total", reason="sticky_error") == 1
 
 
+@pytest.mark.fresh_interpreter
 def test_a_frozen_worker_is_replaced_and_workers_end_with_their_supervisor(start_server):
     server = start_server("--workers", 2, stuck_after_s=2)
     frozen = pids(server)[1]
@@ -141,6 +142,7 @@ def test_a_frozen_worker_is_replaced_and_workers_end_with_their_supervisor(start
     wait_until(lambda: not any(map(is_running, pids(server))), "the workers to end")
 
 
+@pytest.mark.fresh_interpreter
 def test_a_failed_start_ends_the_whole_server(tmp_path):
     (tmp_path / "bad.onnx").write_bytes(b"\x01nothing")
     result = Command(tmp_path, "")("serve", "bad.onnx", "--port", 0, "--workers", 3)

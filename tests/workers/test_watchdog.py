@@ -26,6 +26,7 @@ SLOW_NODE = onnx_text("""g (int64[1] size) => (float y) <int64[2] ones = {1, 1}>
     y = ReduceMax <keepdims = 0> (pooled) }""")
 
 
+@pytest.mark.fresh_interpreter
 def test_a_stuck_worker_is_replaced_and_its_version_goes_on_answering(start_server, tmp_path):
     (seed := tmp_path / "fine.onnxtxt").write_text(adding(1))
     server = start_server(seed, stuck_after_s=2)
