@@ -143,13 +143,13 @@ class _Server:
             from service.admin.runs import run_routes
             from service.catalog.editor import Editor
             from service.catalog.repeats import Repeats
-            from service.catalog.runner import Runner
+            from service.catalog.runner import VersionRunner
 
             repeats = Repeats(store, manager)
             routers = (
                 model_routes(catalog, publisher, access, mebibytes(config.max_upload_mb)),
                 edit_routes(Editor(store, sandbox, catalog, publisher, repeats), access, mebibytes(config.max_body_mb)),
-                run_routes(Runner(store, sandbox, catalog), access, mebibytes(config.max_body_mb)),
+                run_routes(VersionRunner(store, sandbox, catalog), access, mebibytes(config.max_body_mb)),
                 operation_routes(whole_runtime, self._scrape, access, self._why_not_ready),
                 server_routes(facts, access),
                 repository_routes(repository, access, mebibytes(config.max_upload_mb)),

@@ -1,5 +1,6 @@
 """Sends a version's files back as they were uploaded."""
 
+import io
 import zipfile
 from collections.abc import Generator
 from functools import partial
@@ -10,6 +11,7 @@ from fastapi.responses import Response, StreamingResponse
 from starlette.background import BackgroundTask, BackgroundTasks
 
 from service.catalog.catalog import Files
+from service.store.disk import read_chunks
 
 _READ_BYTES = 2**20
 
@@ -20,7 +22,7 @@ def download(files: Files) -> Response:
     if not files.weights:
         # Not FileResponse, which answers a bad Range header with errors that are not in our form.
         headers |= {"Content-Disposition": f'attachment; filename="{stem}.onnx"', "Content-Length": str(files.size)}
-        return _streamed(files, _pieces(files.model), "application/octet-stream", headers)
+        return _streamed(files, read_chunks(files.model), "application/octet-stream", headers)
     model_name = "model.onnx"
     while model_name in files.weights:
         model_name = f"_{model_name}"
@@ -35,15 +37,11 @@ def send_open_file(file: BinaryIO, media_type: str, headers: dict[str, str]) -> 
 
 def _streamed(files: Files, pieces: Generator[bytes], media_type: str, headers: dict[str, str]) -> Response:
     # After a caller has left, the open file would keep a deleted version's bytes on the disk.
-    closing = BackgroundTasks([BackgroundTask(pieces.close), BackgroundTask(_release, files)])
+    closing = BackgroundTasks([BackgroundTask(pieces.close), BackgroundTask(files.release)])
     return StreamingResponse(pieces, media_type=media_type, headers=headers, background=closing)
 
 
-async def _release(files: Files) -> None:
-    await files.release()
-
-
-class _Outbox:
+class _Outbox(io.IOBase):
     """What zipfile has written and the caller has not been sent yet."""
 
     def __init__(self) -> None:
@@ -53,21 +51,9 @@ class _Outbox:
         self._parts.append(data)
         return len(data)
 
-    def flush(self) -> None:
-        """zipfile calls this; the parts leave through `empty`."""
-
-    def close(self) -> None:
-        """As `flush`."""
-
     def empty(self) -> bytes:
         content, self._parts = b"".join(self._parts), []
         return content
-
-
-def _pieces(path: Path) -> Generator[bytes]:
-    with path.open("rb") as file:
-        while piece := file.read(_READ_BYTES):
-            yield piece
 
 
 def _zipped(members: dict[str, Path]) -> Generator[bytes]:
@@ -77,7 +63,7 @@ def _zipped(members: dict[str, Path]) -> Generator[bytes]:
             entry = zipfile.ZipInfo(name)
             entry.file_size, entry.external_attr = path.stat().st_size, 0o644 << 16
             with archive.open(entry, "w") as target:
-                for piece in _pieces(path):
+                for piece in read_chunks(path):
                     target.write(piece)
                     yield outbox.empty()
     yield outbox.empty()

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 
 from service.admin import schemas
 from service.admin.downloads import send_open_file
-from service.catalog.runner import Result, Runner
+from service.catalog.runner import Result, VersionRunner
 from service.codecs.npy import NPY, NPZ
 from service.codecs.run_request import compared_refs
 from service.core.errors import CallerGone, Invalid, listing
@@ -32,7 +32,7 @@ _COMPARE = schemas.model_body(
 )
 
 
-def run_routes(runner: Runner, access: Access, max_body_bytes: int) -> APIRouter:
+def run_routes(runner: VersionRunner, access: Access, max_body_bytes: int) -> APIRouter:
     router = APIRouter(tags=["run"], responses=schemas.ERRORS)
 
     async def admitted_body(request: Request) -> bytes:

@@ -110,18 +110,9 @@ class Catalog:
         def transform(record: ModelRecord) -> ModelRecord:
             record = changes.override(record, of_model)
             live = heaviest(record.aliases[LIVE])
-            version = record.versions[live].model_copy(
-                update={
-                    "settings": changes.merged(record.versions[live].settings, of_version),
-                    "parent": f"{name}:{live}",
-                    "created": changes.timestamp(),
-                    "edits": [],
-                }
-            )
-            extended = changes.add_version(record, version)
-            if settings(extended, extended.last_version) == settings(record, live):
-                return record
-            return changes.set_alias(extended, LIVE, {extended.last_version: 1})
+            own = changes.merged(record.versions[live].settings, of_version)
+            extended = changes.add_live_variant(record, live, settings=own)
+            return record if settings(extended, extended.last_version) == settings(record, live) else extended
 
         before, after = await self._change(name, transform)
         ended_canary = len(before.aliases[LIVE]) > len(after.aliases[LIVE])

@@ -20,6 +20,13 @@ def add_version(record: ModelRecord, version: VersionRecord) -> ModelRecord:
     return _with(record, last_version=number, versions={**record.versions, number: version})
 
 
+def add_live_variant(record: ModelRecord, parent: int, **fields: Any) -> ModelRecord:
+    """Adds a version that has its parent's files and these fields, and makes it live."""
+    history = {"parent": f"{record.name}:{parent}", "created": timestamp(), "edits": []}
+    record = add_version(record, record.versions[parent].model_copy(update=fields | history))
+    return set_alias(record, LIVE, {record.last_version: 1})
+
+
 def set_alias(record: ModelRecord, alias: str, weights: Mapping[int, float]) -> ModelRecord:
     for number in weights:
         select(record.name, record.versions, record.aliases, number)

@@ -17,7 +17,7 @@ from service.catalog.triton.mirror import Mirror
 from service.catalog.triton.views import View
 from service.core import logs
 from service.core.errors import NotFound, Unavailable, quote
-from service.core.names import LIVE, check_model_name, parse_ref
+from service.core.names import check_model_name, parse_ref
 from service.models.placement import expected_devices
 from service.models.registry import Registry, heaviest, select
 from service.runtime.devices import Hardware
@@ -202,12 +202,10 @@ def _reconfigured(intent: Intent, number: int, fields: dict[str, Any], record: M
     select(record.name, record.versions, record.aliases, number)
     record = changes.override(record, intent.model_settings).model_copy(update={"unloaded": False})
     parent = record.versions[number]
-    if (version := parent.model_copy(update=fields)) == parent:
+    if parent.model_copy(update=fields) == parent:
         return record
-    history = {"parent": f"{record.name}:{number}", "created": changes.timestamp(), "edits": []}
     warnings = list(dict.fromkeys([*parent.warnings, *intent.configuration.warnings]))
-    record = changes.add_version(record, version.model_copy(update=history | {"warnings": warnings}))
-    return changes.set_alias(record, LIVE, {record.last_version: 1})
+    return changes.add_live_variant(record, number, **fields, warnings=warnings)
 
 
 def _entry(name: str, reason: str | None, **version: str) -> dict[str, Any]:

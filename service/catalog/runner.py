@@ -18,7 +18,7 @@ class Result(NamedTuple):
     file: BinaryIO
 
 
-class Runner:
+class VersionRunner:
     def __init__(self, store: Store, sandbox: Sandbox, catalog: Catalog) -> None:
         self._store = store
         self._sandbox = sandbox

@@ -14,7 +14,7 @@ import typer
 
 from service import __version__
 from service.cli.keys import find_key
-from service.cli.terminal import Refusal, warn
+from service.cli.terminal import CliError, warn
 from service.core.errors import quote
 
 # Validation and loading may take minutes, and the server has its own limits on them.
@@ -24,11 +24,11 @@ _PAUSES_SECONDS = (0.5, 1, 2, 4, 8)
 _PASSING_CODES = ("store_unavailable", "not_ready")
 
 
-class _InDoubt(Refusal):
+class _InDoubt(CliError):
     """The request may have been carried out."""
 
 
-class _Unreachable(Refusal):
+class _Unreachable(CliError):
     """The request was not sent."""
 
 
@@ -52,7 +52,7 @@ class Client:
                 yield reply
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise Refusal(
+                raise CliError(
                     f"the certificate of {self._shown_url} is not trusted ({error}); "
                     "call the server by a name on it, and for a private authority set ORTSERVE_CA_FILE"
                 ) from None
@@ -89,7 +89,7 @@ class Client:
                 if doubt is None:
                     raise
             if (pause := next(pauses, None)) is None:
-                raise Refusal(f"{doubt}; the change may have been made, with the key {headers['Idempotency-Key']}")
+                raise CliError(f"{doubt}; the change may have been made, with the key {headers['Idempotency-Key']}")
             time.sleep(pause)
 
     def document(self, reply: httpx.Response, *fields: str) -> dict[str, Any]:
@@ -100,9 +100,9 @@ class Client:
         warn(document.get("warnings", []))
         return document
 
-    def stranger(self, reply: httpx.Response) -> Refusal:
+    def stranger(self, reply: httpx.Response) -> CliError:
         moved = f", pointing to {reply.headers['location']}" if reply.has_redirect_location else ""
-        return Refusal(
+        return CliError(
             f"{self._shown_url} answered {reply.status_code} {reply.reason_phrase}{moved}, but not as ortserve does; "
             "check --url, and any proxy in front of the server"
         )
@@ -114,15 +114,15 @@ class Client:
                 base_url=self._base, headers=self._headers, timeout=_TIMEOUT, mounts=_NEVER_PROXIED, verify=trust
             )
         except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
-            raise Refusal(f"a proxy or certificate variable is not usable ({error}); correct or unset it") from None
+            raise CliError(f"a proxy or certificate variable is not usable ({error}); correct or unset it") from None
 
-    def _refusal(self, reply: httpx.Response) -> Refusal:
+    def _refusal(self, reply: httpx.Response) -> CliError:
         document = _json_object(reply)
         if not document.keys() >= {"error", "code"}:
             stranger = self.stranger(reply)
             return _InDoubt(str(stranger)) if reply.status_code in (502, 503, 504) else stranger
         hint = "; this command takes it from --key or ORTSERVE_ADMIN_KEY" if reply.status_code == 401 else ""
-        kind = _InDoubt if document["code"] in _PASSING_CODES else Refusal
+        kind = _InDoubt if document["code"] in _PASSING_CODES else CliError
         return kind(f"{document['error']}{hint} ({reply.status_code} {document['code']})")
 
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from service.cli.edit_file import read_edit_file
-from service.cli.options import DEFAULT_URL, MODEL_SUFFIXES, AsJson, Key, Url, connect, names_a_file
+from service.cli.options import DEFAULT_URL, MODEL_SUFFIXES, AsJson, FileOrRef, Key, Url, connect, names_a_file
 from service.cli.pull import download
-from service.cli.terminal import Refusal, say, say_columns, say_json, warn
+from service.cli.terminal import CliError, say, say_columns, say_json, warn
 from service.cli.upload import find_weights
 from service.cli.views import alias_target, edit_rows
 from service.core.names import LIVE
@@ -22,9 +22,7 @@ if TYPE_CHECKING:
 
 
 def edit(
-    source: Annotated[
-        str, typer.Argument(metavar="FILE_OR_REF", help="A model's file, which needs no server, or a server's version.")
-    ],
+    source: FileOrRef,
     edits: Annotated[
         Path, typer.Argument(metavar="EDITS", exists=True, dir_okay=False, help="A list of edits, in YAML or JSON.")
     ],
@@ -102,11 +100,11 @@ def _read_request(file: Path, is_local: bool) -> tuple["EditRequest", dict[str, 
         if not isinstance(fragment, dict):
             continue
         if "ref" in fragment and is_local:
-            raise Refusal(f"edit {index}: a `ref` needs a server; pull that version, and write `file: PATH`")
+            raise CliError(f"edit {index}: a `ref` needs a server; pull that version, and write `file: PATH`")
         if fragment.keys() == {"file"}:
             path = file.parent / str(fragment["file"])
             if not path.is_file():
-                raise Refusal(f"edit {index}: there is no file {path}; a fragment's path starts from {file}'s folder")
+                raise CliError(f"edit {index}: there is no file {path}; a fragment's path starts from {file}'s folder")
             if is_local and find_weights(path):
                 kept[str(path)], each["fragment"] = path, {"ref": str(path)}
             else:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from service.cli.terminal import Refusal
+from service.cli.terminal import CliError
 from service.core.errors import ServiceError
 from service.core.yaml_file import YamlError, read_yaml
 
@@ -18,9 +18,9 @@ def read_edit_file(file: Path) -> Any:
         is_json = file.suffix.lower() == ".json"
         document = parse_document(file.read_bytes(), is_file=True) if is_json else read_yaml(file, _FORM)
     except YamlError as error:
-        raise Refusal(str(error)) from None
+        raise CliError(str(error)) from None
     except ServiceError as error:
-        raise Refusal(f"in {file}, {error}") from None
+        raise CliError(f"in {file}, {error}") from None
     if document is None:
-        raise Refusal(f"{file} holds no edits; write {_FORM}, or `[]` for none")
+        raise CliError(f"{file} holds no edits; write {_FORM}, or `[]` for none")
     return {"edits": document} if isinstance(document, list) else document

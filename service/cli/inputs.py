@@ -9,8 +9,8 @@ from typing import Any
 
 import typer
 
-from service.cli.terminal import Refusal
-from service.core.errors import Unreadable, quote
+from service.cli.terminal import CliError
+from service.core.errors import ServiceError, Unreadable, quote
 
 NPZ = "application/x-npz"
 
@@ -29,7 +29,7 @@ def request_body(source: str, overridden: Collection[str]) -> tuple[bytes, str]:
     try:
         document = parse_data(content)
     except Unreadable as error:
-        raise _unreadable(source, is_inline, error) from None
+        raise unreadable(source, is_inline, error) from None
     fields = document if _is_whole_request(document) else {"inputs": document}
     kept = {field: value for field, value in fields.items() if field not in overridden}
     return json.dumps(kept, separators=(",", ":")).encode(), "application/json"
@@ -53,9 +53,9 @@ def _is_whole_request(document: Any) -> bool:
     return document.keys() <= _REQUEST_FIELDS or (isinstance(inputs, dict) and inputs.keys() != {"shape", "data"})
 
 
-def _unreadable(source: str, is_inline: bool, error: Unreadable) -> Exception:
+def unreadable(source: str, is_inline: bool, error: ServiceError, flag: str = "INPUT") -> Exception:
     if not is_inline:
-        return Refusal(f"{'standard input' if source == '-' else source} is not npy or npz, and {error}")
+        return CliError(f"{'standard input' if source == '-' else source} is not npy or npz, and {error}")
     if source.lstrip().startswith(("{", "[")):
-        return typer.BadParameter(error.message, param_hint="INPUT")
-    return typer.BadParameter(f"there is no file {quote(source)}; give a file, - or JSON", param_hint="INPUT")
+        return typer.BadParameter(error.message, param_hint=flag)
+    return typer.BadParameter(f"there is no file {quote(source)}; give a file, - or JSON", param_hint=flag)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from service.catalog.descriptions import ports
 from service.cli.local_sandbox import local_sandbox
 from service.cli.saving import put_in_place, scratch_near
-from service.cli.terminal import Refusal
+from service.cli.terminal import CliError
 from service.cli.upload import find_weights
 from service.graph import lfs
 from service.schemas.analysis import Analysis
@@ -76,14 +76,14 @@ async def _edit(
 def _protect_originals(destination: Destination, originals: list[Path]) -> None:
     target = destination.model
     if not destination.force and target.exists() and any(target.samefile(file) for file in originals):
-        raise Refusal(f"{target} is a file that the edit reads; choose another place with -o, or pass --force")
+        raise CliError(f"{target} is a file that the edit reads; choose another place with -o, or pass --force")
 
 
 def _write(edited: Edited, destination: Destination) -> None:
     target = destination.model
     weights = {target.parent / location: file for location, file in edited.weights.items()}
     if target in weights:
-        raise Refusal(f"the model's weights are named {target.name} too; give it another name with -o")
+        raise CliError(f"the model's weights are named {target.name} too; give it another name with -o")
     # Weights files that are already in place, as beside the original, are left alone.
     missing = {path: file for path, file in weights.items() if not (path.is_file() and filecmp.cmp(path, file, False))}
     if destination.is_chosen:

@@ -7,8 +7,8 @@ import typer
 
 from service import __version__
 from service.cli.serve import serve
-from service.cli.terminal import Refusal, complain, escape_what_cannot_be_encoded
-from service.core.errors import ServiceError
+from service.cli.terminal import CliError, complain, escape_what_cannot_be_encoded
+from service.core.errors import ServiceError, StartupError
 
 app = typer.Typer(
     help="Serve ONNX models. The device, the batch and the pool change the speed, never the answer.",
@@ -46,6 +46,6 @@ def main() -> None:
         add_tools(app)
     try:
         app(prog_name="ortserve")
-    except (Refusal, ServiceError, OSError) as error:
+    except (CliError, ServiceError, StartupError, OSError) as error:
         complain(error)
         sys.exit(1)

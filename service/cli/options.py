@@ -1,5 +1,6 @@
 """The arguments that the commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,24 +17,22 @@ MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")
 
 
 # Quoting alone is not enough: the server decodes %2F before it routes, so `iris/aliases/x` would reach an alias.
-def _name(text: str) -> str:
-    check_model_name(text)
-    return text
+def _check(require: Callable[[str], object]) -> Callable[[str], str]:
+    def callback(text: str) -> str:
+        require(text)
+        return text
+
+    return callback
 
 
-def _alias(text: str) -> str:
-    check_alias(text)
-    return text
-
-
-def _ref(text: str) -> str:
-    parse_ref(text)
-    return text
-
-
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The model's name.", callback=_name)]
-Alias = Annotated[str, typer.Argument(metavar="ALIAS", help="Such as live or staging.", callback=_alias)]
-Ref = Annotated[str, typer.Argument(metavar="REF", help="NAME, NAME:VERSION or NAME:ALIAS.", callback=_ref)]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The model's name.", callback=_check(check_model_name))]
+Alias = Annotated[str, typer.Argument(metavar="ALIAS", help="Such as live or staging.", callback=_check(check_alias))]
+Ref = Annotated[
+    str, typer.Argument(metavar="REF", help="NAME, NAME:VERSION or NAME:ALIAS.", callback=_check(parse_ref))
+]
+FileOrRef = Annotated[
+    str, typer.Argument(metavar="FILE_OR_REF", help="A model's file, which needs no server, or a server's version.")
+]
 Url = Annotated[str, typer.Option("--url", envvar="ORTSERVE_URL", metavar="URL", help="The server.")]
 Key = Annotated[
     str | None,

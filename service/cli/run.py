@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperCommand
 
 from service.cli.inputs import NPZ
-from service.cli.options import DEFAULT_URL, AsJson, Key, Url, connect, names_a_file
+from service.cli.options import DEFAULT_URL, AsJson, FileOrRef, Key, Url, connect, names_a_file
 from service.cli.run_options import (
     Atol,
     Input,
@@ -52,9 +52,7 @@ class RunCommand(TyperCommand):
 
 
 def run(
-    source: Annotated[
-        str, typer.Argument(metavar="FILE_OR_REF", help="A model's file, which needs no server, or a server's version.")
-    ],
+    source: FileOrRef,
     inputs: Input = None,
     symbols: Symbols = None,
     seed: Seed = 0,

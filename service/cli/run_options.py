@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from service.cli.inputs import read_argument
-from service.cli.terminal import Refusal
+from service.cli.inputs import read_argument, unreadable
 from service.core.errors import ServiceError, quote
 from service.core.names import DEVICE_CHOICES, DEVICE_PATTERN
 
@@ -92,9 +91,7 @@ def read_values(source: str, flag: str) -> tuple[str | None, Any]:
     try:
         return None, parse_document(content)
     except ServiceError as error:
-        if is_inline:
-            raise typer.BadParameter(error.message, param_hint=flag) from None
-        raise Refusal(f"{'standard input' if source == '-' else source} is not npy or npz, and {error}") from None
+        raise unreadable(source, is_inline, error, flag) from None
 
 
 def _given(source: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 
-from service.cli.terminal import Refusal
+from service.cli.terminal import CliError
 from service.core.errors import quote
 
 _CHUNK_BYTES = 2**20
@@ -22,7 +22,7 @@ def scratch_near(target: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".ortserve-", dir=nearest) as scratch:
             yield Path(scratch)
     except OSError as error:
-        raise Refusal(f"{target} cannot be written ({error.strerror}); choose another place with -o") from None
+        raise CliError(f"{target} cannot be written ({error.strerror}); choose another place with -o") from None
 
 
 def write_chunks(path: Path, chunks: Iterable[bytes]) -> Path:
@@ -39,13 +39,13 @@ def unpack(archive: Path, model: Path) -> dict[Path, Path]:
             model_entry, *weights = opened.infolist()
             targets = {model.parent / _confined(entry.filename): entry for entry in weights}
             if model in targets:
-                raise Refusal(f"the model's weights are named {quote(model.name)} too; give it another name with -o")
+                raise CliError(f"the model's weights are named {quote(model.name)} too; give it another name with -o")
             for index, (target, entry) in enumerate((targets | {model: model_entry}).items()):
                 files[target] = archive.with_name(str(index))
                 with opened.open(entry) as source, files[target].open("wb") as copy:
                     shutil.copyfileobj(source, copy, _CHUNK_BYTES)
     except (zipfile.BadZipFile, ValueError) as error:
-        raise Refusal(f"the download is damaged ({error}); try again") from None
+        raise CliError(f"the download is damaged ({error}); try again") from None
     return files
 
 
@@ -55,9 +55,9 @@ def put_in_place(files: Mapping[Path, Path], overwrite: bool) -> None:
         if not target.exists():
             continue
         if not target.is_file():
-            raise Refusal(f"{target} exists and is not a file; choose another place with -o")
+            raise CliError(f"{target} exists and is not a file; choose another place with -o")
         if not overwrite and not filecmp.cmp(target, file, shallow=False):
-            raise Refusal(f"{target} exists with other content; choose another place with -o, or pass --force")
+            raise CliError(f"{target} exists with other content; choose another place with -o, or pass --force")
     for target, file in files.items():
         target.parent.mkdir(parents=True, exist_ok=True)
         file.replace(target)
@@ -67,5 +67,5 @@ def _confined(name: str) -> str:
     # Read as a Windows path, which knows both separators and drive letters.
     path = PureWindowsPath(name)
     if path.anchor or ".." in path.parts or not path.parts:
-        raise Refusal(f"the download holds {quote(name)}, which is outside its folder; check --url")
+        raise CliError(f"the download holds {quote(name)}, which is outside its folder; check --url")
     return name

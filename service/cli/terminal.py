@@ -10,7 +10,7 @@ import typer
 _CONTROLS_THAT_JSON_ALLOWS = re.compile(rb"\x7f|\xc2[\x80-\x9f]")
 
 
-class Refusal(Exception):
+class CliError(Exception):
     """Ends the command with status 1. The message names the cause and the remedy."""
 
 

@@ -4,10 +4,10 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-from service.cli.terminal import Refusal
+from service.cli.terminal import CliError
 from service.core.errors import Invalid, listing
+from service.store.disk import read_chunks
 
-_CHUNK_BYTES = 2**20
 _LOCATION_KEY = b"location"
 _FILE_NAME_ESCAPES = str.maketrans({'"': '\\"', "\r": "%0D", "\n": "%0A"})
 
@@ -29,13 +29,13 @@ class UploadBody:
     def __iter__(self) -> Iterator[bytes]:
         for head, file, remaining in self._parts:
             yield head
-            for chunk in _chunks(file):
+            for chunk in read_chunks(file):
                 remaining -= len(chunk)
                 if remaining < 0:
                     break
                 yield chunk
             if remaining:
-                raise Refusal(f"{file} changed while it was sent; push it again once it is complete")
+                raise CliError(f"{file} changed while it was sent; push it again once it is complete")
             yield b"\r\n"
         yield self._end
 
@@ -57,21 +57,15 @@ def find_weights(model: Path) -> dict[str, Path]:
         # Leave it to the server to say what is wrong with the model.
         return {}
     if missing := [location for location, file in files.items() if not file.is_file()]:
-        raise Refusal(f"the external weights {listing(missing)} of {model} are missing; put them beside it")
+        raise CliError(f"the external weights {listing(missing)} of {model} are missing; put them beside it")
     return files
 
 
 def _may_have_external_weights(model: Path) -> bool:
     """A quick search that saves parsing most models, which would hold the whole file in memory twice."""
     overlap = b""
-    for chunk in _chunks(model):
+    for chunk in read_chunks(model):
         if _LOCATION_KEY in overlap + chunk:
             return True
         overlap = chunk[-len(_LOCATION_KEY) :]
     return False
-
-
-def _chunks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            yield chunk

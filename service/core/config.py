@@ -42,6 +42,8 @@ def _folder(path: Path) -> Path:
 _Keys = Annotated[list[Annotated[str, Field(pattern=r"^[!-~]+$")]], BeforeValidator(comma_separated)]
 _KEYS = "one key or a list of keys, in printable ASCII without spaces"
 _Megabytes = Annotated[float, Field(gt=0, le=1e9), Number]
+_AutoOrMegabytes = Annotated[Literal["auto"] | _Megabytes, Word]
+_Port = Annotated[int, Field(ge=0, le=65_535), Number]
 _Seconds = Annotated[float, Field(gt=0, le=86_400), Number]
 _SECONDS = "a number of seconds above 0, up to 86400"
 
@@ -50,10 +52,8 @@ class Config(Settings):
     """The server's own settings, beside the default of each model setting."""
 
     host: str = Field("127.0.0.1", description="an address or a host name")
-    port: Annotated[int, Field(ge=0, le=65_535), Number] = Field(8000, description="a whole number from 0 to 65535")
-    grpc_port: Annotated[int, Field(ge=0, le=65_535), Number] | None = Field(
-        None, description="a whole number from 0 to 65535"
-    )
+    port: _Port = Field(8000, description="a whole number from 0 to 65535")
+    grpc_port: _Port | None = Field(None, description="a whole number from 0 to 65535")
     store: str = Field("ortserve-store", description="the path of a folder, or s3://BUCKET/PREFIX")
     triton_repository: Annotated[Path, AfterValidator(_folder)] | None = Field(
         None, description="the path of a folder that exists, with a folder for each model"
@@ -67,12 +67,8 @@ class Config(Settings):
     s3_secret_access_key: str | None = Field(None, description="one key", repr=False)
     cache_dir: Path | None = Field(None, description="the path of a folder")
     cache_mb: _Megabytes = Field(10_240, description="a number above 0")
-    memory_budget_mb: Annotated[Literal["auto"] | _Megabytes, Word] = Field(
-        "auto", description="auto, or a number above 0"
-    )
-    gpu_budget_mb: Annotated[Literal["auto"] | _Megabytes, Word] = Field(
-        "auto", description="auto, or a number above 0"
-    )
+    memory_budget_mb: _AutoOrMegabytes = Field("auto", description="auto, or a number above 0")
+    gpu_budget_mb: _AutoOrMegabytes = Field("auto", description="auto, or a number above 0")
     default_model: Annotated[str, AfterValidator(_ref)] | None = Field(
         None, description="a model's name or ref, such as iris or iris:3"
     )
@@ -92,9 +88,7 @@ class Config(Settings):
     cors_origins: Origins = Field([], description="* or a list of origins such as https://app.example:8443")
     allowed_hosts: Hosts = Field([], description="* or a list of host names, without scheme or port")
     max_output_mb: _Megabytes = Field(256, description="a number above 0")
-    max_run_memory_mb: Annotated[Literal["auto"] | _Megabytes, Word] = Field(
-        "auto", description="auto, or a number above 0"
-    )
+    max_run_memory_mb: _AutoOrMegabytes = Field("auto", description="auto, or a number above 0")
     max_queued_mb: _Megabytes = Field(1024, description="a number above 0")
     max_queue_wait_s: _Seconds = Field(10, description=_SECONDS)
     client_timeout_s: _Seconds = Field(30, description=_SECONDS)
@@ -104,9 +98,7 @@ class Config(Settings):
     probe_timeout_s: _Seconds = Field(60, description=_SECONDS)
     run_timeout_s: _Seconds = Field(300, description=_SECONDS)
     max_trace_mb: _Megabytes = Field(1024, description="a number above 0")
-    admission_memory_mb: Annotated[Literal["auto"] | _Megabytes, Word] = Field(
-        "auto", description="auto, or a number above 0"
-    )
+    admission_memory_mb: _AutoOrMegabytes = Field("auto", description="auto, or a number above 0")
     child_variables: Annotated[list[Annotated[str, Field(pattern=r"^\w+$")]], BeforeValidator(comma_separated)] = Field(
         [], description="a list of names of environment variables"
     )

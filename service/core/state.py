@@ -5,10 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 
-import numpy as np
-
 from service.core.errors import Invalid, quote, suggest
-from service.core.tensors import NUMPY_DTYPES, Dimension, Feeds, Shape, Signature, Spec, Value
+from service.core.tensors import NUMPY_DTYPES, Dimension, Feeds, Signature, Spec, Value, can_match
 
 _ROWS = "(batch)"
 _CACHE_WORDS = ("past", "cache")
@@ -49,7 +47,7 @@ def misfit(name: str, source: str, signature: Signature) -> str | None:
     if taken.shape is None:
         return f"{pair}; declare the input's shape with set_input_shapes"
     # onnxruntime reports an output of unknown rank as a scalar.
-    if given.shape and not _can_match(taken.shape, given.shape):
+    if given.shape and not can_match(taken.shape, given.shape):
         return f"{pair}; pair tensors of one shape"
     return None
 
@@ -88,10 +86,8 @@ def with_named_rows(signature: Signature, row_axes: Mapping[str, int]) -> Signat
 
 def zero_state(state: Mapping[str, str], signature: Signature, feeds: Feeds) -> Feeds:
     """The state before a first turn with these inputs."""
-    return {
-        name: np.full(shape, "", object) if (dtype := _dtype(name, signature)).hasobject else np.zeros(shape, dtype)
-        for name, shape in zero_shapes(state, signature, feeds).items()
-    }
+    shapes = zero_shapes(state, signature, feeds)
+    return {name: signature.input_by_name[name].zeros(shape) for name, shape in shapes.items()}
 
 
 def zero_shapes(state: Mapping[str, str], signature: Signature, feeds: Feeds) -> dict[str, tuple[int, ...]]:
@@ -124,7 +120,7 @@ def next_state(
     """The state after a turn that ran on `feeds`, of which `zeroed` came from `zero_state`."""
     for name, source in state.items():
         spec, before, after = signature.input_by_name[name], feeds[name].shape, outputs[source].shape
-        if not _can_match(spec.shape or (), after):
+        if not can_match(spec.shape or (), after):
             raise Invalid(
                 "invalid_state",
                 f"the output {quote(source)} has the shape {list(after)}, which the input {quote(name)} does not "
@@ -174,17 +170,6 @@ def _is_cache(size: Dimension, after: Dimension, rows: int | None) -> bool:
         return False
     is_renamed = size is not None and size != after
     return any(word in name for word in _CACHE_WORDS) or "+" in str(after) or (is_renamed and rows is None)
-
-
-def _can_match(left: Shape, right: Shape) -> bool:
-    return len(left) == len(right) and all(
-        one == other or not (isinstance(one, int) and isinstance(other, int))
-        for one, other in zip(left, right, strict=True)
-    )
-
-
-def _dtype(name: str, signature: Signature) -> np.dtype[np.generic]:
-    return NUMPY_DTYPES[signature.input_by_name[name].dtype]
 
 
 def _declared(spec: Spec) -> str:

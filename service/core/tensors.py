@@ -1,6 +1,6 @@
 """The values that a model takes and gives, and how they are declared."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -73,6 +73,14 @@ def has_equal_sizes(feeds: Feeds, groups: Iterable[Iterable[tuple[str, int]]]) -
     return True
 
 
+def can_match(left: Sequence[Dimension], right: Sequence[Dimension]) -> bool:
+    """Whether the shapes have one rank, and equal sizes wherever both are fixed."""
+    return len(left) == len(right) and all(
+        one == other or not (isinstance(one, int) and isinstance(other, int))
+        for one, other in zip(left, right, strict=True)
+    )
+
+
 def sequence_element(dtype: str) -> str | None:
     """`float32` for `seq(float32)`; None for what is not a sequence."""
     return dtype[4:-1] if dtype.startswith("seq(") else None
@@ -122,6 +130,10 @@ class Spec:
     @property
     def has_one_row(self) -> bool:
         return self.is_tensor and not self.nullable and bool(self.shape and self.shape[0] == 1)
+
+    def zeros(self, shape: Sequence[int]) -> Tensor:
+        """A tensor of its type that holds zeros, or empty strings."""
+        return np.full(shape, "", object) if self.dtype == "string" else np.zeros(shape, NUMPY_DTYPES[self.dtype])
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,19 @@ def stack_rows(rows: Sequence[Feeds], row_inputs: Sequence[str]) -> Feeds:
     return rows[0] | {name: np.concatenate([row[name] for row in rows]) for name in row_inputs}
 
 
+def _inputs_with_rows(signature: Signature) -> Sequence[str]:
+    return [spec.name for spec in signature.required] if signature.fixed_at_one_row else signature.row_inputs
+
+
+def split_rows(feeds: Feeds, signature: Signature, most_rows: int = 1) -> list[Feeds]:
+    """Cuts the inputs into runs of as many rows as the model takes, unless their numbers of rows differ."""
+    names, step = _inputs_with_rows(signature), 1 if signature.fixed_at_one_row else most_rows
+    rows = {len(feeds[name]) for name in names}
+    if len(rows) != 1 or 0 in rows:
+        return [feeds]
+    return [feeds | {name: feeds[name][at : at + step] for name in names} for at in range(0, rows.pop(), step)]
+
+
 def resized(feeds: Feeds, shapes: Mapping[str, Sequence[int]]) -> Feeds:
     """Returns the inputs in these shapes, truncated or repeated along each axis."""
     found = dict(feeds)
@@ -119,8 +132,7 @@ class Prober:
 
     def _sample_row(self, row: int) -> Feeds:
         assert self._samples is not None
-        signature = self._signature
-        names = [spec.name for spec in signature.required] if signature.fixed_at_one_row else signature.row_inputs
+        names = _inputs_with_rows(self._signature)
         picked = {name: self._samples[name][row % max(1, len(self._samples[name])) :][:1] for name in names}
         return self._samples | picked
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from graphlib import TopologicalSorter
+from itertools import chain
 from typing import Any
 
 import onnx
@@ -52,6 +53,11 @@ def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         for body in bodies(node):
             yield from nested_nodes(body.node)
         yield node
+
+
+def all_nodes(model: Model) -> Iterator[onnx.NodeProto]:
+    """The nodes of the main graph, of the functions, and of their bodies."""
+    return nested_nodes(chain(model.graph.node, *(function.node for function in model.functions)))
 
 
 def reads(node: onnx.NodeProto) -> list[str]:

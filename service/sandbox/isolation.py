@@ -31,11 +31,16 @@ def isolate(hidden: Collection[str]) -> None:
                 os.close(descriptor)
     if sys.platform != "linux":
         return
-    _checked(_libc.prctl(*map(ctypes.c_ulong, (_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0))))
-    _checked(_libc.prctl(*map(ctypes.c_ulong, (_SET_NO_NEW_PRIVS, 1, 0, 0, 0))))
+    _checked(end_with_parent())
+    _checked(_prctl(_SET_NO_NEW_PRIVS, 1))
     _drop_capabilities()
     if (version := landlock_version()) > 0:
         _enter_landlock(version, {Path(file).resolve() for file in hidden if Path(file).is_file()})
+
+
+def end_with_parent() -> int:
+    """Has Linux kill this process when its parent ends. Returns a negative number if that is refused."""
+    return _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL) if sys.platform == "linux" else 0
 
 
 def landlock_version() -> int:
@@ -77,6 +82,10 @@ def _all_but(hidden: set[Path], path: Path) -> Iterator[Path]:
             yield from _all_but(hidden, entry)
     else:
         yield path
+
+
+def _prctl(option: int, value: int) -> int:
+    return int(_libc.prctl(*map(ctypes.c_ulong, (option, value, 0, 0, 0))))
 
 
 def _syscall(*arguments: int | bytes | None) -> int:

@@ -72,7 +72,9 @@ class Bucket:
         return self._s3.read(key)
 
     def size(self, key: str) -> int | None:
-        return _size(self._s3, key)
+        if not key.startswith(f"{layout.BLOBS}/"):
+            return self._s3.size(key)
+        return next((size for _, size in _copies(self._s3, key)), None)
 
     def keys(self, folder: str) -> list[str]:
         return list(self._s3.times(folder))
@@ -185,12 +187,6 @@ class _Hold:
         with contextlib.suppress(OSError):
             if self._has_grown:
                 self._cache.trim()
-
-
-def _size(s3: S3, key: str) -> int | None:
-    if not key.startswith(f"{layout.BLOBS}/"):
-        return s3.size(key)
-    return next((size for _, size in _copies(s3, key)), None)
 
 
 def _copies(s3: S3, blob: str) -> Iterator[tuple[str, int]]:

@@ -6,6 +6,7 @@ import hashlib
 import os
 import uuid
 import weakref
+from collections.abc import Generator
 from pathlib import Path
 
 
@@ -36,6 +37,12 @@ def write(path: Path, content: bytes, drafts: Path, *, replace: bool) -> bool:
         draft.unlink(missing_ok=True)
     flush(path.parent)
     return True
+
+
+def read_chunks(path: Path, size: int = 2**20) -> Generator[bytes]:
+    with path.open("rb") as file:
+        while chunk := file.read(size):
+            yield chunk
 
 
 def digest_of(path: Path) -> str:

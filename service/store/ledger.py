@@ -5,13 +5,11 @@ import threading
 from collections.abc import Collection, Iterator
 from functools import partial
 
-from pydantic import ValidationError
-
 from service.core import logs
 from service.core.errors import Unavailable
 from service.store import journal, layout, needs
 from service.store.backend import Backend
-from service.store.records import ModelRecord
+from service.store.records import ModelRecord, parsed
 from service.store.reserve import Reserve, retry_with_room
 
 
@@ -73,10 +71,7 @@ class Ledger:
         return None
 
     def _parse(self, folder: str, revision: int) -> ModelRecord | None:
-        try:
-            return ModelRecord.model_validate_json(self._backend.read(layout.record(folder, revision)) or b"")
-        except ValidationError:
-            return None
+        return parsed(ModelRecord, self._backend.read(layout.record(folder, revision)))
 
     def commit(self, record: ModelRecord, new_digests: Collection[str] = ()) -> bool:
         """Writes the record. Returns False if another writer took this revision first."""

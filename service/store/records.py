@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from service.core.names import LIVE, aliased_versions
 from service.core.settings import Overrides
@@ -14,6 +14,15 @@ FORMAT: Literal[1] = 1
 DIGEST_PATTERN = r"^[0-9a-f]{64}$"
 
 _Digest = Annotated[str, Field(pattern=DIGEST_PATTERN)]
+_Form = TypeVar("_Form", bound=BaseModel)
+
+
+def parsed(form: type[_Form], content: bytes | None) -> _Form | None:
+    """Reads stored JSON. None if it is missing, damaged or of another form."""
+    try:
+        return form.model_validate_json(content or b"")
+    except ValidationError:
+        return None
 
 
 class _Record(BaseModel):

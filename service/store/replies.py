@@ -2,10 +2,11 @@
 
 import time
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from service.store import layout
 from service.store.backend import Backend
+from service.store.records import parsed
 
 KEY_SECONDS = 24 * 3600
 MOST_REPLIES = 10_000
@@ -23,11 +24,8 @@ class StoredReply(BaseModel):
 
 
 def read(backend: Backend, key_digest: str) -> StoredReply | None:
-    try:
-        reply = StoredReply.model_validate_json(backend.read(layout.reply(key_digest)) or b"")
-    except ValidationError:
-        return None
-    return None if has_expired(reply.time) else reply
+    reply = parsed(StoredReply, backend.read(layout.reply(key_digest)))
+    return None if reply is None or has_expired(reply.time) else reply
 
 
 def write(backend: Backend, key_digest: str, reply: StoredReply) -> None:

@@ -5,7 +5,7 @@ import shutil
 import uuid
 from pathlib import Path
 
-from service.store.disk import Lock
+from service.store.disk import Lock, read_chunks
 
 _COPY_BYTES = 2**22
 _LOCK_FILE = "lock"
@@ -48,9 +48,8 @@ class Staging:
 
     def copy(self, source: Path) -> Path:
         staged = self.new_file()
-        with source.open("rb") as file:
-            while chunk := file.read(_COPY_BYTES):
-                staged.write(chunk)
+        for chunk in read_chunks(source, _COPY_BYTES):
+            staged.write(chunk)
         return staged.finish()
 
     def discard(self) -> None:

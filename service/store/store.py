@@ -5,8 +5,6 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from service.core.config import Config, mebibytes
 from service.core.errors import ServiceError, StartupError, Unavailable
 from service.schemas.analysis import Analysis
@@ -18,7 +16,7 @@ from service.store.folder import Folder
 from service.store.garbage import Garbage
 from service.store.ledger import Ledger
 from service.store.private_copies import copy_privately
-from service.store.records import Content, ModelRecord
+from service.store.records import Content, ModelRecord, parsed
 from service.store.replies import StoredReply
 from service.store.retries import THROTTLED_SECONDS
 from service.store.s3_address import find_address
@@ -112,10 +110,7 @@ class Store:
 
     async def read_analysis(self, content: Content, checks: str) -> Analysis | None:
         text = await self._calls.run(lambda: self._backend.read(layout.analysis(content, checks)), limit=_READ_SECONDS)
-        try:
-            return Analysis.model_validate_json(text or b"")
-        except ValidationError:
-            return None
+        return parsed(Analysis, text)
 
     async def read_reply(self, key_digest: str) -> StoredReply | None:
         return await self._calls.run(lambda: replies.read(self._backend, key_digest), limit=_READ_SECONDS)

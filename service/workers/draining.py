@@ -13,7 +13,7 @@ from typing import Protocol
 import uvicorn
 
 from service.core import logs
-from service.workers.grpc_placeholder import drop_packets
+from service.workers.packets import drop_packets
 
 _POLL_SECONDS = 0.05
 # For a connection that was accepted just before the end, and whose request is still on its way.

@@ -1,7 +1,6 @@
 """Opens the server's ports, and splits its process into the supervisor and the first worker."""
 
 import contextlib
-import ctypes
 import fcntl
 import os
 import pickle
@@ -17,12 +16,12 @@ from service import __version__
 from service.core import logs
 from service.core.config import Config
 from service.core.errors import StartupError
+from service.sandbox.isolation import end_with_parent
 from service.workers.context import WorkerContext, grpc_address_of, url_of
 from service.workers.grpc_port import claim_grpc_port
 from service.workers.supervisor import STOP_SIGNALS, Supervision, become_supervisor
 
 _STORE_PREFIX = "ortserve-temporary-store-"
-_PR_SET_PDEATHSIG = 1
 
 
 def start_supervised(config: Config, has_startup_models: bool) -> WorkerContext:
@@ -71,8 +70,7 @@ def begin_as_worker(context: WorkerContext) -> None:
     # The worker is not in the terminal's foreground group, so under `stty tostop` a write would suspend it.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     # A worker that outlived a killed supervisor would keep the port from the next server.
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent()
 
 
 def first_context(config: Config, has_startup_models: bool) -> WorkerContext:

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from service.cli.edit_file import read_edit_file
-from service.cli.terminal import Refusal
+from service.cli.terminal import CliError
 
 CLEAN = "- op: set_input_shapes\n  shapes:\n    x: [N, 4, null]\n"
 
@@ -60,5 +60,5 @@ def test_an_alias_repeats_a_value(read):
     ],
 )
 def test_refusals(read, content, name, words):
-    with pytest.raises(Refusal, match=words):
+    with pytest.raises(CliError, match=words):
         read(content, name)

@@ -11,7 +11,7 @@ from service.codecs.oip.datatypes import DATATYPES, has_batch_axis
 from service.core.errors import Conflict, Invalid, TooLarge, listing, quote, suggest
 from service.core.settings import LARGEST_COUNT, LONGEST_WAIT_MS, Overrides
 from service.core.state import check_state
-from service.core.tensors import Signature, Spec
+from service.core.tensors import Signature, Spec, can_match
 from service.runtime.devices import Hardware
 from service.schemas.analysis import Analysis
 from service.schemas.triton_config import TritonConfig
@@ -163,9 +163,7 @@ def _fitted_input(triton_config: TritonConfig, port: dict[str, Any], signature: 
         return port | {"reshape": {}}
     if spec.shape is None or not (port.get("dims") or "reshape" in port):
         return port
-    if len(shape) != len(spec.shape) or any(
-        isinstance(size, int) and stated not in (-1, size) for stated, size in zip(shape, spec.shape, strict=True)
-    ):
+    if not can_match([None if size == -1 else size for size in shape], spec.shape):
         raise _invalid(
             f"the input {quote(spec.name)} is configured as {shape}, but the model takes {list(spec.shape)}",
             "correct its `dims`, which leave out the batch axis when `max_batch_size` is above 0",

@@ -12,8 +12,8 @@ import onnx
 from onnx import TensorProto
 
 from service.graph import traits, walk
+from service.graph.builder import ProtoBuilder
 from service.graph.files import Model
-from service.graph.proto_builder import ProtoBuilder
 from service.graph.skeleton import Skeleton, types_in
 from service.graph.walk import attribute, operator
 from service.runtime.faults import REFUSAL_MARK
@@ -59,7 +59,7 @@ def _visit(build: ProtoBuilder, typed: onnx.GraphProto, outer: _Known, request_i
             _visit(build.on(body), typed_body, known, request_inputs)
             if may_be_empty:
                 # A run can be cancelled only before a node, so add one that the optimizer cannot remove.
-                build.on(body).add("RandomUniform", shape=[1], seed=0.0)
+                build.on(body)("RandomUniform", shape=[1], seed=0.0)
         _guard(build, node, known)
         if operator(node) in ("Constant", "Shape", "Size", *_PICKS):
             integers[node.output[0]] = _integers_given(node, known)
@@ -75,7 +75,7 @@ def _guard(build: ProtoBuilder, node: onnx.NodeProto, known: _Known) -> None:
             if any(node.input[3:]) and not _is_positive_constant(node.input[3], known):
                 length = node.input[3]
                 one = _one_unless_zero(build, length, f"{walk.label(node)} needs a frame_length above 0")
-                node.input[3] = build.add("Mul", length, one)
+                node.input[3] = build("Mul", length, one)
         case "LSTM" | "com.microsoft.DynamicQuantizeLSTM":
             _require_elements(build, node, 0, [1], known)
         case "GRU":
@@ -95,10 +95,10 @@ def _wrap_quotient(build: ProtoBuilder, node: onnx.NodeProto, known: _Known) -> 
     trap = ((dividend, np.iinfo(dtype).min), (divisor, -1))
     if any((held := known.integers.get(name)) is not None and value not in held for name, value in trap):
         return
-    matches = (build.add("Equal", name, build.constant(value, dtype)) for name, value in trap)
-    traps = build.add("Cast", build.add("And", *matches), to=element)
+    matches = (build("Equal", name, build.constant(value, dtype)) for name, value in trap)
+    traps = build("Cast", build("And", *matches), to=element)
     # Old opsets have no Where.
-    node.input[1] = build.add("Add", divisor, build.add("Add", traps, traps))
+    node.input[1] = build("Add", divisor, build("Add", traps, traps))
 
 
 def _require_elements(
@@ -109,10 +109,10 @@ def _require_elements(
     fixed = {axis for axis, size in enumerate(declared.shape.dim) if size.dim_value > 0}
     if not (free := [axis for axis in axes if axis not in fixed]):
         return
-    shape = build.add("Shape", name)
-    size = build.add("ReduceProd", build.add("Gather", shape, build.constant(free, np.int64)))
+    shape = build("Shape", name)
+    size = build("ReduceProd", build("Gather", shape, build.constant(free, np.int64)))
     one = _one_unless_zero(build, size, f"{walk.label(node)} cannot take an empty tensor")
-    node.input[position] = build.add("Reshape", name, build.add("Mul", shape, one))
+    node.input[position] = build("Reshape", name, build("Mul", shape, one))
     # Shape inference would stop at the Reshape, and later nodes would lose their optimizations.
     if declared.HasField("shape"):
         sizes = [size.dim_value or None for size in declared.shape.dim]
@@ -122,7 +122,7 @@ def _require_elements(
 
 def _one_unless_zero(build: ProtoBuilder, integer: str, refusal: str) -> str:
     """Adds `integer / integer`. On zero, onnxruntime's error quotes the node's name, which holds the refusal."""
-    one = build.add("Div", integer, integer)
+    one = build("Div", integer, integer)
     build.graph.node[-1].name += f"{REFUSAL_MARK}{refusal}{REFUSAL_MARK}"
     return one
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from service.graph.files import Model
-from service.graph.walk import bodies, nested_nodes, operator, tensors
+from service.graph.walk import all_nodes, bodies, operator, tensors
 from service.schemas.edits import refused
 
 # Inside onnx-ir, a type that holds a map is an opaque type of this domain, named by its bytes in hex.
@@ -106,9 +106,8 @@ def _type_name(declared: onnx.TypeProto) -> str | None:
 
 def _graphs(model: Model) -> Iterator[onnx.GraphProto]:
     yield model.graph
-    for held in (model.graph.node, *(function.node for function in model.functions)):
-        for node in nested_nodes(held):
-            yield from bodies(node)
+    for node in all_nodes(model):
+        yield from bodies(node)
 
 
 def _declarations(model: Model) -> Iterator[onnx.ValueInfoProto]:

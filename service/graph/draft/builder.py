@@ -1,4 +1,4 @@
-"""Adds nodes and weights to an onnx-ir graph. Every rewrite of a draft builds with this."""
+"""The node builder for an onnx-ir graph. Every rewrite of a draft builds with this."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -7,22 +7,20 @@ import numpy as np
 import onnx_ir as ir
 
 from service.core.tensors import Tensor
+from service.graph.builder import NodeBuilder
+from service.graph.draft.splicing import take_over
 
 Operand: TypeAlias = ir.Value | Tensor | np.generic
 
 
-class Builder:
-    """Adds nodes before the node `place`, or at the end of the graph `place`. `fresh` makes a name unique."""
+class Builder(NodeBuilder[Operand | None, ir.Value]):
+    """Adds nodes before the node `place`, or at the end of the graph `place`. An array operand becomes a weight."""
 
     def __init__(self, place: ir.Node | ir.Graph, fresh: Callable[[str], str], prefix: str) -> None:
-        self.place, self._fresh, self._prefix = place, fresh, prefix
-        # Holding the array keeps its id from being used again.
+        super().__init__(fresh, prefix)
+        self.place = place
+        # Each array is stored once. Holding it keeps its id from being used again.
         self._weights: dict[int, tuple[Operand, ir.Value]] = {}
-
-    def __call__(self, op_type: str, *operands: Operand | None, **attributes: Any) -> ir.Value:
-        """Adds a node with one output. An array becomes a weight, once however often it is an operand."""
-        inputs = [self._value(operand, op_type) for operand in operands]
-        return self.node(self.name(op_type), op_type, inputs, **attributes).outputs[0]
 
     def node(
         self, name: str, op_type: str, inputs: Sequence[ir.Value | None], outputs: Sequence[str] = (), **attributes: Any
@@ -38,16 +36,14 @@ class Builder:
 
     def after(self, value: ir.Value, op_type: str, *others: ir.Value, **attributes: Any) -> ir.Node:
         """Adds a node that reads the value, right behind its producer. It takes over the value's name and readers."""
-        producer, name = value.producer(), value.name
+        producer = value.producer()
         assert producer is not None
         result = self(op_type, None, *others, **attributes)
         node = result.producer()
         assert node is not None
         producer.append(node)
-        result.type, result.shape, result.doc_string = value.type, value.shape, value.doc_string
-        result.metadata_props.update(value.metadata_props)
-        value.name, result.name = self._fresh(f"{name}_{producer.op_type}"), name
-        value.replace_all_uses_with(result, replace_graph_outputs=True)
+        take_over(value, result)
+        value.name = self._fresh(f"{value.name}_{producer.op_type}")
         node.replace_input_with(0, value)
         return node
 
@@ -64,8 +60,11 @@ class Builder:
         graph.register_initializer(weight)
         return weight
 
-    def name(self, role: str) -> str:
-        return self._fresh(self._prefix + role)
+    def _add(
+        self, name: str, op_type: str, operands: Sequence[Operand | None], output: str, attributes: dict[str, Any]
+    ) -> ir.Value:
+        inputs = [self._value(operand, op_type) for operand in operands]
+        return self.node(name, op_type, inputs, [output], **attributes).outputs[0]
 
     def _value(self, operand: Operand | None, op_type: str) -> ir.Value | None:
         if operand is None or isinstance(operand, ir.Value):

@@ -11,7 +11,7 @@ from service.graph.draft.names import Names
 from service.graph.draft.operators import DEFAULT_VERSIONS, require_attached
 from service.graph.draft.order import put_in_order
 from service.graph.draft.staleness import Snapshot
-from service.graph.draft.structure import nodes
+from service.graph.draft.structure import all_nodes, nodes
 from service.graph.files import Model
 from service.graph.walk import nested_nodes
 
@@ -87,8 +87,7 @@ class Draft:
             # A generated name depends on earlier states of the graph, so equal graphs would differ in it.
             if node.name in self._unnamed:
                 node.ClearField("name")
-        holders = (self.graph, *(function.graph for function in self.model.functions.values()))
-        used = {"", *(node.domain for holder in holders for node in nodes(holder))}
+        used = {"", *(node.domain for node in all_nodes(self.model))}
         used.update(function.domain for function in proto.functions)
         imports = sorted(entry for entry in self.model.opset_imports.items() if entry[0] in used)
         proto.ClearField("opset_import")

@@ -104,8 +104,13 @@ class Names:
         return waiting
 
     def add_node(self, node: ir.Node) -> None:
-        """Registers a node. Its outputs still need `define`, and its bodies `add_body`."""
-        self._name_node(node)
+        """Names and registers a node. Its outputs still need `define`, and its bodies `add_body`."""
+        wanted = node.name or f"{node.op_type}_{next((value.name for value in node.outputs if value.name), '')}"
+        name = self.fresh(wanted) if wanted in self._nodes else wanted
+        if not node.name:
+            self._unnamed.add(name)
+        node.name = name
+        self._nodes[name] = node
 
     def add_body(self, node: ir.Node, body: ir.Graph) -> None:
         self._owners[body] = node
@@ -185,15 +190,7 @@ class Names:
                 self._nodes[node.name] = node
         for node in found:
             if self._nodes.get(node.name or "") is not node:
-                self._name_node(node)
-
-    def _name_node(self, node: ir.Node) -> None:
-        wanted = node.name or f"{node.op_type}_{next((value.name for value in node.outputs if value.name), '')}"
-        name = self.fresh(wanted) if wanted in self._nodes else wanted
-        if not node.name:
-            self._unnamed.add(name)
-        node.name = name
-        self._nodes[name] = node
+                self.add_node(node)
 
 
 def _remedy(name: str, known: list[str]) -> str:

@@ -8,6 +8,7 @@ from onnx.defs import OpSchema
 
 from service.core.errors import nearest, quote
 from service.graph.draft.structure import nodes
+from service.graph.opsets import supported
 from service.schemas.edits import broken, refused
 
 # For a domain that a model does not import yet.
@@ -15,10 +16,7 @@ DEFAULT_VERSIONS = {"": 21, "ai.onnx.ml": 3, "com.microsoft": 1}
 
 
 def schema_of(node: ir.Node, opsets: Mapping[str, int]) -> OpSchema | None:
-    try:
-        return onnx.defs.get_schema(node.op_type, opsets.get(node.domain, 0), node.domain)
-    except onnx.defs.SchemaError:
-        return None
+    return supported.schema_of(node.op_type, opsets.get(node.domain, 0), node.domain)
 
 
 def require_known(node: ir.Node, opsets: Mapping[str, int]) -> None:

@@ -27,6 +27,11 @@ def nodes(graph: ir.Graph) -> list[ir.Node]:
     return [node for each in graphs(graph) for node in each]
 
 
+def all_nodes(model: ir.Model) -> list[ir.Node]:
+    holders = (model.graph, *(function.graph for function in model.functions.values()))
+    return [node for holder in holders for node in nodes(holder)]
+
+
 def own_values(graph: ir.Graph) -> list[ir.Value]:
     """Returns the inputs, weights and node outputs that the graph itself defines."""
     outputs = (value for node in graph for value in node.outputs if value.name)

@@ -15,7 +15,7 @@ from service.graph.draft.draft import Draft
 from service.graph.draft.layout import lay_out
 from service.graph.files import Model
 from service.graph.opsets.downgrade import for_runtime
-from service.graph.probes import LOOP_PROBE_SECONDS, NoProbes, Prober, probe_threads
+from service.graph.probes import LOOP_PROBE_SECONDS, NoProbes, Prober, probe_threads, split_rows
 from service.runtime.agreement import MERGED_TOLERANCE, difference
 from service.runtime.onnxruntime_sessions import open_as_served
 from service.runtime.session import Cancellation, Fault, Node, Session, SessionError
@@ -68,7 +68,7 @@ class Trial:
     def cases(self, samples: Mapping[str, Tensor] | None, made_up: int = MADE_UP_CASES) -> Cases:
         """The samples if the model answers them, or else made-up inputs. Raises NoProbes if it answers none."""
         if samples is not None and (fitting := self.fit(samples)) is not None:
-            for feeds in (self._in_pieces(fitting), [fitting]):
+            for feeds in (split_rows(fitting, self.signature, _ROWS_AT_ONCE), [fitting]):
                 try:
                     return Cases("samples", feeds, self.answers(feeds))
                 except SessionError:
@@ -85,15 +85,6 @@ class Trial:
         if not names:
             raise NoProbes("no output has a type that can be received")
         return [dict(zip(names, self.session.run(names, feeds), strict=True)) for feeds in cases]
-
-    def _in_pieces(self, feeds: Feeds) -> list[Feeds]:
-        signature = self.signature
-        names = [spec.name for spec in signature.required] if signature.fixed_at_one_row else signature.row_inputs
-        step = 1 if signature.fixed_at_one_row else _ROWS_AT_ONCE
-        rows = {len(feeds[name]) for name in names}
-        if len(rows) != 1 or 0 in rows:
-            return [feeds]
-        return [feeds | {name: feeds[name][at : at + step] for name in names} for at in range(0, rows.pop(), step)]
 
 
 def laid_out(model: Model, draft: Draft, scratch: Path) -> tuple[Model, Path]:

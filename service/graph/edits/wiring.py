@@ -5,10 +5,12 @@ from typing import Any
 import onnx_ir as ir
 
 from service.core.errors import listing, quote, suggest
+from service.core.tensors import can_match
 from service.graph.draft import bridge
 from service.graph.draft.draft import Draft
 from service.graph.draft.operators import DEFAULT_VERSIONS, require_known, schema_of
-from service.graph.draft.structure import detach, is_dangling, nodes
+from service.graph.draft.splicing import take_over
+from service.graph.draft.structure import detach, drop_nodes, is_dangling, nodes
 from service.graph.edits import literals
 from service.schemas.edits import AddNode, RemoveNode, ReplaceInput, SetAttribute, SetInitializer, refused
 
@@ -46,8 +48,7 @@ def remove_node(draft: Draft, edit: RemoveNode) -> None:
     if edit.bypass and (source is None or source.producer() is node):
         raise refused(f"the node {quote(node.name)} has no first input to take its place; remove it without `bypass`")
     names.forget_node(node)
-    detach(node)
-    graph.remove(node)
+    drop_nodes(graph, [node])
     for position, value in enumerate(node.outputs):
         if not (value.uses() or value.is_graph_output()):
             continue
@@ -55,9 +56,7 @@ def remove_node(draft: Draft, edit: RemoveNode) -> None:
         if edit.bypass and position == 0 and source is not None:
             _bypass(draft, graph, value, source)
             continue
-        orphan = names.dangling(value.name or "", graph)
-        _inherit(orphan, value)
-        value.replace_all_uses_with(orphan, replace_graph_outputs=True)
+        take_over(value, names.dangling(value.name or "", graph))
 
 
 def _bypass(draft: Draft, graph: ir.Graph, value: ir.Value, source: ir.Value) -> None:
@@ -72,11 +71,6 @@ def _bypass(draft: Draft, graph: ir.Graph, value: ir.Value, source: ir.Value) ->
             draft.names.add_node(identity)
             draft.names.define(source, graph)
     value.replace_all_uses_with(source, replace_graph_outputs=True)
-
-
-def _inherit(value: ir.Value, former: ir.Value) -> None:
-    value.type, value.shape, value.doc_string = former.type, former.shape, former.doc_string
-    value.metadata_props.update(former.metadata_props)
 
 
 def replace_input(draft: Draft, edit: ReplaceInput) -> None:
@@ -152,18 +146,11 @@ def set_initializer(draft: Draft, edit: SetInitializer) -> None:
     elif value.is_graph_input() and not value.is_initializer():
         draft.warnings.append(f"the input {quote(edit.name)} is now optional, with this value as its default")
     # An input keeps its free dimensions, for the callers who do set it.
-    if not value.is_graph_input() or not _fits(tensor, value):
-        value.shape = ir.Shape(tensor.shape.numpy())
+    declared, sizes = bridge.dimensions(value), tensor.shape.numpy()
+    if not value.is_graph_input() or not (declared is None or can_match(declared, sizes)):
+        value.shape = ir.Shape(sizes)
     value.type, value.const_value = ir.TensorType(tensor.dtype), tensor
     (value.graph if value.graph is not None else graph).initializers.add(value)
-
-
-def _fits(tensor: ir.TensorProtocol, value: ir.Value) -> bool:
-    declared, sizes = bridge.dimensions(value), tensor.shape.numpy()
-    return declared is None or (
-        len(declared) == len(sizes)
-        and all(not isinstance(wanted, int) or wanted == size for wanted, size in zip(declared, sizes, strict=True))
-    )
 
 
 def _scope(draft: Draft, inputs: list[str], outputs: list[str]) -> ir.Graph:

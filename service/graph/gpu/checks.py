@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
+from service.graph.builder import ProtoBuilder
 from service.graph.gpu.facts import INDEX_TYPES, Fact
-from service.graph.proto_builder import ProtoBuilder
 from service.graph.walk import attribute, operator
 from service.schemas.gpu_copy import CHECK_PREFIX
 
@@ -88,37 +88,37 @@ class Checks(ProtoBuilder):
         """Adds up float scalars with Add, for which providers have more kernels than for Sum."""
         result = counts[0] if counts else self.constant(0)
         for count in counts[1:]:
-            result = self.add("Add", result, count)
+            result = self("Add", result, count)
         return result
 
     def count_bad(self, node: onnx.NodeProto, lookup: Lookup, inputs: Sequence[Fact], on_host: bool) -> str:
         """How many of the node's indices are out of range. Unless `on_host`, the node reads 0 in their place."""
         indices, dtype = node.input[lookup.indices], inputs[lookup.indices].dtype
         size = self._sizes(node, lookup, inputs[lookup.indices], inputs[lookup.data], on_host)
-        below = self.add("Sub", self.constant(-1), size) if lookup.range is Range.INDEX else self.constant(-1)
+        below = self("Sub", self.constant(-1), size) if lookup.range is Range.INDEX else self.constant(-1)
         if lookup.range is Range.LENGTH:
-            size = self.add("Add", size, self.constant(1))
+            size = self("Add", size, self.constant(1))
         # In floats, which every opset and provider compares. Rounding keeps their order, so it hides no bad index.
         values = self._as_float(indices)
-        is_good = self.add("And", self.add("Less", values, size), self.add("Greater", values, below))
+        is_good = self("And", self("Less", values, size), self("Greater", values, below))
         if not on_host:
             if dtype not in INDEX_TYPES:
-                indices, dtype = self.add("Cast", indices, to=TensorProto.INT64), TensorProto.INT64
-            node.input[lookup.indices] = self.add("Mul", indices, self.add("Cast", is_good, to=dtype))
+                indices, dtype = self("Cast", indices, to=TensorProto.INT64), TensorProto.INT64
+            node.input[lookup.indices] = self("Mul", indices, self("Cast", is_good, to=dtype))
         return self._count_false(is_good)
 
     def count_lost_updates(self, node: onnx.NodeProto) -> str:
         """How many of a scatter's updates cannot be read back from its output."""
         axis = {"axis": attribute(node, "axis", 0)} if node.op_type != "ScatterND" else {}
-        found = self.add(_SCATTERS[node.op_type], node.output[0], node.input[1], **axis)
-        return self._count_false(self.add("Equal", found, node.input[2]))
+        found = self(_SCATTERS[node.op_type], node.output[0], node.input[1], **axis)
+        return self._count_false(self("Equal", found, node.input[2]))
 
     def count_non_finite(self, name: str) -> str:
-        size = self.add("Abs", self._as_float(name))
-        return self._count_false(self.add("Less", size, self.constant(np.finfo(np.float32).max)))
+        size = self("Abs", self._as_float(name))
+        return self._count_false(self("Less", size, self.constant(np.finfo(np.float32).max)))
 
     def count_zeros(self, name: str) -> str:
-        return self._count_false(self.add("Greater", self.add("Abs", self._as_float(name)), self.constant(0)))
+        return self._count_false(self("Greater", self("Abs", self._as_float(name)), self.constant(0)))
 
     def widen(self, node: onnx.NodeProto, inputs: Sequence[Fact], outputs: Sequence[Fact]) -> None:
         """Makes the node compute in float32 what it takes and gives in float16."""
@@ -127,22 +127,22 @@ class Checks(ProtoBuilder):
                 node.input[at] = self._as_float(node.input[at])
         for at, fact in enumerate(outputs):
             if fact.dtype == TensorProto.FLOAT16:
-                name, node.output[at] = node.output[at], self.new_name()
-                self.add("Cast", node.output[at], output=name, to=TensorProto.FLOAT16)
+                name, node.output[at] = node.output[at], self.name()
+                self("Cast", node.output[at], output=name, to=TensorProto.FLOAT16)
 
     def with_elements(self, name: str) -> str:
         """The same value, through a Reshape that fails on the host if it is empty."""
-        shape = self.add("Shape", name)
-        return self._unless(name, shape, self.add("Equal", shape, self.constant(0, np.int64)))
+        shape = self("Shape", name)
+        return self._unless(name, shape, self("Equal", shape, self.constant(0, np.int64)))
 
     def no_longer_than(self, name: str, table: str) -> str:
         """The same matrix, through a Reshape that fails on the host if it has more columns than the table has rows."""
-        shape = self.add("Shape", name)
-        most = self.add("Mul", self._as_float(self._size(table, 0)), self.constant([np.inf, 1]))
-        return self._unless(name, shape, self.add("Greater", self._as_float(shape), most))
+        shape = self("Shape", name)
+        most = self("Mul", self._as_float(self._size(table, 0)), self.constant([np.inf, 1]))
+        return self._unless(name, shape, self("Greater", self._as_float(shape), most))
 
     def _unless(self, name: str, shape: str, is_bad: str) -> str:
-        return self.add("Reshape", name, self.add("Add", shape, self.add("Cast", is_bad, to=TensorProto.INT64)))
+        return self("Reshape", name, self("Add", shape, self("Cast", is_bad, to=TensorProto.INT64)))
 
     def _sizes(self, node: onnx.NodeProto, lookup: Lookup, indices: Fact, data: Fact, on_host: bool) -> str:
         """Returns the sizes of the indexed axes. For one axis it is a scalar, so that scalar indices stay scalar."""
@@ -152,31 +152,31 @@ class Checks(ProtoBuilder):
             return self.constant(known if lookup.has_depth else known[0])
         on_device = not on_host and self._opset >= _FIRST_OPSET_WITH_RANGE
         if not lookup.has_depth and on_device:
-            return self.add("ReduceSum", self._size_on_device(name, lookup.axis), keepdims=0)
+            return self("ReduceSum", self._size_on_device(name, lookup.axis), keepdims=0)
         if not lookup.has_depth:
             return self._as_float(self._size(name, lookup.axis))
         if on_device and data.dims:
-            sizes = self.add("Concat", *(self._size_on_device(name, axis) for axis in range(len(data.dims))), axis=0)
+            sizes = self("Concat", *(self._size_on_device(name, axis) for axis in range(len(data.dims))), axis=0)
         else:
-            sizes = self._as_float(self.add("Shape", name))
+            sizes = self._as_float(self("Shape", name))
         start = self.constant([lookup.axis], np.int64)
-        depth = self.add("Gather", self.add("Shape", node.input[lookup.indices]), self.constant([-1], np.int64))
-        return self.add("Slice", sizes, start, self._on_shapes(self.add("Add", start, self._on_shapes(depth))))
+        depth = self("Gather", self("Shape", node.input[lookup.indices]), self.constant([-1], np.int64))
+        return self("Slice", sizes, start, self._on_shapes(self("Add", start, self._on_shapes(depth))))
 
     def _size(self, name: str, axis: int) -> str:
-        return self._on_shapes(self.add("Gather", self.add("Shape", name), self.constant(axis, np.int64)))
+        return self._on_shapes(self("Gather", self("Shape", name), self.constant(axis, np.int64)))
 
     def _size_on_device(self, name: str, axis: int) -> str:
         """Returns the size as a float on the device, made by a Range because a copy would prevent graph capture."""
         size, one = self._size(name, axis), self.constant(1, np.int64)
-        return self._as_float(self.add("Range", size, self._on_shapes(self.add("Add", size, one)), one))
+        return self._as_float(self("Range", size, self._on_shapes(self("Add", size, one)), one))
 
     def _on_shapes(self, name: str) -> str:
         self.shape_nodes.add(name)
         return name
 
     def _as_float(self, name: str) -> str:
-        return self.add("Cast", name, to=TensorProto.FLOAT)
+        return self("Cast", name, to=TensorProto.FLOAT)
 
     def _count_false(self, name: str) -> str:
-        return self.add("ReduceSum", self._as_float(self.add("Not", name)), keepdims=0)
+        return self("ReduceSum", self._as_float(self("Not", name)), keepdims=0)

@@ -70,8 +70,7 @@ class _Copier:
         graph = self._model.graph
         first = len(graph.node)
         if counts:
-            self._main.add("Identity", self._main.total(counts))
-            graph.node[-1].output[0] = name
+            self._main("Identity", self._main.total(counts), output=name)
             graph.output.append(_scalar(name))
             self._result.flags.append(name)
         return graph.node[first:]
@@ -139,12 +138,12 @@ class _Copier:
             self._result.unchecked = self._result.unchecked or walk.label(node)
             return
         for each in inner:
-            each.graph.output.append(_scalar(each.add("Identity", each.total(each.counts))))
+            each.graph.output.append(_scalar(each("Identity", each.total(each.counts))))
         for held in node.attribute:
             if held.name in ("scan_output_axes", "scan_output_directions"):
                 held.ints.append(0)
-        node.output.append(checks.new_name())
-        checks.counts.append(checks.add("ReduceSum", node.output[-1], keepdims=0))
+        node.output.append(checks.name())
+        checks.counts.append(checks("ReduceSum", node.output[-1], keepdims=0))
 
     def _note(self, node: onnx.NodeProto, read: list[Fact], given: list[Fact]) -> None:
         result, kind = self._result, operator(node)

@@ -15,8 +15,8 @@ from service.graph.draft.draft import Draft
 from service.graph.draft.splicing import inline
 from service.graph.draft.structure import name_giver, nodes
 from service.graph.opsets.changes import DOWN, NEWEST_LISTED, UP
-from service.graph.opsets.step import Step, Unconvertible, schema_of
-from service.graph.opsets.supported import NEWEST_OPSET, OLDEST_OPSET
+from service.graph.opsets.step import Step, Unconvertible
+from service.graph.opsets.supported import NEWEST_OPSET, OLDEST_OPSET, schema_of
 from service.schemas.edits import refused
 
 

@@ -5,8 +5,9 @@ import onnx.parser
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from service.graph.draft.structure import detach, graphs, nodes, own_values
-from service.graph.opsets.step import Step, formal, schema_of
+from service.graph.draft.structure import drop_nodes, graphs, nodes, own_values
+from service.graph.opsets.step import Step, formal
+from service.graph.opsets.supported import schema_of
 
 # ONNX defines these two only in words. Dividing by the rounded `u - 1` or `log u` cancels the error of `u` (Kahan).
 # Each is a product with the input, since onnxruntime's Where drops the sign of a zero.
@@ -73,8 +74,7 @@ def spell_out(step: Step) -> None:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
     if (heir := kept[0][1].producer()) is not None:
         heir.name = node.name
-    detach(node)
-    graph.remove(node)
+    drop_nodes(graph, [node])
 
 
 def _definition(step: Step) -> onnx.FunctionProto:

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
@@ -14,18 +12,11 @@ from service.core.errors import quote
 from service.core.tensors import Tensor
 from service.graph.draft import bridge, splicing
 from service.graph.draft.builder import Builder
+from service.graph.opsets.supported import schema_of as schema_of
 
 
 class Unconvertible(Exception):
     """A node cannot be expressed in the target opset."""
-
-
-@cache
-def schema_of(op_type: str, opset: int) -> OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op_type, opset)
-    except onnx.defs.SchemaError:
-        return None
 
 
 def formal(parameters: Sequence[OpSchema.FormalParameter], index: int) -> OpSchema.FormalParameter:
@@ -103,8 +94,7 @@ class Step:
         splicing.set_operand(self.node, index, self.constant(name, array))
 
     def constant(self, name: str, array: Tensor) -> ir.Value:
-        """Adds a Constant node. It is not an initializer, since a function cannot have those."""
-        return self.add.node(self.add.name(name), "Constant", [], value=ir.tensor(array)).outputs[0]
+        return self.add.constant(array, array.dtype, name)
 
     def wrap_input(self, index: int, op_type: str, **attributes: Any) -> ir.Value:
         wrapped = self.add(op_type, self.node.inputs[index], **attributes)

@@ -1,12 +1,13 @@
 """Which opsets onnxruntime supports, and what in a model goes beyond them. Cheap enough to run on every model."""
 
-from collections.abc import Iterator
+from functools import cache
 from itertools import chain
 
 import onnx
+from onnx.defs import OpSchema
 
 from service.graph.files import Model
-from service.graph.walk import nested_nodes, operator
+from service.graph.walk import all_nodes, operator
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 28
@@ -15,6 +16,14 @@ NEWEST_DEFINED_OPSET: int = onnx.defs.onnx_opset_version()
 # These only gained types in the newest opset, and onnxruntime has their kernels up to the one before.
 LATE_OPERATORS = frozenset({"QuantizeLinear", "DequantizeLinear", "OptionalGetElement", "OptionalHasElement"})
 RECURRENT_OPERATORS = ("GRU", "LSTM", "RNN")
+
+
+@cache
+def schema_of(op_type: str, opset: int, domain: str = "") -> OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, opset, domain)
+    except onnx.defs.SchemaError:
+        return None
 
 
 def standard_imports(model: Model) -> list[onnx.OperatorSetIdProto]:
@@ -28,7 +37,7 @@ def opset_of(model: Model) -> int:
 
 
 def operators(model: Model) -> set[str]:
-    return {operator(node) for node in _all_nodes(model)}
+    return {operator(node) for node in all_nodes(model)}
 
 
 def lacks_kernels(model: Model) -> bool:
@@ -36,7 +45,7 @@ def lacks_kernels(model: Model) -> bool:
 
 
 def has_batch_first_recurrence(model: Model) -> bool:
-    recurrent = (node for node in _all_nodes(model) if operator(node) in RECURRENT_OPERATORS)
+    recurrent = (node for node in all_nodes(model) if operator(node) in RECURRENT_OPERATORS)
     return any(held.name == "layout" and held.i == 1 for node in recurrent for held in node.attribute)
 
 
@@ -67,12 +76,5 @@ def has_unknown_fields(model: Model) -> bool:
     return known.ByteSize() != model.ByteSize()
 
 
-def _all_nodes(model: Model) -> Iterator[onnx.NodeProto]:
-    return nested_nodes(chain(model.graph.node, *(function.node for function in model.functions)))
-
-
 def _since(op_type: str, opset: int) -> int | None:
-    try:
-        return int(onnx.defs.get_schema(op_type, opset).since_version)
-    except onnx.defs.SchemaError:
-        return None
+    return schema.since_version if (schema := schema_of(op_type, opset)) else None

@@ -12,7 +12,7 @@ from service.codecs.json_values import decode_unnamed
 from service.codecs.npy import convert_array
 from service.codecs.run_request import read_file
 from service.core.errors import Invalid, ServiceError, listing, nearest, quote, suggest
-from service.core.tensors import Value, kind_of
+from service.core.tensors import Value, can_match, kind_of
 from service.graph.trace.engine import Engine, Values
 from service.graph.trace.summaries import shown, summarize
 from service.graph.trace.tracing import standard_operators
@@ -130,11 +130,7 @@ class Judge:
                 remedy = suggest(size, sizes) if sizes else "write a number"
                 raise Invalid("unknown_symbol", f"the model's inputs have no dimension {quote(size)}; {remedy}")
         shape = fact.shape and [sizes[size] if isinstance(size, str) else size for size in fact.shape]
-        fits = shape is None or (
-            summary.shape is not None
-            and len(shape) == len(summary.shape)
-            and all(wanted in (None, size) for wanted, size in zip(shape, summary.shape, strict=True))
-        )
+        fits = shape is None or (summary.shape is not None and can_match(shape, summary.shape))
         if fits and (fact.dtype is None or fact.dtype.strip().lower() == dtype):
             return None
         return Failure(

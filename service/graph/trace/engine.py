@@ -1,7 +1,7 @@
 """Runs one model on one device, either as it is served or unoptimized with every value exposed."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from service.graph.devices import find_device
 from service.graph.files import Model
 from service.graph.gpu.job import copier_of
 from service.graph.opsets.downgrade import for_runtime
-from service.graph.probes import probe_threads
+from service.graph.probes import probe_threads, split_rows
 from service.graph.sources import read_linked, weights_folder
 from service.graph.trace.reference import Reference
 from service.graph.trace.subgraph_nans import SubgraphNanCheck
@@ -89,12 +89,7 @@ class Engine:
 
     def rows(self, feeds: Feeds) -> list[Feeds]:
         """Splits the inputs into single rows if the model is fixed at one row, as a prediction would."""
-        if self.state or not self.signature.fixed_at_one_row:
-            return [feeds]
-        names = [spec.name for spec in self.signature.required]
-        if len(counts := {len(feeds[name]) for name in names}) > 1:
-            return [feeds]
-        return [feeds | {name: feeds[name][at : at + 1] for name in names} for at in range(counts.pop())]
+        return split_rows(feeds, self.signature) if self.signature.fixed_at_one_row and not self.state else [feeds]
 
     def _open(self, model: bytes, as_written: bool, profile_prefix: Path | None = None) -> InspectedSession:
         spec = replace(self._spec, model=model, as_written=as_written, profile_prefix=profile_prefix)
@@ -147,32 +142,25 @@ def with_sizes(signature: Signature, sizes: dict[str, int]) -> Signature:
     return Signature(tuple(inputs), signature.outputs)
 
 
-@contextmanager
-def running(what: str) -> Iterator[None]:
-    """Turns a SessionError into the error that the caller gets."""
-    try:
-        yield
-    except SessionError as error:
-        _blame_machine(error)
-        raise Invalid("run_failed", f"{what} failed ({error}); check the inputs against that node") from None
+def running(what: str) -> AbstractContextManager[None]:
+    return _failing_as("run_failed", f"{what} failed", "check the inputs against that node")
+
+
+def _loading() -> AbstractContextManager[None]:
+    return _failing_as("invalid_model", "the model does not load", "correct it, or use another device")
 
 
 @contextmanager
-def _loading() -> Iterator[None]:
+def _failing_as(code: str, cause: str, remedy: str) -> Iterator[None]:
+    """Turns a SessionError into the error that the caller gets, which is this one if the model is at fault."""
     try:
         yield
     except SessionError as error:
-        _blame_machine(error)
-        raise Invalid(
-            "invalid_model", f"the model does not load ({error}); correct it, or use another device"
-        ) from None
-
-
-def _blame_machine(error: SessionError) -> None:
-    if error.fault is Fault.OUT_OF_MEMORY:
-        raise MemoryError from None
-    if error.fault is not Fault.MODEL:
-        raise Unavailable("device_unavailable", f"the GPU failed ({error}); try again, or use the CPU") from None
+        if error.fault is Fault.OUT_OF_MEMORY:
+            raise MemoryError from None
+        if error.fault is not Fault.MODEL:
+            raise Unavailable("device_unavailable", f"the GPU failed ({error}); try again, or use the CPU") from None
+        raise Invalid(code, f"{cause} ({error}); {remedy}") from None
 
 
 def _joined(rows: Sequence[Value]) -> Value:

@@ -13,8 +13,8 @@ import onnx
 from onnx import TensorProto, helper
 
 from service.graph import walk
+from service.graph.builder import ProtoBuilder
 from service.graph.files import Model
-from service.graph.proto_builder import ProtoBuilder
 
 # The first with IsNaN, Where, and a Scan that has no batch axis.
 _OLDEST_OPSET = 9
@@ -48,8 +48,7 @@ class SubgraphNanCheck:
         self.unwatched: list[str] = []
         self.model = model
         owners = [node.name for node in model.graph.node if any(walk.bodies(node))]
-        opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
-        if opset < _OLDEST_OPSET:
+        if walk.main_opset(model) < _OLDEST_OPSET:
             self.unwatched = owners
         elif owners:
             self.model = onnx.shape_inference.infer_shapes(model)
@@ -68,26 +67,26 @@ class SubgraphNanCheck:
         entries = [entry for watches in found for watch in watches for entry in watch.entries]
         if not entries:
             return None
-        result = Watch(build.new_name(), entries)
+        result = Watch(build.name(), entries)
         if node.op_type == "If":
             for body, own in zip(bodies, found, strict=True):
                 parts = [w.vector if each is own else _zeros(body, len(w.entries)) for each in found for w in each]
-                body.graph.output.append(_vector(body.add("Concat", *parts, axis=0), len(entries)))
+                body.graph.output.append(_vector(body("Concat", *parts, axis=0), len(entries)))
             node.output.append(result.vector)
         else:
-            self._carry(node, build, bodies[0].add("Concat", *(w.vector for w in found[0]), axis=0), result)
+            self._carry(node, build, bodies[0]("Concat", *(w.vector for w in found[0]), axis=0), result)
         for body in bodies:
             self._sort(body.graph)
         return result
 
     def _carry(self, node: onnx.NodeProto, build: ProtoBuilder, current: str, result: Watch) -> None:
         """Makes the vector the first value that a Loop or a Scan carries from one iteration to the next."""
-        body, size, earlier = build.on(*walk.bodies(node)), len(result.entries), build.new_name()
-        is_known = body.add("Cast", earlier, to=TensorProto.BOOL)
+        body, size, earlier = build.on(*walk.bodies(node)), len(result.entries), build.name()
+        is_known = body("Cast", earlier, to=TensorProto.BOOL)
         # A Loop's first inputs are its count and its condition, and its body's first output is the condition.
         at_input, at_output = (2, 1) if node.op_type == "Loop" else (0, 0)
         body.graph.input.insert(at_input, _vector(earlier, size))
-        body.graph.output.insert(at_output, _vector(body.add("Where", is_known, earlier, current), size))
+        body.graph.output.insert(at_output, _vector(body("Where", is_known, earlier, current), size))
         node.input.extend([""] * (at_input - len(node.input)))
         node.input.insert(at_input, _zeros(build, size))
         node.output.insert(0, result.vector)
@@ -111,25 +110,25 @@ class SubgraphNanCheck:
 
     def _flags(self, body: ProtoBuilder, value: str) -> tuple[str, str]:
         """Tensors that hold 1 where the value is NaN, and where it is infinite."""
-        wide = body.add("Cast", value, to=TensorProto.DOUBLE)
+        wide = body("Cast", value, to=TensorProto.DOUBLE)
         # x - x is NaN for both, and IsInf needs a newer opset.
-        nan, either = (self._is_nan(body, each) for each in (wide, body.add("Sub", wide, wide)))
-        return nan, body.add("Sub", either, nan)
+        nan, either = (self._is_nan(body, each) for each in (wide, body("Sub", wide, wide)))
+        return nan, body("Sub", either, nan)
 
     def _is_nan(self, body: ProtoBuilder, value: str) -> str:
-        narrow = body.add("Cast", value, to=TensorProto.FLOAT)
-        return body.add("Cast", body.add("IsNaN", narrow), to=TensorProto.FLOAT)
+        narrow = body("Cast", value, to=TensorProto.FLOAT)
+        return body("Cast", body("IsNaN", narrow), to=TensorProto.FLOAT)
 
     def _first_made(self, body: ProtoBuilder, node: onnx.NodeProto, flags: str, of_inputs: list[str]) -> str:
         for passed_on in of_inputs:
             if node.op_type not in ELEMENTWISE:
-                passed_on = body.add("ReduceMax", self._after_zero(body, passed_on), keepdims=0)
-            flags = body.add("Relu", body.add("Sub", flags, passed_on))
-        return body.add("ArgMax", self._after_zero(body, flags), axis=0, keepdims=1)
+                passed_on = body("ReduceMax", self._after_zero(body, passed_on), keepdims=0)
+            flags = body("Relu", body("Sub", flags, passed_on))
+        return body("ArgMax", self._after_zero(body, flags), axis=0, keepdims=1)
 
     def _after_zero(self, body: ProtoBuilder, flags: str) -> str:
-        flat = body.add("Reshape", flags, body.constant([-1], np.int64))
-        return body.add("Concat", body.constant([0]), flat, axis=0)
+        flat = body("Reshape", flags, body.constant([-1], np.int64))
+        return body("Concat", body.constant([0]), flat, axis=0)
 
     @staticmethod
     def _sort(graph: onnx.GraphProto) -> None:

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Protocol, TypeVar
 
-import numpy as np
-
 from service.codecs.inputs import checked_feeds, require_rank
 from service.codecs.json_numbers import Numbers
 from service.codecs.oip.classification import as_tensor, classify
@@ -14,7 +12,7 @@ from service.codecs.oip.http_body import raw_input
 from service.codecs.oip.infer import InferRequest, InferResult
 from service.codecs.oip.tensors import InferInput, decode_input, not_carried
 from service.core.errors import Invalid, NotFound, quote, suggest
-from service.core.tensors import NUMPY_DTYPES, Feeds, Signature, Spec, Tensor
+from service.core.tensors import Feeds, Signature, Spec, Tensor
 from service.inference.call import Call, Prediction
 from service.scheduling.execution import Answer
 from service.schemas.triton_config import TritonConfig
@@ -135,9 +133,7 @@ def _configured_zeros(triton_config: TritonConfig, signature: Signature, feeds: 
     zeros: Feeds = {}
     for name, initial in triton_config.initial_states.items():
         if (spec := signature.input_by_name.get(name)) is not None and spec.has_default and spec.shape:
-            shape = [rows] * bool(triton_config.is_batched) + initial["dims"]
-            dtype = NUMPY_DTYPES[spec.dtype]
-            zeros[name] = np.full(shape, "", object) if dtype.hasobject else np.zeros(shape, dtype)
+            zeros[name] = spec.zeros([rows] * bool(triton_config.is_batched) + initial["dims"])
     return zeros
 
 

@@ -26,7 +26,7 @@ def model(inputs, body, outputs="float[] y", opset=21, **weights):
     return built
 
 
-def freed(original, scratch, samples=None):
+def rewritten(original, scratch, samples=None):
     draft = draft_of(original, scratch)
     draft.settle()
     dynamic_batch(draft, samples, scratch, DynamicBatch(op="dynamic_batch"))
@@ -182,7 +182,7 @@ MERGEABLE = {
 
 @pytest.mark.parametrize("original", MERGEABLE.values(), ids=MERGEABLE)
 def test_a_fixed_export_becomes_mergeable(original, tmp_path):
-    edited, warnings = freed(original, tmp_path)
+    edited, warnings = rewritten(original, tmp_path)
     assert warnings == []
     assert_same_rows(original, edited)
     assert_same_rows(original, edited, length=11)
@@ -190,21 +190,21 @@ def test_a_fixed_export_becomes_mergeable(original, tmp_path):
 
 
 def test_the_batch_gets_one_name_and_other_sizes_stay(tmp_path):
-    edited, _ = freed(old_digit_classifier(), tmp_path)
+    edited, _ = rewritten(old_digit_classifier(), tmp_path)
     assert [sizes(each) for each in (*edited.graph.input, *edited.graph.output)] == [["N", 1, 8, 8], ["N", 10]]
     onnx.checker.check_model(edited, full_check=True)
 
 
 def test_an_input_without_rows_stays_shared(tmp_path):
     original = model(f"{ROW}, float[3] scale", "m = Gemm (x, w) y = Mul (m, scale)", w=(4, 3))
-    edited, _ = freed(original, tmp_path)
+    edited, _ = rewritten(original, tmp_path)
     assert_same_rows(original, edited, {"scale": np.float32([1, 2, 3])})
     assert_mergeable(edited, tmp_path)
 
 
 def test_an_input_of_size_one_that_cannot_hold_rows_is_shared(tmp_path):
     original = model(f"{ROW}, float[1] heat", "d = Div (x, heat) y = Softmax (d)")
-    edited, (warning,) = freed(original, tmp_path)
+    edited, (warning,) = rewritten(original, tmp_path)
     assert_same_rows(original, edited, {"heat": np.float32([0.5])})
     assert "'heat' keeps its shape" in warning
     assert_mergeable(edited, tmp_path)
@@ -212,7 +212,7 @@ def test_an_input_of_size_one_that_cannot_hold_rows_is_shared(tmp_path):
 
 def test_an_output_without_a_batch_axis_gets_one(tmp_path):
     original = model(ROW, "s = Squeeze (x) y = ReduceMax <keepdims = 0> (s)")
-    edited, (warning,) = freed(original, tmp_path)
+    edited, (warning,) = rewritten(original, tmp_path)
     rows = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
     np.testing.assert_array_equal(bare_session(edited).run(None, {"x": rows})[0], rows.max(axis=1), strict=True)
     assert "'y' had no batch axis" in warning
@@ -228,7 +228,7 @@ def test_a_recurrent_state_keeps_the_batch_on_its_second_axis(tmp_path):
         r=(1, 6, 2),
         flat=[1, 2],
     )
-    edited, warnings = freed(original, tmp_path)
+    edited, warnings = rewritten(original, tmp_path)
     random = np.random.default_rng(0)
     x, state = random.random((3, 5, 3), np.float32), random.random((1, 3, 2), np.float32)
     _, found = bare_session(edited).run(None, {"x": x, "state": state})
@@ -244,10 +244,10 @@ def branches(first, second):
 
 
 @pytest.mark.parametrize("condition", [True, False])
-def test_both_branches_of_an_if_are_freed(condition, tmp_path):
+def test_both_branches_of_an_if_are_rewritten(condition, tmp_path):
     body = branches("a = Reshape (x, s)", "n = Neg (x) b = Reshape (n, s)")
     original = model(f"{ROW}, bool c", body, s=[1, 2, 2])
-    edited, (warning,) = freed(original, tmp_path)
+    edited, (warning,) = rewritten(original, tmp_path)
     assert_same_rows(original, edited, {"c": np.array(condition)})
     assert "not be merged" in warning
 
@@ -273,8 +273,8 @@ BODIES = {
 
 
 @pytest.mark.parametrize("original", BODIES.values(), ids=BODIES)
-def test_a_body_is_freed(original, tmp_path):
-    assert_same_rows(original, freed(original, tmp_path)[0])
+def test_a_body_is_rewritten(original, tmp_path):
+    assert_same_rows(original, rewritten(original, tmp_path)[0])
 
 
 @pytest.mark.parametrize(("inside", "kept"), [("b = Reshape (a, s)", 0), ("b = Relu (a)", 1)])
@@ -284,7 +284,7 @@ def test_a_function_is_inlined_only_if_it_must_change(inside, kept, tmp_path):
         <domain: "com.microsoft", opset_import: ["" : 21]>
         Own (a) => (b) {{ s = Constant <value_ints = [1, 2, 2]> () {inside} }}""")
     )
-    edited, warnings = freed(original, tmp_path)
+    edited, warnings = rewritten(original, tmp_path)
     assert (len(edited.functions), len(warnings)) == (kept, 1 - kept)
     assert_same_rows(original, edited)
 
@@ -293,7 +293,7 @@ def test_external_weights_stay_in_their_file(tmp_path):
     original = model("float[1,8,8] x", "f = Reshape (x, s) y = Gemm (f, w)", s=[1, 64], w=(64, 32))
     stored = onnx.ModelProto.FromString(original.SerializeToString())
     onnx.save(stored, tmp_path / "model.onnx", save_as_external_data=True, location="weights")
-    edited, _ = freed(stored, tmp_path)
+    edited, _ = rewritten(stored, tmp_path)
     assert [w.name for w in edited.graph.initializer if w.data_location == onnx.TensorProto.EXTERNAL] == ["w"]
     onnx.load_external_data_for_model(edited, str(tmp_path))
     assert_same_rows(original, edited)
@@ -303,9 +303,9 @@ def test_samples_stand_in_for_inputs_that_cannot_be_made_up(tmp_path):
     body = "i = Sub (x, first) g = Gather (w, i) y = Reshape (g, s)"
     original = model("int64[1,2] x", body, first=5000, w=(4, 3), s=[1, 6])
     with pytest.raises(Invalid, match="samples"):
-        freed(original, tmp_path)
+        rewritten(original, tmp_path)
     ids = np.array([[5000, 5001], [5003, 5002]])
-    edited, _ = freed(original, tmp_path, {"x": ids})
+    edited, _ = rewritten(original, tmp_path, {"x": ids})
     expected = [bare_session(original).run(None, {"x": row[None]})[0][0] for row in ids]
     np.testing.assert_array_equal(bare_session(edited).run(None, {"x": ids})[0], expected)
 
@@ -319,7 +319,7 @@ FREE = {
 
 @pytest.mark.parametrize("original", FREE.values(), ids=FREE)
 def test_a_model_that_takes_any_batch_is_left_as_it_is(original, tmp_path):
-    edited, (warning,) = freed(original, tmp_path)
+    edited, (warning,) = rewritten(original, tmp_path)
     assert edited == draft_of(original).export()
     assert "free already" in warning
 
@@ -376,7 +376,7 @@ def test_minilm_fixed_at_one_row_and_folded(tmp_path):
     assert sizes(original.graph.input[0]) == [1, 6]
     assert "Shape" not in {node.op_type for node in original.graph.node}
 
-    edited, warnings = freed(original, tmp_path)
+    edited, warnings = rewritten(original, tmp_path)
     rows = minilm.encoded_sentences()[-5:]
     feeds = {name: np.concatenate([row[name][:, :6] for row in rows]) for name in rows[0]}
     feeds["attention_mask"][1, 4:] = 0

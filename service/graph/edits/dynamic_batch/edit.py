@@ -20,7 +20,7 @@ from service.graph.edits.trial import Trial, why_unmerged
 from service.graph.edits.verifying import unverified
 from service.graph.files import Model
 from service.graph.opsets.downgrade import for_runtime
-from service.graph.probes import probe_threads
+from service.graph.probes import probe_threads, stack_rows
 from service.graph.walk import label, operator
 from service.runtime.agreement import tolerances
 from service.runtime.onnxruntime_sessions import open_as_written
@@ -42,10 +42,10 @@ def dynamic_batch(draft: Draft, samples: Mapping[str, Tensor] | None, scratch: P
         return
     if trial.draws_random_numbers:
         raise refused(f"the model draws random numbers, so its answers cannot be compared; {REMEDY}")
-    freed = rewriting.freed()
-    freed.warnings += [unverified(edit, f"a branch of {node} could not be run", REMEDY) for node in rewriting.not_run]
-    draft.adopt(freed.model)
-    draft.warnings[:] = freed.warnings
+    result = rewriting.rewritten()
+    result.warnings += [unverified(edit, f"a branch of {node} could not be run", REMEDY) for node in rewriting.not_run]
+    draft.adopt(result.model)
+    draft.warnings[:] = result.warnings
 
 
 def _leading_input(signature: Signature) -> Spec:
@@ -90,16 +90,16 @@ class _BatchRewrite:
         """Whether the original already accepts a larger batch, in which case its answers must not change."""
         return any(self._original.answers(self._stacked(group + group[:1])) for group in self._original.groups)
 
-    def freed(self) -> Draft:
-        if interface.measures_shapes(self._draft) and (freed := self._only_declared()) is not None:
-            return freed
+    def rewritten(self) -> Draft:
+        if interface.measures_shapes(self._draft) and (rewritten := self._only_declared()) is not None:
+            return rewritten
         try:
             try:
-                return self._rewritten(self._draft.copy())
+                return self._rewrite(self._draft.copy())
             except InsideFunction:
                 interface.inline_functions(inlined := self._draft.copy())
                 self._model, self._folder = interface.runnable(inlined, self._scratch)
-                return self._rewritten(inlined)
+                return self._rewrite(inlined)
         except (RowsMeet, NotProven, Invalid) as error:
             # If an input was wrongly taken to be shared, the cause is what ruled out its rows.
             cause = next(iter(self._set_aside.values()), error)
@@ -109,46 +109,48 @@ class _BatchRewrite:
 
     def _only_declared(self) -> Draft | None:
         """Tries only declaring the batch axis, which may do for a graph that computes its shapes. None if not."""
-        freed = self._draft.copy()
-        interface.declare_batch(freed, self._plain, self._batch)
+        rewritten = self._draft.copy()
+        interface.declare_batch(rewritten, self._plain, self._batch)
         try:
-            self._original.require_same_answers(Trial.of(freed, self._scratch), self._plain, self._tolerance)
+            self._original.require_same_answers(Trial.of(rewritten, self._scratch), self._plain, self._tolerance)
         except (Invalid, SessionError):
             return None
-        return None if self._why_unmerged(freed) else freed
+        return None if self._why_unmerged(rewritten) else rewritten
 
-    def _why_unmerged(self, freed: Draft) -> str | None:
-        return why_unmerged(freed, self._stacked(self._original.groups[0]), self._scratch)
+    def _why_unmerged(self, rewritten: Draft) -> str | None:
+        return why_unmerged(rewritten, self._stacked(self._original.groups[0]), self._scratch)
 
     def _stacked(self, batches: list[Feeds]) -> Feeds:
-        return batches[0] | {name: np.concatenate([feeds[name] for feeds in batches]) for name in self._first_axis}
+        return stack_rows(batches, self._first_axis)
 
-    def _rewritten(self, freed: Draft) -> Draft:
+    def _rewrite(self, rewritten: Draft) -> Draft:
         survey, layouts = self._follow(*_observe(self._model, self._folder, [g[0] for g in self._original.groups]))
         if survey.rows.isdisjoint(self._signature.output_names):
-            raise refused(f"no output depends on the rows of {quote(self._candidates[0])}; there is no batch to free")
-        Rewriter(freed, survey, layouts).rewrite()
-        interface.declare_batch(freed, layouts, self._batch, survey)
+            raise refused(
+                f"no output depends on the rows of {quote(self._candidates[0])}; there is no batch to rewrite"
+            )
+        Rewriter(rewritten, survey, layouts).rewrite()
+        interface.declare_batch(rewritten, layouts, self._batch, survey)
         edges = {name: layouts[name] for name in (*survey.carriers, *self._signature.output_names) if name in layouts}
         for name, layout in edges.items():
             if layout != HIDDEN and survey.shape(name)[layout.axis] == layout.inner * self._batch:
                 edges[name] = Layout(layout.axis, 0)
-        self._prove(freed, survey, edges)
-        return freed
+        self._prove(rewritten, survey, edges)
+        return rewritten
 
-    def _prove(self, freed: Draft, survey: Survey, edges: Layouts) -> None:
-        trial = Trial.of(freed, self._scratch)
+    def _prove(self, rewritten: Draft, survey: Survey, edges: Layouts) -> None:
+        trial = Trial.of(rewritten, self._scratch)
         try:
             self._original.require_same_answers(trial, edges, self._tolerance)
         except Invalid:
             if (suspect := survey.first_unknown_node()) is None:
                 raise
             raise NotProven(
-                f"freed, the model answers differently, and {label(suspect)} may work across rows"
+                f"with a dynamic batch, the model answers differently, and {label(suspect)} may work across rows"
             ) from None
-        if all(layout.axis <= 0 for layout in edges.values()) and (reason := self._why_unmerged(freed)):
-            freed.warnings.append(f"the batch is free, but requests will not be merged: {reason}")
-        freed.warnings += [
+        if all(layout.axis <= 0 for layout in edges.values()) and (reason := self._why_unmerged(rewritten)):
+            rewritten.warnings.append(f"the batch is free, but requests will not be merged: {reason}")
+        rewritten.warnings += [
             f"the input {quote(name)} keeps its shape, and all rows share it" for name in self._set_aside
         ]
         self.not_run = [label(node) for node in survey.flat.skipped if node.input[0] in survey.unsteady]

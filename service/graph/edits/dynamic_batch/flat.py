@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from service.graph.builder import ProtoBuilder
 from service.graph.files import Model
-from service.graph.proto_builder import ProtoBuilder
-from service.graph.walk import attribute, bodies, needed_nodes, nested_nodes, operator
+from service.graph.walk import attribute, bodies, main_opset, needed_nodes, nested_nodes, operator
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Flat:
 
     def __init__(self, model: Model, enters: Callable[[str, bool], bool]) -> None:
         """`enters` is asked about the condition of each If, for both of its branches."""
-        self.opset = max((entry.version for entry in model.opset_import if not entry.domain), default=1)
+        self.opset = main_opset(model)
         self.nodes: list[onnx.NodeProto] = []
         self.links: list[Link] = []
         # The inputs of bodies, which change from one iteration to the next.
@@ -83,7 +83,7 @@ class Flat:
         states = inputs[:-count]
         self._bind(node, states, 0)
         for at, axis in enumerate(attribute(node, "scan_input_axes") or [0] * count, len(states)):
-            self._build.add("Gather", node.input[at], self._build.constant(0, np.int64), output=inputs[at], axis=axis)
+            self._build("Gather", node.input[at], self._build.constant(0, np.int64), output=inputs[at], axis=axis)
             self.links.append(Link(node, node.input[at], inputs[at], at, dropped=axis))
         self._link_outputs(node, states, self._copy_body(node, "body"), 0, attribute(node, "scan_output_axes", []))
 
@@ -94,7 +94,7 @@ class Flat:
 
     def _bind(self, node: onnx.NodeProto, states: list[str], first: int) -> None:
         for at, state in enumerate(states, first):
-            self._build.add("Identity", node.input[at], output=state)
+            self._build("Identity", node.input[at], output=state)
             self.links.append(Link(node, node.input[at], state, at))
 
     def _link_outputs(

@@ -11,7 +11,7 @@ from service.graph import walk
 from service.graph.analysis.rows.flow import Layout
 from service.graph.draft import bridge
 from service.graph.draft.draft import Draft
-from service.graph.draft.structure import graphs, nodes, own_values
+from service.graph.draft.structure import all_nodes, graphs, own_values
 from service.graph.edits.dynamic_batch.survey import HIDDEN, Survey
 from service.graph.edits.trial import laid_out
 from service.graph.files import Model
@@ -30,8 +30,7 @@ def inline_functions(draft: Draft) -> None:
 
 
 def measures_shapes(draft: Draft) -> bool:
-    holders = (draft.graph, *(function.graph for function in draft.model.functions.values()))
-    return any(node.op_type == "Shape" for holder in holders for node in nodes(holder))
+    return any(node.op_type == "Shape" for node in all_nodes(draft.model))
 
 
 def declare_batch(draft: Draft, layouts: Mapping[str, Layout], batch: int, survey: Survey | None = None) -> None:

@@ -59,24 +59,24 @@ class Rewriter:
             self._align_inputs(step, result)
         elif kind == "Reshape":
             if needs_new_target(step, source, result):
-                self._site(step, source).free_reshape(result)
+                self._site(step, source).rewrite_reshape(result)
         elif kind in RESHAPES or moves.picks_the_only_row(step, source):
             if moves.unaided_axis(step, source) != result.axis:
-                self._site(step, source).free_reshape(result)
+                self._site(step, source).rewrite_reshape(result)
         elif source == HIDDEN:
             self._align_inputs(step, result)
         elif kind == "Expand":
             target = step.operand(1)
             if step.output_rank - result.axis <= target.size and target[result.axis - step.output_rank] != 1:
-                self._site(step, source).free_expand(result)
+                self._site(step, source).rewrite_expand(result)
         elif kind == "Resize" and step.has(3) and step.shape(3) == (step.rank(0),):
-            self._site(step, source).free_resize()
+            self._site(step, source).rewrite_resize()
         elif moves.slices_all_rows(step, source):
             if slices(step)[source.axis].stop < OPEN_END:
-                self._site(step, source).free_slice()
+                self._site(step, source).rewrite_slice()
         elif moves.indexes_own_rows(step, source, self._survey.batch):
             site = self._site(step, source)
-            (site.free_gather if kind == "Gather" else site.free_gather_nd)()
+            (site.rewrite_gather if kind == "Gather" else site.rewrite_gather_nd)()
         else:
             self._align_inputs(step, result)
 

@@ -33,7 +33,7 @@ class Site:
     node: ir.Node
     source: Layout
 
-    def free_reshape(self, result: Layout) -> None:
+    def rewrite_reshape(self, result: Layout) -> None:
         step = self.step
         if step.operator == "Reshape" and step.node.output[0] in self.survey.unsteady:
             sizes = self._written_target(result)
@@ -51,13 +51,13 @@ class Site:
         self.node.attributes.clear()
         set_operand(self.node, 1, self.writer.vector(sizes))
 
-    def free_expand(self, result: Layout) -> None:
+    def rewrite_expand(self, result: Layout) -> None:
         self._replace_entry(1, result.axis - self.step.output_rank, 1)
 
-    def free_resize(self) -> None:
+    def rewrite_resize(self) -> None:
         self._replace_entry(3, 0, self.writer.size(given(self.node, 0), 0))
 
-    def free_slice(self) -> None:
+    def rewrite_slice(self) -> None:
         position = list(slices(self.step)).index(self.source.axis)
         if self.step.has(2):
             self._replace_entry(2, position, OPEN_END)
@@ -65,7 +65,7 @@ class Site:
             ends = [OPEN_END if at == position else end for at, end in enumerate(self.step.attribute("ends"))]
             self.node.attributes.add(ir.AttrInt64s("ends", ends))
 
-    def free_gather(self) -> None:
+    def rewrite_gather(self) -> None:
         """Reshapes the data to have a batch axis, and applies the first row's indices to every row."""
         writer, step = self.writer, self.step
         data, indices = given(self.node, 0), given(self.node, 1)
@@ -74,7 +74,7 @@ class Site:
         self.node.replace_input_with(1, writer.with_axes("Squeeze", writer.entry(indices, 0), [0]))
         self.node.attributes.add(ir.AttrInt64("axis", 1))
 
-    def free_gather_nd(self) -> None:
+    def rewrite_gather_nd(self) -> None:
         """Removes the row number from each index, and sets `batch_dims` so that the operator pairs the rows."""
         shape = self.step.shape(1)
         rest = self.writer("Gather", given(self.node, 1), self.writer.vector(range(1, shape[-1])), axis=-1)

@@ -43,7 +43,7 @@ class Original:
                 self.groups.append(answered)
                 break
 
-    def require_same_answers(self, freed: Trial, layouts: Mapping[str, Layout], tolerance: Tolerance) -> None:
+    def require_same_answers(self, rewritten: Trial, layouts: Mapping[str, Layout], tolerance: Tolerance) -> None:
         """Raises unless the rewritten model gives each row its original answer, both reordered and alone."""
         carriers = [name for name in self.groups[0][0] if name in layouts]
         for group in self.groups:
@@ -51,14 +51,14 @@ class Original:
             for shared in group if len(carriers) < len(group[0]) else group[:1]:
                 batches = [shared | {name: feeds[name] for name in carriers} for feeds in group[: _BATCHES + 2]]
                 rows = [
-                    (_row(feeds, layouts, row, self.batch), _row(answer, layouts, row, self.batch, is_freed=False))
+                    (_row(feeds, layouts, row, self.batch), _row(answer, layouts, row, self.batch, is_rewritten=False))
                     for feeds in self._answered(batches)
                     for answer in self.trial.answers([feeds])
                     for row in range(self.batch)
                 ]
                 # The first row is repeated, so that the batch has several rows even if only one was found.
                 for chosen in (rows[::-1] + rows[:1], rows[-1:]) if rows else ():
-                    _require_rows(freed, chosen, layouts, tolerance)
+                    _require_rows(rewritten, chosen, layouts, tolerance)
 
     def answers(self, feeds: Feeds) -> bool:
         try:
@@ -98,9 +98,9 @@ def _shapes(feeds: Feeds) -> list[tuple[int, ...]]:
     return [array.shape for array in feeds.values()]
 
 
-def _row(values: Answer, layouts: Mapping[str, Layout], row: int, rows: int, is_freed: bool = True) -> Answer:
+def _row(values: Answer, layouts: Mapping[str, Layout], row: int, rows: int, is_rewritten: bool = True) -> Answer:
     def taken(value: Value, layout: Layout | None) -> Value:
-        if layout is None or (layout == HIDDEN and not is_freed):
+        if layout is None or (layout == HIDDEN and not is_rewritten):
             return value
         if layout == HIDDEN:
             return np.asarray(value[row])
@@ -114,16 +114,16 @@ def _row(values: Answer, layouts: Mapping[str, Layout], row: int, rows: int, is_
 
 
 def _require_rows(
-    freed: Trial, rows: list[tuple[Feeds, Answer]], layouts: Mapping[str, Layout], tolerance: Tolerance
+    rewritten: Trial, rows: list[tuple[Feeds, Answer]], layouts: Mapping[str, Layout], tolerance: Tolerance
 ) -> None:
     feeds = {
         name: np.concatenate([row[name] for row, _ in rows], layouts[name].axis) if name in layouts else shared
         for name, shared in rows[0][0].items()
     }
     try:
-        (answer,) = freed.answers([feeds])
+        (answer,) = rewritten.answers([feeds])
     except SessionError as error:
-        raise refused(f"with its batch freed, the model fails on {len(rows)} rows ({error}); {REMEDY}") from None
+        raise refused(f"with a dynamic batch, the model fails on {len(rows)} rows ({error}); {REMEDY}") from None
     for at, (_, expected) in enumerate(rows):
         found = []
         for name, value in answer.items():
@@ -132,4 +132,4 @@ def _require_rows(
             except (ValueError, IndexError, ZeroDivisionError):
                 raise refused(f"the output {quote(name)} does not grow with the rows; {REMEDY}") from None
         if changed := first_disagreement(list(answer), [expected[name] for name in answer], found, tolerance):
-            raise refused(f"with its batch freed, the output {quote(changed)} of a row is not what it was; {REMEDY}")
+            raise refused(f"with a dynamic batch, the output {quote(changed)} of a row is not what it was; {REMEDY}")

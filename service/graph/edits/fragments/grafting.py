@@ -10,7 +10,7 @@ from service.graph.draft import bridge
 from service.graph.draft.draft import Draft
 from service.graph.draft.operators import require_known, schema_of
 from service.graph.draft.order import put_in_order
-from service.graph.draft.structure import graphs, nodes, own_values
+from service.graph.draft.structure import all_nodes, graphs, nodes, own_values
 from service.graph.files import Model
 from service.graph.opsets.convert import converted
 from service.schemas.edits import refused
@@ -133,13 +133,8 @@ def _in_one_standard_opset(draft: Draft, fragment: ir.Model) -> ir.Model:
     return fragment
 
 
-def _all_nodes(model: ir.Model) -> list[ir.Node]:
-    holders = (model.graph, *(function.graph for function in model.functions.values()))
-    return [node for holder in holders for node in nodes(holder)]
-
-
 def _domains(model: ir.Model) -> set[str]:
-    return {node.domain for node in _all_nodes(model)} & model.opset_imports.keys()
+    return {node.domain for node in all_nodes(model)} & model.opset_imports.keys()
 
 
 def _means_the_same(model: ir.Model, domain: str, version: int) -> bool:
@@ -147,7 +142,7 @@ def _means_the_same(model: ir.Model, domain: str, version: int) -> bool:
         schema = schema_of(node, opsets)
         return None if schema is None else schema.since_version
 
-    kinds = {node.op_type: node for node in _all_nodes(model) if node.domain == domain}
+    kinds = {node.op_type: node for node in all_nodes(model) if node.domain == domain}
     return all(since(node, model.opset_imports) == since(node, {domain: version}) for node in kinds.values())
 
 
