@@ -18,7 +18,7 @@ run: .venv/runtime
 
 # More processes than cores, since most tests wait for a server.
 test: .venv/development
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # A Vulkan driver that computes on the CPU, on which the GPU tests run where there is no card. Debian's is too old.
 build/lavapipe:

@@ -1,5 +1,7 @@
 import contextlib
+import gc
 import os
+from collections import Counter
 
 import pytest
 from hypothesis import settings
@@ -17,6 +19,16 @@ settings.load_profile("seeded")
 
 # These measure a server's memory, and count as marked `fresh_interpreter`.
 _MEASURING_MEMORY = ("tests/inference/test_limits.py", "tests/models/test_hostile_requests.py")
+# Their few tests take long, so the run would end with one worker busy.
+_STARTED_FIRST = (
+    "tests/soak/",
+    "tests/test_real_models.py",
+    "tests/admin/console/",
+    "tests/docs/test_examples.py",
+    "tests/benchmarks/",
+    "tests/workers/",
+    "tests/models/test_hostile_requests.py",
+)
 
 
 def pytest_configure(config):
@@ -26,6 +38,25 @@ def pytest_configure(config):
         stack = contextlib.ExitStack()
         config.add_cleanup(stack.close)
         stack.enter_context(forking.preloaded_processes(clean_environment()))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test files import stays for the whole run, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Under xdist, the long files start first, and then those with the most tests."""
+    if hasattr(config, "workerinput"):
+        counts = Counter(item.path for item in items)
+        items.sort(key=lambda item: (not item.nodeid.startswith(_STARTED_FIRST), -counts[item.path], item.path))
 
 
 @pytest.hookimpl(wrapper=True)

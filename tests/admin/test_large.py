@@ -26,6 +26,7 @@ def table_rows(numbers):
 
 
 @pytest.mark.large
+@pytest.mark.fresh_interpreter
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the server's peak memory from /proc")
 def test_weights_of_over_two_gigabytes_stream_in_answer_and_stream_out(start_server, tmp_path):
     assert TABLE_BYTES > 2**31

@@ -6,6 +6,7 @@ import json
 import shutil
 import socket
 import subprocess
+import tempfile
 import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -37,12 +38,37 @@ def _identity(keys, actions):
     return {"name": name, "credentials": [{"accessKey": name, "secretKey": secret}], "actions": actions}
 
 
-class Seaweed:
-    def __init__(self, weed, folder):
+class Endpoint:
+    """An S3 server on this port, which another process may have started."""
+
+    def __init__(self, port):
+        self.port = port
+
+    def takes_objects(self):
+        with contextlib.suppress(BaseError, FileNotFoundError):
+            # An administrator's first write makes the bucket. Those after it stall for the first 15 seconds.
+            return all(self.objects("start").put(uuid.uuid4().hex, b"x", mode="create") for _ in range(3))
+
+    def objects(self, prefix):
+        """For looking behind the server's back."""
+        endpoint = f"http://127.0.0.1:{self.port}"
+        keys = {name.removeprefix("s3_"): value for name, value in KEYS.items()}
+        return S3Store(
+            BUCKET,
+            prefix=prefix,
+            config={"endpoint": endpoint, "aws_endpoint_url_s3": endpoint, "region": "us-east-1", **keys},
+            client_options={"allow_http": True},
+            retry_config={"max_retries": 0},
+        )
+
+
+class Seaweed(Endpoint):
+    def __init__(self, weed, folder, wait=True):
         identities = [_identity(KEYS, ["Admin", "Read", "Write", "List"]), _identity(READING_KEYS, ["Read", "List"])]
         (folder / "s3.json").write_text(json.dumps({"identities": identities}))
         ports = dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
-        self.port, self._ports = ports["s3.port"], ports.values()
+        super().__init__(ports["s3.port"])
+        self._ports = ports.values()
         flags = ports | {
             "dir": folder,
             "ip": "127.0.0.1",
@@ -62,29 +88,16 @@ class Seaweed:
             command = [weed, "server", *(f"-{name}={value}" for name, value in flags.items())]
             self.process = subprocess.Popen(command, cwd=folder, stdout=file, stderr=file)
 
-        def takes_objects():
+        def is_up():
             assert self.process.poll() is None, log.read_text()
-            with contextlib.suppress(BaseError, FileNotFoundError):
-                # An administrator's first write makes the bucket. Those after it stall for the first 15 seconds.
-                return all(self.objects("start").put(uuid.uuid4().hex, b"x", mode="create") for _ in range(3))
+            return self.takes_objects()
 
         try:
-            wait_until(takes_objects, "seaweedfs to start")
+            if wait:
+                wait_until(is_up, "seaweedfs to start")
         except BaseException:
             self.stop()
             raise
-
-    def objects(self, prefix):
-        """For looking behind the server's back."""
-        endpoint = f"http://127.0.0.1:{self.port}"
-        keys = {name.removeprefix("s3_"): value for name, value in KEYS.items()}
-        return S3Store(
-            BUCKET,
-            prefix=prefix,
-            config={"endpoint": endpoint, "aws_endpoint_url_s3": endpoint, "region": "us-east-1", **keys},
-            client_options={"allow_http": True},
-            retry_config={"max_retries": 0},
-        )
 
     def stop(self):
         self.process.kill()
@@ -179,8 +192,28 @@ def find_weed():
     return shutil.which("weed") or shutil.which("weed", path=ROOT / "build/seaweedfs/bin")
 
 
+_SHARED = pytest.StashKey[Seaweed]()
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    """xdist's workers share one server, which starts while they collect the tests."""
+    config = node.config
+    if _SHARED not in config.stash and (weed := find_weed()):
+        folder = tempfile.TemporaryDirectory(prefix="seaweed-")
+        config.add_cleanup(folder.cleanup)
+        config.stash[_SHARED] = Seaweed(weed, Path(folder.name), wait=False)
+        config.add_cleanup(config.stash[_SHARED].stop)
+    if _SHARED in config.stash:
+        node.workerinput["s3_port"] = config.stash[_SHARED].port
+
+
 @pytest.fixture(scope="session")
-def seaweed(tmp_path_factory):
+def seaweed(request, tmp_path_factory):
+    if port := getattr(request.config, "workerinput", {}).get("s3_port"):
+        wait_until(Endpoint(port).takes_objects, "seaweedfs to start")
+        yield Endpoint(port)
+        return
     if (weed := find_weed()) is None:
         pytest.skip("needs seaweedfs: micromamba create -p ./build/seaweedfs -c conda-forge seaweedfs")
     server = Seaweed(weed, tmp_path_factory.mktemp("seaweed"))
