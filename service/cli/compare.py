@@ -11,31 +11,28 @@ from service.cli.options import DEFAULT_URL, AsJson, Key, Url, connect, names_a_
 from service.cli.pull import download
 from service.cli.run_options import (
     Atol,
+    Device,
     Input,
     Rtol,
     Seed,
     State,
     Symbols,
     Turns,
-    device_name,
     input_fields,
     state_field,
 )
 from service.cli.run_views import show_comparison
 from service.cli.terminal import say_json, warn
-from service.core.names import DEVICE_CHOICES
 
 if TYPE_CHECKING:
     from service.cli.client import Client
-
-_DEVICES = f"{DEVICE_CHOICES}."
 
 
 def compare(
     a: Annotated[str, typer.Argument(metavar="A", help="A model's file, or a server's version.")],
     b: Annotated[str | None, typer.Argument(metavar="[B]", help="Another; A again if it is left out.")] = None,
-    device_a: Annotated[str, typer.Option(metavar="DEVICE", help=_DEVICES, callback=device_name)] = "cpu",
-    device_b: Annotated[str, typer.Option(metavar="DEVICE", help=_DEVICES, callback=device_name)] = "cpu",
+    device_a: Device = "cpu",
+    device_b: Device = "cpu",
     inputs: Input = None,
     symbols: Symbols = None,
     seed: Seed = 0,

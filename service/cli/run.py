@@ -11,13 +11,13 @@ from service.cli.inputs import NPZ
 from service.cli.options import DEFAULT_URL, AsJson, FileOrRef, Key, Url, connect, names_a_file
 from service.cli.run_options import (
     Atol,
+    Device,
     Input,
     Rtol,
     Seed,
     State,
     Symbols,
     Turns,
-    device_name,
     input_fields,
     is_size,
     pairs,
@@ -28,7 +28,6 @@ from service.cli.run_views import show_run
 from service.cli.saving import put_in_place, scratch_near, write_chunks
 from service.cli.terminal import say_json, warn
 from service.core.errors import listing, nearest, quote
-from service.core.names import DEVICE_CHOICES
 
 if TYPE_CHECKING:
     from service.cli.client import Client
@@ -58,9 +57,7 @@ def run(
     seed: Seed = 0,
     turns: Turns = None,
     state: State = None,
-    device: Annotated[
-        str, typer.Option("--device", metavar="DEVICE", help=f"{DEVICE_CHOICES}.", callback=device_name)
-    ] = "cpu",
+    device: Device = "cpu",
     dump: Annotated[bool, typer.Option("--dump", help="Print every value of each output.")] = False,
     steps: Annotated[bool, typer.Option("--steps", help="Print each node's inputs and outputs.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Print each node's time and device.")] = False,

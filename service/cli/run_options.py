@@ -11,6 +11,14 @@ from service.cli.inputs import read_argument, unreadable
 from service.core.errors import ServiceError, quote
 from service.core.names import DEVICE_CHOICES, DEVICE_PATTERN
 
+
+def _device_name(text: str) -> str:
+    if not re.fullmatch(DEVICE_PATTERN, name := text.strip().lower()):
+        raise typer.BadParameter(f"{quote(text)} is not a device; use {DEVICE_CHOICES}")
+    return name
+
+
+Device = Annotated[str, typer.Option(metavar="DEVICE", help=f"{DEVICE_CHOICES}.", callback=_device_name)]
 Input = Annotated[
     str | None,
     typer.Option(
@@ -34,12 +42,6 @@ Atol = Annotated[float | None, typer.Option(min=0, metavar="X", help="The absolu
 
 _ARRAY_MAGIC = (b"\x93NUMPY", b"PK")
 _REQUEST_FIELDS = {"inputs", "turns", "symbols", "model", "outputs", "timeout_ms"}
-
-
-def device_name(text: str) -> str:
-    if not re.fullmatch(DEVICE_PATTERN, name := text.strip().lower()):
-        raise typer.BadParameter(f"{quote(text)} is not a device; use {DEVICE_CHOICES}")
-    return name
 
 
 def pairs(texts: Iterable[str], flag: str, form: str) -> dict[str, str]:

@@ -55,6 +55,11 @@ def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         yield node
 
 
+def graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    """The graph, and then every body inside it."""
+    return [graph, *(body for node in nested_nodes(graph.node) for body in bodies(node))]
+
+
 def all_nodes(model: Model) -> Iterator[onnx.NodeProto]:
     """The nodes of the main graph, of the functions, and of their bodies."""
     return nested_nodes(chain(model.graph.node, *(function.node for function in model.functions)))

@@ -1,5 +1,6 @@
 """A private folder for the files of one upload, until they are stored or dropped."""
 
+import contextlib
 import hashlib
 import shutil
 import uuid
@@ -64,15 +65,9 @@ def remove_abandoned(parent: Path) -> None:
     for entry in parent.iterdir():
         if entry.is_file():
             entry.unlink()
-        elif not _is_in_use(entry):
+            continue
+        # Taking the lock raises if the folder is in use. A process may have been killed before it made one.
+        with contextlib.suppress(BlockingIOError):
+            with contextlib.suppress(FileNotFoundError):
+                Lock(entry / _LOCK_FILE, wait=False).release()
             shutil.rmtree(entry, ignore_errors=True)
-
-
-def _is_in_use(folder: Path) -> bool:
-    try:
-        Lock(folder / _LOCK_FILE, wait=False).release()
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        return False
-    return False

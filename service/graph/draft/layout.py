@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from service.graph.files import Model
-from service.graph.walk import bodies, nested_nodes, tensors
+from service.graph.walk import graphs, tensors
 
 # The bytes of weights that stay in the model's file: if it had external weights, and at most (protobuf allows 2 GB).
 _INSIDE_BESIDE_FILES = 2**24
@@ -31,7 +31,8 @@ def lay_out(model: Model, folder: Path, scratch: Path) -> dict[str, Path]:
     for tensor in external:
         if _location(tensor) not in kept:
             _bring_inside(tensor, folder)
-    large = [tensor for tensor in _initializers(model) if len(tensor.raw_data) >= _SMALLEST_EXTERNAL]
+    weights = (tensor for graph in graphs(model.graph) for tensor in graph.initializer)
+    large = [tensor for tensor in weights if len(tensor.raw_data) >= _SMALLEST_EXTERNAL]
     if sum(len(tensor.raw_data) for tensor in large) <= (_INSIDE_BESIDE_FILES if external else _INSIDE_AT_MOST):
         return kept
     new = _move_outside(large, scratch)
@@ -44,11 +45,6 @@ def lay_out(model: Model, folder: Path, scratch: Path) -> dict[str, Path]:
 
 def _location(tensor: onnx.TensorProto) -> str:
     return next(entry.value for entry in tensor.external_data if entry.key == "location")
-
-
-def _initializers(model: Model) -> list[onnx.TensorProto]:
-    graphs = (model.graph, *(body for node in nested_nodes(model.graph.node) for body in bodies(node)))
-    return [tensor for graph in graphs for tensor in graph.initializer]
 
 
 def _bring_inside(tensor: onnx.TensorProto, folder: Path) -> None:

@@ -26,7 +26,7 @@ def infer_in_place(bare: Model) -> onnx.GraphProto:
     for index in reversed(range(len(graph.initializer))):
         if graph.initializer[index].name in settable:
             del graph.initializer[index]
-    bodies = [body for node in walk.nested_nodes(graph.node) for body in walk.bodies(node)]
+    bodies = walk.graphs(graph)[1:]
     # onnxruntime enforces a declared shape only on inputs that are tensors.
     unenforced = [value for value in graph.input if not value.type.HasField("tensor_type")]
     unenforced += [value for each in (graph, *bodies) for value in (*each.value_info, *each.output)]

@@ -90,8 +90,8 @@ def split_to_17(step: Step) -> None:
 def shape_to_14(step: Step) -> None:
     start, end = step.take("start"), step.take("end")
     if start or end is not None:
-        ends = np.array([np.iinfo(np.int64).max if end is None else end], np.int64)
-        step.wrap_output("Slice", step.constant("starts", np.array([start], np.int64)), step.constant("ends", ends))
+        bounds = {"starts": start, "ends": np.iinfo(np.int64).max if end is None else end}
+        step.wrap_output("Slice", *(step.add.constant([bound], np.int64, name) for name, bound in bounds.items()))
 
 
 def constant_to_11(step: Step) -> None:

@@ -91,10 +91,7 @@ class Step:
         return array
 
     def put_input(self, index: int, name: str, array: Tensor) -> None:
-        splicing.set_operand(self.node, index, self.constant(name, array))
-
-    def constant(self, name: str, array: Tensor) -> ir.Value:
-        return self.add.constant(array, array.dtype, name)
+        splicing.set_operand(self.node, index, self.add.constant(array, array.dtype, name))
 
     def wrap_input(self, index: int, op_type: str, **attributes: Any) -> ir.Value:
         wrapped = self.add(op_type, self.node.inputs[index], **attributes)

@@ -11,7 +11,7 @@ from service.core.errors import Invalid
 from service.graph import files, weights
 from service.graph.draft.operators import DEFAULT_VERSIONS
 from service.graph.files import Model
-from service.graph.walk import bodies, nested_nodes, reads
+from service.graph.walk import graphs, nested_nodes, reads
 from service.schemas.edits import refused
 
 _COMMENT = re.compile(r"^\s*#.*$", re.MULTILINE)
@@ -52,10 +52,9 @@ def decode_fragment(encoded: str, opsets: Mapping[str, int]) -> Model:
 
 def free_names(graph: onnx.GraphProto) -> list[str]:
     """What the graph reads and does not define."""
-    inner = [body for node in nested_nodes(graph.node) for body in bodies(node)]
     defined = {
         name
-        for each in (graph, *inner)
+        for each in graphs(graph)
         for name in (
             *(value.name for value in each.input),
             *(tensor.name for tensor in each.initializer),
