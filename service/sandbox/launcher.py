@@ -69,8 +69,8 @@ class Sandbox:
     async def _run_child(self, job: Job[Result], scratch: Path, caps: Caps) -> int:
         # A child may run a model's own samples and another version's.
         seconds = _START_SECONDS + caps.load_seconds + caps.probe_seconds + 2 * caps.samples_seconds
-        # Only this job's module, since an upload has no use for onnx-ir, which is slow to import.
-        preloaded = [job.function.partition(":")[0]]
+        # No other job's module, since an upload has no use for onnx-ir, which is slow to import.
+        preloaded = [job.function.partition(":")[0], "service.graph.preload"]
         launch = Launch(
             "service.sandbox.child", preloaded, str(scratch.absolute()), secret_files(self._config, os.environ)
         )

@@ -1,4 +1,4 @@
-"""Xenova/all-MiniLM-L6-v2, from the Hugging TritonConfig hub or its local cache."""
+"""Xenova/all-MiniLM-L6-v2, from the Hugging Face hub or its local cache."""
 
 import numpy as np
 import pytest
