@@ -1,22 +1,25 @@
-"""An inference as an HTTP body: a JSON object, and after it the tensors that travel as binary data."""
+"""An inference request as an HTTP body: a JSON object, and after it the tensors that travel as binary data."""
 
+import marshal
 import math
-from collections.abc import Callable
+from itertools import accumulate, pairwise
 from typing import Any
 
 from service.codecs.json_numbers import Numbers
 from service.codecs.json_text import parse_data
 from service.codecs.oip.datatypes import DATATYPES
-from service.codecs.oip.infer import InferRequest, InferResult, WantedOutput, count, refuse_shared_memory
-from service.codecs.oip.tensors import InferInput, datatype_of, not_carried, raw_bytes
-from service.codecs.outputs import dump_strictly
-from service.core.errors import Invalid, NotAcceptable, Unreadable, quote
-from service.core.tensors import NUMPY_DTYPES, Spec, Tensor, Value
+from service.codecs.oip.header_cache import HeaderCache
+from service.codecs.oip.infer import InferHeader, InferRequest, WantedOutput, count, refuse_shared_memory
+from service.codecs.oip.tensors import InferInput, not_carried
+from service.core.errors import Invalid, Unreadable, quote
+from service.core.tensors import NUMPY_DTYPES, Spec
 from service.schemas.triton_config import TritonConfig
 
 JSON_LENGTH = b"inference-header-content-length"
 
 _KINDS: dict[type, str] = {str: "a string", list: "an array", dict: "an object"}
+# The last one whose bytes do not depend on which objects are shared.
+_MARSHAL_VERSION = 2
 
 
 def json_length(header: bytes | None, body: bytes) -> int:
@@ -33,10 +36,53 @@ def json_length(header: bytes | None, body: bytes) -> int:
 
 def parse_body(name: str, version: str, body: bytes, length: int) -> InferRequest:
     """Parses a body whose first `length` bytes are JSON. Unknown fields are ignored, since clients add their own."""
-    fields = parse_data(body[:length], as_numbers=True)
+    return _read(name, version, parse_data(body[:length], as_numbers=True), memoryview(body)[length:])
+
+
+class BodyParser:
+    """Equals `parse_body`, errors included, but reads a repeated header only once. Used on the event loop only."""
+
+    def __init__(self) -> None:
+        # Each header comes with the places of its inputs in the binary data, or with none if they are in the JSON.
+        self._by_fields = HeaderCache[tuple[InferHeader, list[slice]]]()
+        # Without an id, the JSON before binary data repeats to the byte.
+        self._by_text = HeaderCache[tuple[InferHeader, list[slice]]]()
+
+    def parse(self, name: str, version: str, body: bytes, length: int) -> InferRequest:
+        text, rest = body[:length], len(body) - length
+        if rest and (known := self._by_text.get((name, version, text, rest))):
+            binary = memoryview(body)[length:]
+            return known[0], "", [binary[place] for place in known[1]]
+        fields = parse_data(text, True)
+        try:
+            identity, data = fields.pop("id", ""), [entry.pop("data", None) for entry in fields["inputs"]]
+            # Unlike equality, these bytes tell 1 from 1.0 and true.
+            key = name, version, marshal.dumps(fields, _MARSHAL_VERSION), rest
+        except (AttributeError, KeyError, TypeError, ValueError):
+            return parse_body(name, version, body, length)
+        if (known := self._by_fields.get(key)) and type(identity) is str:
+            header, places = known
+            if not places and set(map(type, data)) == {list}:
+                return header, identity, data
+            if places and not any(data):
+                binary = memoryview(body)[length:]
+                return header, identity, [binary[place] for place in places]
+        fields["id"] = identity
+        for entry, each in zip(fields["inputs"], data, strict=True):
+            entry["data"] = each
+        header, identity, data = _read(name, version, fields, memoryview(body)[length:])
+        if header.sequence is None and set(map(type, data)) in ({list}, {memoryview}):
+            ends = accumulate((len(each) for each in data if type(each) is memoryview), initial=0)
+            known = known or (header, [slice(*place) for place in pairwise(ends)])
+            self._by_fields.remember(key, len(name) + len(version) + len(key[2]), known)
+            if rest and not identity:
+                self._by_text.remember((name, version, text, rest), len(name) + len(version) + length, known)
+        return header, identity, data
+
+
+def _read(name: str, version: str, fields: Any, binary: memoryview) -> InferRequest:
     if type(fields) is not dict:
         raise Invalid("invalid_request", 'the body is not a JSON object; send {"inputs": [...]}')
-    binary = memoryview(body)[length:]
     inputs = []
     for entry in _entries("inputs", _field(fields, "inputs", list, "the request")):
         given, size = _input(entry, binary)
@@ -53,9 +99,8 @@ def parse_body(name: str, version: str, body: bytes, length: int) -> InferReques
         for entry in _entries("outputs", _field(fields, "outputs", list, "the request", []))
     ]
     identity = _field(fields, "id", str, "the request", "")
-    return InferRequest.of(
-        name, version, identity, _field(fields, "parameters", dict, "the request", {}), inputs, outputs
-    )
+    header = InferHeader.of(name, version, _field(fields, "parameters", dict, "the request", {}), inputs, outputs)
+    return header, identity, [given.data for given in inputs]
 
 
 def raw_input(body: bytes, specs: tuple[Spec, ...], triton_config: TritonConfig) -> InferInput:
@@ -76,44 +121,6 @@ def raw_input(body: bytes, specs: tuple[Spec, ...], triton_config: TritonConfig)
     step = NUMPY_DTYPES[spec.dtype].itemsize * abs(math.prod(sizes))
     shape = [len(body) // max(step, 1) if size == -1 else size for size in sizes]
     return InferInput(spec.name, DATATYPES[spec.dtype], shape, body)
-
-
-def write_body(request: InferRequest, result: InferResult) -> tuple[bytes, int | None]:
-    """The body, and the length of its JSON if binary data follows."""
-    chosen = {wanted.name: wanted.is_binary for wanted in request.outputs if wanted.is_binary is not None}
-    raw = {name: raw_bytes(array) for name, array in result.outputs.items() if chosen.get(name, request.wants_binary)}
-    for wanted in request.outputs:
-        if wanted.classes and wanted.name in result.outputs and wanted.name not in raw:
-            _require_utf8(wanted.name, result.outputs[wanted.name])
-
-    def document(convert: Callable[[Value], Any]) -> dict[str, Any]:
-        outputs = [
-            {"name": name, "datatype": datatype_of(array), "shape": array.shape}
-            | (
-                {"parameters": {"binary_data_size": len(raw[name])}}
-                if name in raw
-                else {"data": convert(array.ravel())}
-            )
-            for name, array in result.outputs.items()
-        ]
-        # KServe's client needs an id, even an empty one.
-        head = {"id": request.id, "model_name": result.model, "model_version": str(result.version)}
-        return head | {"parameters": result.parameters, "outputs": outputs}
-
-    text = dump_strictly(document)
-    return (b"".join([text, *raw.values()]), len(text)) if raw else (text, None)
-
-
-def _require_utf8(name: str, classes: Tensor) -> None:
-    try:
-        for text in classes.flat:
-            text.encode()
-    except UnicodeEncodeError:
-        raise NotAcceptable(
-            "not_acceptable",
-            f"the label in {quote(text.encode(errors='surrogateescape'))} of output {quote(name)} is not UTF-8, "
-            "which JSON cannot hold; ask for binary data, or save the model's label file as UTF-8",
-        ) from None
 
 
 def _input(entry: dict[str, Any], binary: memoryview) -> tuple[InferInput, int]:

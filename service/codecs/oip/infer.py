@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from service.codecs.oip.tensors import InferInput
+from service.codecs.oip.tensors import Data, InferInput
 from service.codecs.sequence import LONGEST_ID, SequenceStep
 from service.core.errors import Invalid, NotFound, quote
 from service.core.settings import LONGEST_TIMEOUT_MS
-from service.core.tensors import Tensor
+from service.core.tensors import Signature, Tensor
+from service.schemas.triton_config import TritonConfig
 
 Parameters = Mapping[str, Any]
 
@@ -27,40 +28,57 @@ class WantedOutput(NamedTuple):
         return cls(name, count(parameters, "classification") or 0, flag(parameters, "binary_data"))
 
 
-@dataclass(slots=True)
-class InferRequest:
-    """Parsed, but not yet checked against a model."""
+class Accepted(NamedTuple):
+    """What a header came to for the version that last accepted it."""
+
+    signature: Signature
+    triton_config: TritonConfig
+    output_names: tuple[str, ...]
+    # The shape in which the model takes each input.
+    shapes: list[tuple[int, ...]]
+
+
+@dataclass(slots=True, eq=False)
+class InferHeader:
+    """A request without its id and its inputs' data. Requests with equal headers may share one instance."""
 
     ref: str
-    id: str
-    inputs: list[InferInput]
-    outputs: list[WantedOutput]
-    timeout_ms: float | None
-    sequence: SequenceStep | None
-    wants_binary: bool
-    # A body without JSON, in place of `inputs`.
-    raw: bytes | None = None
-    # Whether conversion is already known to need a thread, as for long nested lists.
-    is_large: bool = False
+    # The name, datatype and shape of each.
+    inputs: Sequence[tuple[str, str, list[int]]] = ()
+    outputs: tuple[WantedOutput, ...] = ()
+    timeout_ms: float | None = None
+    sequence: SequenceStep | None = None
+    wants_binary: bool = False
+    # The body has no JSON, and is the data of the model's only input.
+    is_raw: bool = False
+    classifies: bool = field(init=False)
+    accepted: Accepted | None = field(init=False, default=None)
+    _chosen: dict[str, bool] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.classifies = any(wanted.classes for wanted in self.outputs)
+        self._chosen = {wanted.name: wanted.is_binary for wanted in self.outputs if wanted.is_binary is not None}
 
     @classmethod
     def of(
-        cls,
-        name: str,
-        version: str,
-        id: str,
-        parameters: Parameters,
-        inputs: list[InferInput],
-        outputs: list[WantedOutput],
+        cls, name: str, version: str, parameters: Parameters, inputs: list[InferInput], outputs: list[WantedOutput]
     ) -> Self:
         _require_unique(inputs, "input")
         _require_unique(outputs, "output")
+        declared = [(given.name, given.datatype, given.shape) for given in inputs]
         if not parameters:
-            return cls(ref_of(name, version), id, inputs, outputs, None, None, False)
+            return cls(ref_of(name, version), declared, tuple(outputs))
         microseconds = count(parameters, "timeout")
         timeout_ms = min(microseconds / 1000, LONGEST_TIMEOUT_MS) if microseconds else None
         wants_binary = bool(flag(parameters, "binary_data_output"))
-        return cls(ref_of(name, version), id, inputs, outputs, timeout_ms, _step(parameters), wants_binary)
+        return cls(ref_of(name, version), declared, tuple(outputs), timeout_ms, _step(parameters), wants_binary)
+
+    def is_binary(self, output_name: str) -> bool:
+        return self._chosen.get(output_name, self.wants_binary)
+
+
+# The header, the id, and each input's data: parsed, but not yet checked against a model. A plain tuple is the quickest.
+InferRequest = tuple[InferHeader, str, list[Data]]
 
 
 @dataclass(slots=True)

@@ -9,13 +9,15 @@ import numpy as np
 
 from service.codecs.inputs import unsupported
 from service.codecs.json_numbers import Numbers
-from service.codecs.json_values import decode_value
+from service.codecs.json_values import decode_unnamed, decode_value
 from service.codecs.limits import check_declared_shape
 from service.codecs.oip.datatypes import DATATYPES
-from service.core.errors import Invalid, Unreadable, quote
+from service.core.errors import Invalid, ServiceError, Unreadable, quote
 from service.core.tensors import NUMPY_DTYPES, Spec, Tensor
 
 Raw = bytes | memoryview
+# A list may be flat or nested, and holds `str` or `bytes` for BYTES.
+Data = list[Any] | Numbers | Raw
 
 _LENGTH = struct.Struct("<I")
 _BY_DTYPE = {NUMPY_DTYPES[name]: datatype for name, datatype in DATATYPES.items()}
@@ -26,8 +28,7 @@ class InferInput:
     name: str
     datatype: str
     shape: list[int]
-    # A list may be flat or nested, and holds `str` or `bytes` for BYTES.
-    data: list[Any] | Numbers | Raw
+    data: Data
 
 
 def decode_input(given: InferInput, spec: Spec) -> Tensor:
@@ -45,6 +46,25 @@ def decode_input(given: InferInput, spec: Spec) -> Tensor:
         data = [_text(item, name) for item in data]
     tensor: Tensor = decode_value({"shape": given.shape, "data": data}, spec.dtype, name)
     return tensor
+
+
+def decode_alike(column: list[Any], shape: list[int], spec: Spec) -> Tensor | None:
+    """Returns all the values of inputs that differ only in their data from one that `decode_input` has accepted.
+
+    The result may have any shape. None means that they need `decode_input`, which also gives any error.
+    """
+    count = math.prod(shape)
+    if not count:
+        return None
+    if type(column[0]) is list:
+        try:
+            array: Tensor = decode_unnamed(column, spec.dtype)
+        except ServiceError:
+            return None
+        return array if array.shape[1:] in ((count,), tuple(shape)) else None
+    if spec.dtype == "string" or set(map(len, column)) != {count * NUMPY_DTYPES[spec.dtype].itemsize}:
+        return None
+    return _numbers(column[0] if len(column) == 1 else b"".join(column), spec.dtype)
 
 
 def not_carried(spec: Spec, role: str) -> Invalid:
@@ -68,6 +88,12 @@ def raw_bytes(array: Tensor) -> bytes:
     return b"".join(_LENGTH.pack(len(item)) + item for item in items)
 
 
+def raw_rows(array: Tensor) -> list[bytes]:
+    """Returns `raw_bytes` of each row of numbers. The array must not be empty."""
+    raw, step = array.tobytes(), array.nbytes // len(array)
+    return [raw[start : start + step] for start in range(0, len(raw), step)]
+
+
 def _from_raw(data: Raw, given: InferInput, dtype: str) -> Tensor:
     count, target = math.prod(given.shape), NUMPY_DTYPES[dtype]
     if dtype == "string":
@@ -78,6 +104,11 @@ def _from_raw(data: Raw, given: InferInput, dtype: str) -> Tensor:
             f"input {quote(given.name)} has {len(data)} bytes, but the shape {quote(given.shape)} of "
             f"{given.datatype} takes {quote(count * target.itemsize)}; send as many values as the shape holds",
         )
+    return _numbers(data, dtype)
+
+
+def _numbers(data: Raw, dtype: str) -> Tensor:
+    target = NUMPY_DTYPES[dtype]
     if dtype == "bool":
         # onnxruntime would compute with a byte such as 2.
         return np.frombuffer(data, np.uint8).astype(target)

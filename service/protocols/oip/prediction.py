@@ -1,20 +1,21 @@
 """A prediction of the Open Inference Protocol, over HTTP or gRPC."""
 
-from collections.abc import Callable
-from functools import cached_property
-from typing import Protocol, TypeVar
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Protocol, Self, TypeVar, cast
 
 from service.codecs.inputs import checked_feeds, require_rank
 from service.codecs.json_numbers import Numbers
 from service.codecs.oip.classification import as_tensor, classify
 from service.codecs.oip.datatypes import has_batch_axis, is_carried
 from service.codecs.oip.http_body import raw_input
-from service.codecs.oip.infer import InferRequest, InferResult
-from service.codecs.oip.tensors import InferInput, decode_input, not_carried
+from service.codecs.oip.infer import Accepted, InferRequest, InferResult
+from service.codecs.oip.tensors import InferInput, decode_alike, decode_input, not_carried
 from service.core.errors import Invalid, NotFound, quote, suggest
-from service.core.tensors import Feeds, Signature, Spec, Tensor
+from service.core.tensors import Feeds, Signature, Spec, Tensor, Value
 from service.inference.call import Call, Prediction
 from service.scheduling.execution import Answer
+from service.scheduling.rows import require_rows
 from service.schemas.triton_config import TritonConfig
 
 _Encoded = TypeVar("_Encoded")
@@ -34,42 +35,67 @@ class TritonModels(Protocol):
 
 
 class InferPrediction(Prediction[_Encoded]):
-    def __init__(
-        self,
-        call: Call[_Encoded],
-        request: InferRequest,
-        body_bytes: int,
-        models: TritonModels,
-        write: Callable[[InferResult], _Encoded],
-        compresses: bool = False,
-    ) -> None:
-        """`write` may be called on any thread."""
-        self.call, self.body_bytes, self._request, self._models, self._write = call, body_bytes, request, models, write
-        self.model, self.timeout_ms, self.sequence = request.ref, request.timeout_ms, request.sequence
-        self.is_large = request.is_large or sum(map(_work, request.inputs)) > _LARGE_ITEMS
-        if is_slow := compresses or any(wanted.classes for wanted in request.outputs):
-            self.quick_answer_bytes = _SLOW_ENCODING_BYTES
-        is_alone = self.is_large or is_slow or request.sequence
-        self.batch_key = None if is_alone else (InferPrediction, request.ref, *request.outputs)
+    """Each transport has a subclass, which writes the replies.
 
-    @cached_property
+    A header is checked once against a version. After that only the data is left to convert, and requests that share
+    the header are converted and encoded together at about the cost of one.
+    """
+
+    _found_config: TritonConfig | None = None
+
+    def __init__(self, call: Call[_Encoded], request: InferRequest, body_bytes: int, models: TritonModels) -> None:
+        self.call, self.body_bytes, self._models = call, body_bytes, models
+        header, self._id, self._data = request
+        self._header, self.model, self.timeout_ms, self.sequence = (
+            header,
+            header.ref,
+            header.timeout_ms,
+            header.sequence,
+        )
+        self.batch_key = None if header.sequence else (type(self), header.ref, header.outputs)
+        if header.classifies:
+            self.encode_slowly()
+        # No item takes less than a byte.
+        if body_bytes > _LARGE_ITEMS and not header.is_raw and sum(map(_work, self._inputs())) > _LARGE_ITEMS:
+            self.convert_slowly()
+
+    def convert_slowly(self) -> None:
+        self.is_large, self.batch_key = True, None
+
+    def encode_slowly(self) -> None:
+        self.quick_answer_bytes, self.batch_key = _SLOW_ENCODING_BYTES, None
+
+    @abstractmethod
+    def _write(self, result: InferResult) -> _Encoded:
+        """It may be called on any thread."""
+
+    @abstractmethod
+    def _write_each(self, ids: list[str], first: InferResult, stacked: dict[str, Tensor]) -> list[_Encoded] | None:
+        """Writes a result like `first` for each id, with a row of `stacked` as its values. None if it cannot."""
+
+    @property
     def _triton_config(self) -> TritonConfig:
-        return self._models.triton_config(self.call.model, self.call.version)
+        # cached_property would take a lock.
+        if self._found_config is None:
+            self._found_config = self._models.triton_config(self.call.model, self.call.version)
+        return self._found_config
 
     @property
     def has_inputs(self) -> bool:
-        return bool(self._request.inputs) or self._request.raw is not None
+        return bool(self._data)
 
     async def explained(self, error: Exception) -> Exception:
-        name = self._request.ref.partition(":")[0]
+        name = self._header.ref.partition(":")[0]
         return await self._models.explained(name, error) if isinstance(error, NotFound) else error
 
     def discard_inputs(self) -> None:
-        self._request.inputs = []
+        self._data = []
 
     def output_names(self, signature: Signature) -> tuple[str, ...]:
+        if (accepted := self._accepted(signature)) is not None:
+            return accepted.output_names
         known = signature.output_by_name
-        names = tuple(wanted.name for wanted in self._request.outputs) or self._triton_config.outputs
+        names = tuple(wanted.name for wanted in self._header.outputs) or self._triton_config.outputs
         names = names or tuple(spec.name for spec in signature.outputs if is_carried(spec)) or signature.output_names
         for name in names:
             if name not in known:
@@ -79,32 +105,80 @@ class InferPrediction(Prediction[_Encoded]):
         return self._triton_config.in_order(names)
 
     def feeds(self, signature: Signature) -> Feeds:
-        request = self._request
-        if request.raw is not None:
-            given = raw_input(request.raw, signature.required, self._triton_config)
+        header = self._header
+        if header.is_raw:
+            given = raw_input(cast(bytes, self._data[0]), signature.required, self._triton_config)
             return checked_feeds({given.name: given}, signature, self._decode)
-        feeds = checked_feeds({given.name: given for given in request.inputs}, signature, self._decode)
-        if self.sequence is not None and self.sequence.start:
+        accepted = None if self.is_large else self._accepted(signature)
+        if accepted is not None and (feeds := self._joined_feeds([self], signature, accepted.shapes)) is not None:
+            return feeds
+        feeds = checked_feeds({given.name: given for given in self._inputs()}, signature, self._decode)
+        if self.sequence is None:
+            shapes = [array.shape for array in feeds.values()]
+            header.accepted = Accepted(signature, self._triton_config, self.output_names(signature), shapes)
+        elif self.sequence.start:
             return _configured_zeros(self._triton_config, signature, feeds) | feeds
         return feeds
 
     def encode(self, signature: Signature, names: tuple[str, ...], answer: Answer, turn: int | None) -> _Encoded:
-        # An optional output may be absent.
-        present = ((name, value) for name, value in zip(names, answer.outputs, strict=True) if value is not None)
-        specs = signature.output_by_name
-        outputs = {
-            name: self._triton_config.shown(
-                name, as_tensor(value, specs[name].classes) if specs[name].classes else value
-            )
-            for name, value in present
-        }
-        for name, classes, _ in self._request.outputs:
+        return self._write(self._result(signature, names, answer))
+
+    @classmethod
+    def stacked_feeds(cls, batch: Sequence[Self], signature: Signature) -> tuple[Feeds, list[int]]:
+        if cls._share_header(batch):
+            first, (size,) = super().stacked_feeds(batch[:1], signature)
+            shapes = [(size * len(batch), *first[name].shape[1:]) for name, _, _ in batch[0]._header.inputs]
+            if (feeds := cls._joined_feeds(batch, signature, shapes)) is not None:
+                return feeds, [size] * len(batch)
+        return super().stacked_feeds(batch, signature)
+
+    @classmethod
+    def encode_each(
+        cls, batch: Sequence[Self], signature: Signature, names: tuple[str, ...], answer: Answer, sizes: list[int]
+    ) -> list[_Encoded]:
+        first, replies = batch[0], None
+        if cls._share_header(batch):
+            require_rows(answer.outputs, [0] * len(names), sum(sizes))
+            tensors = _tensors(signature, names, answer.outputs)
+            if all(array.size and not array.dtype.hasobject for array in tensors.values()):
+                own = Answer([output[: sizes[0]] for output in answer.outputs], answer.devices)
+                stacked = {name: array.reshape(len(batch), -1) for name, array in tensors.items()}
+                replies = first._write_each([each._id for each in batch], first._result(signature, names, own), stacked)
+        return replies or super().encode_each(batch, signature, names, answer, sizes)
+
+    @classmethod
+    def _share_header(cls, batch: Sequence[Self]) -> bool:
+        return len({each._header for each in batch}) == 1
+
+    @classmethod
+    def _joined_feeds(cls, batch: Sequence[Self], signature: Signature, shapes: list[tuple[int, ...]]) -> Feeds | None:
+        """Converts the data of requests whose shared header has been accepted. None if each needs the full checks."""
+        feeds: Feeds = {}
+        for index, (name, _, declared) in enumerate(batch[0]._header.inputs):
+            values = decode_alike([each._data[index] for each in batch], declared, signature.input_by_name[name])
+            if values is None:
+                return None
+            feeds[name] = values.reshape(shapes[index])
+        return feeds
+
+    def _accepted(self, signature: Signature) -> Accepted | None:
+        found = self._header.accepted
+        return found if found and found.signature is signature and found.triton_config is self._triton_config else None
+
+    def _inputs(self) -> list[InferInput]:
+        return [InferInput(*declared, data) for declared, data in zip(self._header.inputs, self._data, strict=True)]
+
+    def _result(self, signature: Signature, names: tuple[str, ...], answer: Answer) -> InferResult:
+        outputs, triton_config = _tensors(signature, names, answer.outputs), self._triton_config
+        if triton_config.listed_outputs:
+            outputs = {name: triton_config.shown(name, array) for name, array in outputs.items()}
+        for name, classes, _ in self._header.outputs:
             if classes and name in outputs:
                 outputs[name] = self._classified(signature, name, outputs[name], classes)
         parameters = {"device": ",".join(answer.devices)}
         if answer.fallback is not None:
             parameters["fallback_reason"] = answer.fallback.reason
-        return self._write(InferResult(self.call.model, self.call.version, outputs, parameters))
+        return InferResult(self.call.model, self.call.version, outputs, parameters)
 
     def _decode(self, given: InferInput, spec: Spec) -> Tensor:
         array = self._triton_config.fed(spec.name, decode_input(given, spec))
@@ -135,6 +209,16 @@ def _configured_zeros(triton_config: TritonConfig, signature: Signature, feeds: 
         if (spec := signature.input_by_name.get(name)) is not None and spec.has_default and spec.shape:
             zeros[name] = spec.zeros([rows] * bool(triton_config.is_batched) + initial["dims"])
     return zeros
+
+
+def _tensors(signature: Signature, names: tuple[str, ...], values: list[Value]) -> dict[str, Tensor]:
+    specs = signature.output_by_name
+    return {
+        name: as_tensor(value, specs[name].classes) if specs[name].classes else value
+        for name, value in zip(names, values, strict=True)
+        # An optional output may be absent.
+        if value is not None
+    }
 
 
 def _work(given: InferInput) -> int:

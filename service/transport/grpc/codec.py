@@ -1,12 +1,15 @@
 """ModelInferRequest and ModelInferResponse, to and from the forms that both transports share."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from service.codecs.oip.infer import InferRequest, InferResult, WantedOutput, refuse_shared_memory
+from service.codecs.oip.header_cache import HeaderCache
+from service.codecs.oip.infer import InferHeader, InferRequest, InferResult, WantedOutput, refuse_shared_memory
 from service.codecs.oip.schema import message
-from service.codecs.oip.tensors import InferInput, datatype_of, raw_bytes
+from service.codecs.oip.tensors import InferInput, datatype_of, raw_bytes, raw_rows
 from service.codecs.sequence import SequenceStep
 from service.core.errors import Invalid, TooLarge, Unreadable, quote
+from service.core.tensors import Tensor
 from service.protocols.refused_turns import named_step
 from service.transport.grpc.rpc import parsed
 
@@ -56,7 +59,11 @@ def refused_turn(body: bytes) -> tuple[str, SequenceStep] | None:
 
 
 def read_request(request: Any) -> InferRequest:
-    tensors, raw = request.inputs, request.raw_input_contents
+    return _read(request, request.raw_input_contents)
+
+
+def _read(request: Any, raw: Sequence[bytes]) -> InferRequest:
+    tensors = request.inputs
     if raw and len(raw) != len(tensors):
         raise Invalid(
             "invalid_request",
@@ -65,30 +72,53 @@ def read_request(request: Any) -> InferRequest:
         )
     inputs = [_input(tensor, raw[index] if raw else None) for index, tensor in enumerate(tensors)]
     outputs = [WantedOutput.of(output.name, plain(output.parameters)) for output in request.outputs]
-    return InferRequest.of(
-        request.model_name, request.model_version, request.id, plain(request.parameters), inputs, outputs
-    )
+    header = InferHeader.of(request.model_name, request.model_version, plain(request.parameters), inputs, outputs)
+    return header, request.id, [given.data for given in inputs]
 
 
-def write_response(identity: str, result: InferResult) -> bytes:
-    response = _Response(id=identity)
-    _fill(response, result)
-    encoded: bytes = response.SerializeToString()
+class RequestReader:
+    """Equals `read_request`, but reads a repeated header of raw contents only once. Used on the event loop only."""
+
+    def __init__(self) -> None:
+        self._headers = HeaderCache[InferHeader]()
+
+    def read(self, request: Any) -> InferRequest:
+        """The message is left without its id and raw contents."""
+        contents = request.raw_input_contents
+        if not 0 < len(contents) == len(request.inputs):
+            return read_request(request)
+        raw, identity, request.id = contents[:], request.id, ""
+        request.ClearField("raw_input_contents")
+        key = request.SerializeToString()
+        if (header := self._headers.get(key)) is None:
+            header = _read(request, raw)[0]
+            if header.sequence is None:
+                self._headers.remember(key, len(key), header)
+        return header, identity, raw
+
+
+def write_response(identity: str, result: InferResult | str, in_stream: bool) -> bytes:
+    """A string as `result` is sent as a stream's error message."""
+    sent, response = _new_response(in_stream)
+    response.id = identity
+    if isinstance(result, str):
+        sent.error_message = result
+    else:
+        _fill(response, result)
+    encoded: bytes = sent.SerializeToString()
     return encoded
 
 
-def write_stream_response(identity: str, result: InferResult | str) -> bytes:
-    """Encodes one response of a stream. A string as `result` is sent as an error message."""
-    wrapper = _StreamResponse()
-    response = wrapper.infer_response
-    response.id = identity
-    # Every request gets exactly one response.
-    response.parameters["triton_final_response"].bool_param = True
-    if isinstance(result, str):
-        wrapper.error_message = result
-    else:
-        _fill(response, result)
-    encoded: bytes = wrapper.SerializeToString()
+def write_responses(
+    identities: Sequence[str], first: InferResult, stacked: Mapping[str, Tensor], in_stream: bool
+) -> list[bytes]:
+    """Returns what `write_response` gives for results like `first`, each with one row of `stacked` as its values."""
+    sent, response = _new_response(in_stream)
+    _fill(response, first)
+    contents, encoded = response.raw_output_contents, []
+    for identity, *raw in zip(identities, *map(raw_rows, stacked.values()), strict=True):
+        response.id, contents[:] = identity, raw
+        encoded.append(sent.SerializeToString())
     return encoded
 
 
@@ -113,6 +143,16 @@ def _input(tensor: Any, raw: bytes | None) -> InferInput:
                 "invalid_value", f"input {quote(name)} is {quote(datatype)} but has {field.name}; send {wanted}"
             )
     return InferInput(name, datatype, tensor.shape[:], filled[0][1][:])
+
+
+def _new_response(in_stream: bool) -> tuple[Any, Any]:
+    """Returns the message to send, and the ModelInferResponse that it is or holds."""
+    if not in_stream:
+        return (response := _Response()), response
+    wrapper = _StreamResponse()
+    # Every request gets exactly one response.
+    wrapper.infer_response.parameters["triton_final_response"].bool_param = True
+    return wrapper, wrapper.infer_response
 
 
 def _fill(response: Any, result: InferResult) -> None:

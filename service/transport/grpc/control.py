@@ -96,11 +96,12 @@ def control_methods(facts: Facts, repository: Repository, access: Access, addres
 def _unary(name: str, guard: _Guard | None, answer: _Answer) -> Method:
     request_kind, response_kind = message(f"{name}Request"), message(f"{name}Response")
 
-    async def serve(rpc: Rpc) -> None:
+    async def serve(rpc: Rpc) -> bytes:
         if guard is not None:
             guard(rpc)
         fields = await answer(parsed(request_kind, await rpc.only_message()))
-        await rpc.context.write(ParseDict(fields, response_kind()).SerializeToString())
+        response: bytes = ParseDict(fields, response_kind()).SerializeToString()
+        return response
 
     return serve
 

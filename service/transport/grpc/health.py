@@ -17,13 +17,14 @@ def health_methods(why_not_ready: Callable[[], str | None], closing: asyncio.Eve
             return "SERVICE_UNKNOWN"
         return "NOT_SERVING" if closing.is_set() or why_not_ready() else "SERVING"
 
-    async def check(rpc: Rpc) -> None:
+    async def check(rpc: Rpc) -> bytes:
         service = parsed(_Request, await rpc.only_message()).service
         if (status := status_of(service)) == "SERVICE_UNKNOWN":
             raise NotFound(
                 "service_not_found", f"there is no service {quote(service)}; name none, or {INFERENCE_SERVICE}"
             )
-        await rpc.context.write(_Response(status=status).SerializeToString())
+        response: bytes = _Response(status=status).SerializeToString()
+        return response
 
     async def watch(rpc: Rpc) -> None:
         service, told = parsed(_Request, await rpc.only_message()).service, None

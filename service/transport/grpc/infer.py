@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
+from typing import Any, cast
 
 from service.codecs.oip.infer import InferRequest, InferResult
 from service.core.errors import ServiceError, deadline_passed
 from service.core.settings import LONGEST_TIMEOUT_MS
+from service.core.tensors import Tensor
 from service.http.access import Access
 from service.http.errors import CALLER_GONE
 from service.inference.call import AwaitedCall
@@ -16,6 +17,7 @@ from service.inference.turn_order import Sender
 from service.protocols.oip.prediction import InferPrediction, TritonModels
 from service.transport.grpc import codec
 from service.transport.grpc.arrivals import Arrivals
+from service.transport.grpc.gathering import Gathering
 from service.transport.grpc.rpc import Rpc, shutting_down
 from service.transport.grpc.statuses import Refusal
 
@@ -61,10 +63,24 @@ class _GrpcCall(AwaitedCall[bytes | Refusal]):
             self._in_flight.used += self._unsent
         super().complete(reply)
 
-    def end(self) -> None:
+    def end(self, _: object = None) -> None:
         self._in_flight.used -= self._unsent
         self._is_over, self._unsent = True, 0
         self.cancel()
+
+
+class GrpcPrediction(InferPrediction[bytes | Refusal]):
+    _in_stream = False
+
+    def _write(self, result: InferResult) -> bytes:
+        return codec.write_response(self._id, result, self._in_stream)
+
+    def _write_each(self, ids: list[str], first: InferResult, stacked: dict[str, Tensor]) -> list[Any]:
+        return codec.write_responses(ids, first, stacked, self._in_stream)
+
+
+class StreamPrediction(GrpcPrediction):
+    _in_stream = True
 
 
 class Inferring:
@@ -73,18 +89,26 @@ class Inferring:
         self._models = models
         self._access = access
         self._closing = closing
+        self._reader = codec.RequestReader()
+        self._gathering = Gathering(inference)
 
-    async def once(self, rpc: Rpc) -> None:
+    async def once(self, rpc: Rpc) -> bytes:
         await self._require_key(rpc)
-        body, call = await rpc.only_message(), self._begin(rpc)
+        body, call = await self._gathering.read(rpc), self._begin(rpc)
+        # This task goes on to write the response, whose bytes are in flight until then. The context's own callbacks
+        # would keep it in a reference cycle.
+        cast("asyncio.Task[None]", asyncio.current_task()).add_done_callback(call.end)
         try:
-            await self._submit(call, body, codec.write_response, rpc.context.time_remaining())
-            del body
-            if isinstance(reply := await call.reply(), Refusal):
-                raise reply
-            await rpc.context.write(reply)
-        finally:
+            if prediction := await self._prediction(call, body, GrpcPrediction, rpc.context.time_remaining()):
+                self._gathering.add(prediction)
+            del body, prediction
+            reply = await call.reply()
+        except asyncio.CancelledError:
             call.end()
+            raise
+        if isinstance(reply, Refusal):
+            raise reply
+        return reply
 
     async def stream(self, rpc: Rpc) -> None:
         """Requests run together, and so share batches, but are answered in the order in which they came."""
@@ -98,8 +122,9 @@ class Inferring:
                 call.is_next, call.unread_since = asyncio.Event(), arrivals.since
                 unanswered.put_nowait(call)
                 # Submit before reading the next, or a small turn could overtake a large one that is being parsed.
-                await self._submit(call, body, codec.write_stream_response, None)
-                del body
+                if prediction := await self._prediction(call, body, StreamPrediction, None):
+                    self._inference.submit([prediction])
+                del body, prediction
 
         reading = asyncio.create_task(read())
         reading.add_done_callback(lambda _: unanswered.put_nowait(None))
@@ -111,7 +136,7 @@ class Inferring:
                 call.is_next.set()
                 try:
                     if isinstance(reply := await call.reply(), Refusal):
-                        reply = codec.write_stream_response(call.id, reply.message)
+                        reply = codec.write_response(call.id, reply.message, in_stream=True)
                     await arrivals.write(reply)
                 finally:
                     call.end()
@@ -138,10 +163,10 @@ class Inferring:
             assert isinstance(refusal, Refusal)
             raise refusal from None
 
-    async def _submit(
-        self, call: _GrpcCall, body: bytes, write: Callable[[str, InferResult], bytes], seconds_left: float | None
-    ) -> None:
-        """Hands the call to `Inference`, whatever goes wrong."""
+    async def _prediction(
+        self, call: _GrpcCall, body: bytes, kind: type[GrpcPrediction], seconds_left: float | None
+    ) -> GrpcPrediction | None:
+        """Gives None once it has had the call refused."""
         try:
             request = await self._read(call, body, seconds_left)
         except asyncio.CancelledError:
@@ -151,23 +176,24 @@ class Inferring:
             raise
         except Exception as error:
             self._inference.refuse(call, error, codec.refused_turn(body))
-        else:
-            self._inference.submit(
-                [InferPrediction(call, request, len(body), self._models, partial(write, request.id))]
-            )
+            return None
+        prediction = kind(call, request, len(body), self._models)
+        if seconds_left is not None:
+            prediction.timeout_ms = min(prediction.timeout_ms or LONGEST_TIMEOUT_MS, seconds_left * 1000)
+        return prediction
 
     async def _read(self, call: _GrpcCall, body: bytes, seconds_left: float | None) -> InferRequest:
-        def parse() -> InferRequest:
-            message = codec.parse_request(body)
-            call.id = message.id
-            request = codec.read_request(message)
-            if seconds_left is not None:
-                request.timeout_ms = min(request.timeout_ms or LONGEST_TIMEOUT_MS, seconds_left * 1000)
-            return request
-
         if seconds_left is not None and seconds_left <= 0:
             raise deadline_passed()
         self._inference.in_flight.hold(call, len(body))
         if len(body) <= LARGE_BODY_BYTES or (structured := codec.structured_bytes(body)) <= LARGE_BODY_BYTES:
-            return parse()
-        return await self._inference.in_flight.parse_large(call, lambda: _EXPANSION * structured, parse)
+            return _parse(call, body, self._reader.read)
+        return await self._inference.in_flight.parse_large(
+            call, lambda: _EXPANSION * structured, lambda: _parse(call, body, codec.read_request)
+        )
+
+
+def _parse(call: _GrpcCall, body: bytes, read: Callable[[Any], InferRequest]) -> InferRequest:
+    message = codec.parse_request(body)
+    call.id = message.id
+    return read(message)

@@ -1,6 +1,6 @@
-"""One call. Every method is served as a stream of bytes each way, which on the wire is the same as a unary call.
+"""One call. Every method takes a stream of bytes, which on the wire is the same as a unary request.
 
-A handler then checks the key before the message is read, and holds its reply until that has been sent.
+A handler can then check the key before the message is read.
 """
 
 from collections.abc import Awaitable, Callable
@@ -55,29 +55,37 @@ def _address(text: str) -> Address | None:
     return (host.strip("[]"), int(port)) if host else None
 
 
-Method = Callable[[Rpc], Awaitable[None]]
+# It returns its only response, or else writes a stream of them.
+Method = Callable[[Rpc], Awaitable[bytes | None]]
 
 
-def served(path: str, method: Method) -> "grpc.RpcMethodHandler[bytes, bytes]":
-    async def serve(_: object, context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
+def served(path: str, method: Method, streams: bool = False) -> "grpc.RpcMethodHandler[bytes, bytes]":
+    """A returned response goes out together with the headers and the status, which saves grpc a write."""
+
+    async def serve(_: object, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes | None:
         rpc = Rpc(path, context)
         request_id = rpc.headers.get(_REQUEST_ID.encode())
         trailers = () if request_id is None else ((_REQUEST_ID, request_id.decode("ascii", "ignore")),)
         try:
-            await method(rpc)
+            response = await method(rpc)
         except grpc.aio.BaseError:
             # The caller left while its reply was being written.
-            return
+            return None
         except Exception as failure:
             refusal = rpc.refusal(failure)
-            context.set_code(refusal.status)
-            context.set_details(refusal.message)
-            context.set_trailing_metadata((*trailers, ("error-code", refusal.code)))
             refusal.__traceback__ = None
         else:
-            context.set_trailing_metadata(trailers)
+            if trailers:
+                context.set_trailing_metadata(trailers)
+            return response
+        try:
+            # With only its status set, a unary call would get an empty response too.
+            await context.abort(refusal.status, refusal.message, (*trailers, ("error-code", refusal.code)))
+        finally:
+            # The call keeps the exception that this raises, whose traceback would keep the call.
+            del _, context, rpc, refusal
 
-    return grpc.stream_stream_rpc_method_handler(serve)
+    return (grpc.stream_stream_rpc_method_handler if streams else grpc.stream_unary_rpc_method_handler)(serve)
 
 
 def parsed(kind: Any, message: bytes) -> Any:

@@ -24,6 +24,7 @@ _MOST_CALLS_NOT_BEGUN = 16_384
 _PING_MS = 60_000
 # These are answered while the store is still being read.
 _AT_ONCE = ("ServerLive", "ServerReady", "ServerMetadata")
+_STREAMING = ("/ModelStreamInfer", "/Watch")
 
 
 class GrpcServer:
@@ -75,7 +76,7 @@ class GrpcServer:
 
 class _Router(grpc.GenericRpcHandler):
     def __init__(self, methods: Mapping[str, Method]) -> None:
-        self._handlers = {path: served(path, method) for path, method in methods.items()}
+        self._handlers = {path: served(path, method, path.endswith(_STREAMING)) for path, method in methods.items()}
 
     def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[bytes, bytes]":
         return self._handlers.get(details.method) or served(details.method, _unknown)
@@ -93,9 +94,10 @@ async def _unknown(rpc: Rpc) -> None:
 def _after(opened: asyncio.Event, method: Method) -> Method:
     """Delays a method until the store has been read. Before that, a model that exists would not be found."""
 
-    async def waiting(rpc: Rpc) -> None:
-        await opened.wait()
-        await method(rpc)
+    async def waiting(rpc: Rpc) -> bytes | None:
+        if not opened.is_set():
+            await opened.wait()
+        return await method(rpc)
 
     return waiting
 
@@ -110,6 +112,8 @@ def _options(config: Config) -> dict[str, int]:
         "grpc.http.overload_protection": 0,
         "grpc.server.max_pending_requests": _MOST_CALLS_NOT_BEGUN,
         "grpc.server.max_pending_requests_hard_limit": _MOST_CALLS_NOT_BEGUN,
+        # Nothing serves these statistics, which cost time in every call.
+        "grpc.enable_channelz": 0,
         "grpc.server_handshake_timeout_ms": patience_ms,
         # A peer that has vanished would keep its streams for ever.
         "grpc.keepalive_time_ms": _PING_MS,

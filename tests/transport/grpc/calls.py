@@ -12,13 +12,12 @@ _OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)
 
 
 class Calls:
-    def __init__(self, server, credentials=None):
-        address = server.grpc_address
-        self.channel = (
-            grpc.secure_channel(address, credentials, _OPTIONS)
-            if credentials
-            else grpc.insecure_channel(address, _OPTIONS)
-        )
+    def __init__(self, server, credentials=None, options=()):
+        address, options = server.grpc_address, [*_OPTIONS, *options]
+        if credentials:
+            self.channel = grpc.secure_channel(address, credentials, options)
+        else:
+            self.channel = grpc.insecure_channel(address, options)
 
     def __enter__(self):
         return self

@@ -8,8 +8,9 @@ import grpc
 import numpy as np
 import pytest
 
+from service.codecs.oip.schema import INFERENCE_SERVICE
 from tests.support.models import adding, onnx_text
-from tests.support.server import Server, wait_until
+from tests.support.server import PATIENCE_SECONDS, Server, wait_until
 from tests.support.streaming import TOTAL_STATE, total
 from tests.transport.grpc.calls import Calls, refused, request_for, values_of
 
@@ -111,6 +112,41 @@ def test_answers_and_refusals_give_their_bytes_back(calls):
         assert len(calls.infer(request_for("m", np.zeros(200_000)))) == 200_000
         (reply,) = calls.stream(iter([request_for("m", np.zeros(200_000))]))
         assert not reply.error_message
+
+
+def test_responses_that_are_not_read_count_as_in_flight_until_their_callers_leave(server, calls):
+    def answered():
+        return server.metric("ortserve_requests_total", model="m")
+
+    def has_room():
+        return calls.method("ModelInfer").future(large).code() == grpc.StatusCode.OK
+
+    large, small_window = request_for("m", np.zeros(250_000)), [("grpc.http2.bdp_probe", 0)]
+    with Calls(server, options=small_window) as idle:
+        # As a stream, the response is not read until it is asked for.
+        call, unread = idle.channel.stream_stream(f"/{INFERENCE_SERVICE}/ModelInfer"), []
+        for _ in range(8):
+            before = answered()
+            if not has_room():
+                break
+            unread.append(call(iter([large.SerializeToString()])))
+            wait_until(lambda before=before: answered() == before + 2, "the response to be ready")
+        assert 0 < len(unread) < 8
+        refused("UNAVAILABLE", "queue_full", calls.infer, large)
+    wait_until(has_room, "the bytes to be given back")
+
+
+def test_a_unary_call_without_a_message_is_the_clients_error(calls):
+    call = calls.channel.stream_unary(f"/{INFERENCE_SERVICE}/ModelInfer")
+    assert "before its message" in refused("INVALID_ARGUMENT", "invalid_request", call, iter([]))
+
+
+def test_the_key_is_checked_before_the_message_has_come(start_server):
+    never = queue.Queue()
+    with Calls(start_server(grpc_port=0, predict_key="a-key-for-predictions")) as calls:
+        call = calls.channel.stream_unary(f"/{INFERENCE_SERVICE}/ModelInfer")
+        refused("UNAUTHENTICATED", "invalid_key", call, iter(never.get, None), timeout=PATIENCE_SECONDS)
+    never.put(None)
 
 
 def test_an_error_is_counted_and_logged_with_the_request_id(server, calls):
