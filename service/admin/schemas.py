@@ -164,6 +164,16 @@ EDIT = model_body(
     rename={"edits": [{"op": "rename", "names": {"X": "features"}}], "dry_run": True},
     softmax={"edits": [{"op": "apply_fragment", "fragment": "scores = Softmax (logits)"}], "activate": True},
 )
+EDIT["requestBody"]["content"]["multipart/form-data"] = {
+    "schema": {
+        "type": "object",
+        "required": ["request"],
+        "properties": {
+            "request": {"type": "string", "description": "The JSON body.", "examples": ['{"edits": []}']},
+            "samples": {**_BINARY, "description": "An npz of real inputs, in place of the version's."},
+        },
+    }
+}
 ALIAS = _json_body(AliasBody.model_json_schema(), rollback={"version": 3}, canary={"weights": {"3": 0.9, "4": 0.1}})
 PATCH = _json_body(
     Settings.model_json_schema(), limits={"max_batch_rows": 128, "timeout_ms": 2000}, cpu={"device": "cpu"}

@@ -1,8 +1,9 @@
-"""Streams an upload's body, plain or multipart, into staged files."""
+"""Streams the body of an upload, plain or multipart, or the form of an edit, into staged files."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import NamedTuple
 
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
@@ -14,14 +15,39 @@ from service.store.staging import StagedFile, Staging
 # Chunks are gathered to this size, since each write is a trip to a thread.
 _WRITE_BYTES = 2**21
 _MOST_UPLOAD_FILES = 10_000
-_PART_NAMES = ("model", "data", "samples")
+
+
+class Form(NamedTuple):
+    what: str
+    # The first is required, and is the body itself if that is not multipart.
+    parts: tuple[str, ...]
+    example_file: str
+    options: str
+
+
+_UPLOAD = Form("upload", ("model", "data", "samples"), "model.onnx", "settings go in the query")
+EDIT = Form("edit", ("request", "samples"), "edits.json", "options go in `request`")
+
+
+class Parts(NamedTuple):
+    single: dict[str, Path]
+    # The `data` parts, by file name.
+    weights: dict[str, Path]
+
+
+def is_multipart(content_type: bytes) -> bool:
+    return parse_options_header(content_type)[0].lower() == b"multipart/form-data"
 
 
 async def receive_upload(body: AsyncIterator[bytes], content_type: bytes, staging: Staging) -> Upload:
-    media_type, options = parse_options_header(content_type)
+    single, weights = await receive_parts(body, content_type, staging, _UPLOAD)
+    return Upload(staging, single["model"], weights, single.get("samples"))
+
+
+async def receive_parts(body: AsyncIterator[bytes], content_type: bytes, staging: Staging, form: Form) -> Parts:
+    boundary = parse_options_header(content_type)[1].get(b"boundary", b"")
     try:
-        is_multipart = media_type.lower() == b"multipart/form-data"
-        sink = _Multipart(staging, options.get(b"boundary", b"")) if is_multipart else _Plain(staging)
+        sink = _Multipart(staging, form, boundary) if is_multipart(content_type) else _Plain(staging, form)
         pending = bytearray()
         async for chunk in body:
             pending += chunk
@@ -35,22 +61,22 @@ async def receive_upload(body: AsyncIterator[bytes], content_type: bytes, stagin
 
 
 class _Plain:
-    def __init__(self, staging: Staging) -> None:
-        self._staging = staging
+    def __init__(self, staging: Staging, form: Form) -> None:
+        self._name = form.parts[0]
         self._file = staging.new_file()
 
     def write(self, chunk: bytes) -> None:
         self._file.write(chunk)
 
-    def finish(self) -> Upload:
-        return Upload(self._staging, self._file.finish(), {})
+    def finish(self) -> Parts:
+        return Parts({self._name: self._file.finish()}, {})
 
 
 class _Multipart:
-    def __init__(self, staging: Staging, boundary: bytes) -> None:
+    def __init__(self, staging: Staging, form: Form, boundary: bytes) -> None:
         if not boundary:
             raise _malformed("its Content-Type has no boundary")
-        self._staging = staging
+        self._staging, self._form = staging, form
         self._single: dict[str, Path] = {}
         self._weights: dict[str, Path] = {}
         self._headers: list[list[bytes]] = []
@@ -74,12 +100,14 @@ class _Multipart:
     def write(self, chunk: bytes) -> None:
         self._parser.write(chunk)
 
-    def finish(self) -> Upload:
+    def finish(self) -> Parts:
         if not self._has_ended:
             raise _malformed("it ends before its closing boundary")
-        if "model" not in self._single:
-            raise Invalid("invalid_request", "the upload has no part named `model`; add -F model=@model.onnx")
-        return Upload(self._staging, self._single["model"], self._weights, self._single.get("samples"))
+        form, needed = self._form, self._form.parts[0]
+        if needed not in self._single:
+            remedy = f"add -F {needed}=@{form.example_file}"
+            raise Invalid("invalid_request", f"the {form.what} has no part named `{needed}`; {remedy}")
+        return Parts(self._single, self._weights)
 
     def _extend_header(self, side: int, text: bytes) -> None:
         self._headers[-1][side] += text
@@ -88,16 +116,17 @@ class _Multipart:
         headers = {name.lower(): value for name, value in self._headers}
         _, options = parse_options_header(headers.get(b"content-disposition", b""))
         name, file_name = (options.get(key, b"").decode(errors="replace") for key in (b"name", b"filename"))
-        if name not in _PART_NAMES:
+        form = self._form
+        if name not in form.parts:
             raise Invalid(
                 "invalid_request",
-                f"an upload has no part {quote(name)} (settings go in the query); {suggest(name, _PART_NAMES)}",
+                f"an {form.what} has no part {quote(name)} ({form.options}); {suggest(name, form.parts)}",
             )
         if name == "data" and not file_name:
             raise Invalid("invalid_request", "a `data` part has no file name; send it as -F data=@weights.bin")
         files, key = (self._weights, file_name) if name == "data" else (self._single, name)
         if key in files:
-            raise Invalid("invalid_request", f"the upload holds {quote(key)} twice; send it once")
+            raise Invalid("invalid_request", f"the {form.what} holds {quote(key)} twice; send it once")
         if len(files) >= _MOST_UPLOAD_FILES:
             raise TooLarge("body_too_large", f"the upload has over {_MOST_UPLOAD_FILES} files; save the weights as one")
         self._part = (files, key, self._staging.new_file())

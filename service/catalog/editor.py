@@ -1,6 +1,7 @@
 """Makes a version from another by a list of edits, and shows a version's graph."""
 
 import asyncio
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 
 from service.catalog import receipts
@@ -17,6 +18,7 @@ from service.schemas.edits import ApplyFragment, Edit, PrependFragment, Stored, 
 from service.schemas.jobs.edit import GRAPH_FILE, ApplyEdits, ViewGraph
 from service.schemas.jobs.job import Source
 from service.store.records import ModelRecord, Receipt
+from service.store.staging import Staging
 from service.store.store import Blobs, Store
 
 
@@ -27,6 +29,9 @@ class Editor:
     _catalog: Catalog
     _publisher: Publisher
     _repeats: Repeats
+
+    def staging(self) -> AbstractAsyncContextManager[Staging]:
+        return self._publisher.staging()
 
     async def edit(self, ref: str, request: EditRequest) -> tuple[EditedVersion, bytes | None]:
         """Applies the edits. Returns the new version, and its graph as JSON if the request asks for it."""
@@ -64,6 +69,9 @@ class Editor:
             source = await self._catalog.source(blobs, record, number)
             async with self._publisher.staging() as staging:
                 job = ApplyEdits(source, request.edits, fragments, request.graph, request.activate)
+                if request.samples is not None:
+                    samples = await asyncio.to_thread(staging.copy, request.samples)
+                    job = replace(job, source=source.model_copy(update={"samples": samples}), has_own_samples=True)
                 edited = await self._sandbox.run(staging.folder, job)
                 graph = await asyncio.to_thread((staging.folder / GRAPH_FILE).read_bytes) if request.graph else None
                 state, renamed = await self._catalog.state(record, number), edited.renamed

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -38,7 +39,8 @@ def edit(
         ),
     ] = None,
     samples: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="For a file: an npz of real inputs.")
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="An npz of real inputs, to calibrate and compare on."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and compare, but keep nothing.")] = False,
     activate: Annotated[bool, typer.Option("--activate", help="For a ref: make the result live.")] = False,
@@ -59,8 +61,6 @@ def edit(
         raise typer.BadParameter(
             "it is for a server's version, and takes 1 to 255 visible ASCII characters", param_hint="--idempotency-key"
         )
-    if samples and not is_file:
-        raise typer.BadParameter("a version's samples are those that it was pushed with", param_hint="--samples")
     if output and output.suffix.lower() in MODEL_SUFFIXES[1:]:
         raise typer.BadParameter("the result is binary ONNX; end its name with .onnx", param_hint="-o")
     request, fragment_files = _read_request(edits, is_file)
@@ -68,7 +68,7 @@ def edit(
     if not is_file:
         options = {"dry_run": dry_run, "activate": activate or request.activate, "save_as": save_as or request.save_as}
         client = connect(url, key)
-        ref = _edit_version(client, source, request, options, as_json, idempotency_key)
+        ref = _edit_version(client, source, replace(request, samples=samples), options, as_json, idempotency_key)
         if output and not dry_run:
             download(client, ref, str(output), force)
         return
@@ -118,9 +118,11 @@ def _edit_version(
     """Edits a server's version, prints the result, and returns the new version's ref."""
     from service.schemas.edits import documents
 
-    reply = client.change(
-        "POST", "models", ref, "edit", key=key, content=json.dumps({"edits": documents(request.edits), **options})
-    )
+    text = json.dumps({"edits": documents(request.edits), **options})
+    body: dict[str, Any] = {"content": text}
+    if request.samples is not None:
+        body = {"files": {"request": ("edits.json", text), "samples": ("samples.npz", request.samples.read_bytes())}}
+    reply = client.change("POST", "models", ref, "edit", key=key, **body)
     version = client.document(reply, "name", "version", "aliases", "diff", "comparison")
     made = f"{version['name']}:{version['version']}"
     if as_json:

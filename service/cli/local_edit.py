@@ -69,7 +69,7 @@ async def _edit(
     scratch: Path, parent: Source, edits: list[Edit], fragments: dict[str, Source]
 ) -> tuple[Edited, Analysis]:
     sandbox = local_sandbox()
-    edited = await sandbox.run(scratch, ApplyEdits(parent, edits, fragments))
+    edited = await sandbox.run(scratch, ApplyEdits(parent, edits, fragments, has_own_samples=bool(parent.samples)))
     return edited, (await sandbox.run(scratch, Validate(edited))).analysis
 
 

@@ -51,9 +51,34 @@ def edit_rows(result: _Json) -> list[tuple[str, str]]:
         *(("input", _port(port)) for port in result["inputs"]),
         *(("output", _port(port)) for port in result["outputs"]),
         ("batching", f"{'mergeable' if batching['mergeable'] else 'not mergeable'}: {batching['reason']}"),
-        *(("compared", f"{name}: {_difference(found)}, on {inputs}") for name, found in comparison["outputs"].items()),
+        *(row for name, found in comparison["outputs"].items() for row in _output_rows(name, found, inputs)),
         *([("compared", f"nothing: {comparison['reason']}")] if comparison["reason"] else []),
+        *([("size", _size(comparison["size"]))] if comparison.get("size") else []),
+        *([("speed", _speed(comparison["speed"]))] if comparison.get("speed") else []),
     ]
+
+
+def _output_rows(name: str, found: _Json, inputs: str) -> list[tuple[str, str]]:
+    rows = [("compared", f"{name}: {_difference(found)}, on {inputs}")]
+    if found["mismatches"] and (cosine := found.get("cosine")):
+        rows.append(("cosine", f"{name}: least {cosine['min']:.5f}, mean {cosine['mean']:.5f}"))
+    if found["mismatches"] and (labels := found.get("labels")):
+        how = ", taking each vector's highest score" if found["cosine"] else ""
+        rows.append(("labels", f"{name}: {labels['changed']} of {labels['total']} changed{how}"))
+    return rows
+
+
+def _size(size: _Json) -> str:
+    before, after = size["before_bytes"], size["after_bytes"]
+    unit, name = (2**20, "MB") if max(before, after) >= 2**20 else (2**10, "KB")
+    return f"{before / unit:.1f} -> {after / unit:.1f} {name}"
+
+
+def _speed(speed: _Json) -> str:
+    before, after = speed["before_ms"], speed["after_ms"]
+    ratio = f", {before / after:.2f} times as fast" if after else ""
+    shapes = _names(list(dict.fromkeys(map(str, speed["shapes"].values()))))
+    return f"{before:.3f} -> {after:.3f} ms of CPU time{shapes and f' for inputs of {shapes}'}{ratio}"
 
 
 def _names(names: list[str]) -> str:

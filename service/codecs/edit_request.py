@@ -1,12 +1,14 @@
 """Parses an edit request from a request body or a file."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from service.core.errors import Invalid, quote, suggest
 from service.schemas.edits import Edit, parse_edits
 
 _FORM = 'write {"edits": [{"op": "optimize"}]}'
+_SAMPLES = "send -F request=@edits.json -F samples=@inputs.npz, or give `ortserve edit` --samples"
 _OPTIONS: dict[str, tuple[type, str]] = {
     "dry_run": (bool, "true or false"),
     "activate": (bool, "true or false"),
@@ -22,6 +24,8 @@ class EditRequest:
     activate: bool = False
     save_as: str | None = None
     graph: bool = False
+    # An npz file that takes the place of the parent's samples.
+    samples: Path | None = None
 
 
 def parse_edit_request(document: Any) -> EditRequest:
@@ -29,6 +33,8 @@ def parse_edit_request(document: Any) -> EditRequest:
         raise Invalid("invalid_request", f"the request is not an object; {_FORM}")
     options = {key: value for key, value in document.items() if key != "edits"}
     for key, value in options.items():
+        if key == "samples":
+            raise Invalid("invalid_request", f"`samples` are a file of their own; {_SAMPLES}")
         if key not in _OPTIONS:
             remedy = f"edits go in a list, so {_FORM}" if "op" in options else suggest(key, ["edits", *_OPTIONS])
             raise Invalid("invalid_request", f"the request has no field {quote(key)}; {remedy}")

@@ -45,10 +45,48 @@ class Difference(BaseModel):
         return bool(self.mismatches) or self.reason is not None
 
 
+class Cosine(BaseModel):
+    """The cosine between each vector along the output's last axis and the parent's."""
+
+    min: float
+    mean: float
+
+
+class Labels(BaseModel):
+    """A label is an element that is no float, or the place of the highest score along the last axis."""
+
+    changed: int
+    total: int
+
+
+class OutputComparison(Difference):
+    """One output of an edit's result and of its parent, over all the inputs that were tried."""
+
+    cosine: Cosine | None = Field(None, description="Null unless the output holds vectors of floats.")
+    labels: Labels | None = None
+
+
+class Size(BaseModel):
+    """The model's file, with its external weights."""
+
+    before_bytes: int
+    after_bytes: int
+
+
+class Speed(BaseModel):
+    """The median CPU time of one run, on the CPU."""
+
+    before_ms: float
+    after_ms: float
+    shapes: dict[str, list[int]] = Field(description="Of the inputs of that run.")
+
+
 class Comparison(BaseModel):
     """Answers beside the parent's, for each output that both versions have, under its new name."""
 
     ok: bool | None = Field(None, description="Whether all agree within 1e-4. Null if nothing was compared.")
     inputs: Literal["samples", "generated"] | None = None
-    outputs: dict[str, Difference] = {}
+    outputs: dict[str, OutputComparison] = {}
     reason: str | None = Field(None, description="Why nothing was compared.")
+    size: Size | None = None
+    speed: Speed | None = Field(None, description="Null if nothing was compared, or the time ran out.")

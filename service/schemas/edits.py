@@ -215,7 +215,7 @@ class Quantize(Verified):
 
     op: Literal["quantize"]
     tolerance: _Tolerance | None = None
-    method: Annotated[Literal["auto", "static", "dynamic", "weights"], Word] = "auto"
+    method: Annotated[Literal["auto", "per_token", "static", "dynamic", "weights"], Word] = "auto"
 
 
 class TensorizeTrees(Verified):

@@ -244,6 +244,45 @@ def test_samples_follow_a_rename_and_set_the_error_of_an_approximation(server, t
     assert any("samples do not fit" in warning for warning in server.edited("rough", scaled)["warnings"])
 
 
+def edit_with(server, ref, samples, *edits, **options):
+    parts = {"request": json.dumps({"edits": edits, **options}), "samples": samples}
+    return server.http.post(f"/models/{ref}/edit", files=parts)
+
+
+def test_an_edit_brings_samples_which_the_result_keeps_and_is_compared_on(server, tmp_path):
+    file, weights = save_two_layers(tmp_path)
+    x = np.random.default_rng(2).normal(size=(70, 64)).astype(np.float32)
+    publish_files(server, "brought", file, {"x": x[:1]})
+
+    version = edit_with(server, "brought", npz(x=x), RENAME, {"op": "quantize", "method": "per_token"}).json()
+
+    comparison, found = version["comparison"], np.array(server.outputs("brought:2", {"pixels": x.tolist()})["y"])
+    expected = x @ weights["first"] @ weights["second"]
+    cosines = (found * expected).sum(1) / np.linalg.norm(found, axis=1) / np.linalg.norm(expected, axis=1)
+    assert comparison["outputs"]["y"]["cosine"] == pytest.approx({"min": cosines.min(), "mean": cosines.mean()})
+    assert comparison["outputs"]["y"]["labels"] == {"changed": sum(found.argmax(1) != expected.argmax(1)), "total": 70}
+    assert comparison["size"] == {
+        "before_bytes": sum(each.stat().st_size for each in (file, *file.parent.glob("*.bin"))),
+        "after_bytes": len(server.http.get("/models/brought:2/file").content),
+    }
+    assert comparison["speed"]["shapes"] == {"pixels": [64, 64]}
+    for ref, rows in (("brought:1", 1), ("brought:2", 70)):
+        assert server.edit(ref, dry_run=True).json()["comparison"]["outputs"]["y"]["labels"]["total"] == rows
+
+
+def test_samples_may_be_for_the_inputs_that_the_edits_make_but_must_fit_one_side(server):
+    server.publish("fitted", adding(1))
+    prepend = {"op": "prepend_fragment", "fragment": "f (int64[N] n) => (float[N] z) { z = Cast <to = 1> (n) }"}
+    assert edit_with(server, "fitted", npz(n=np.arange(5)), prepend).status_code == 201
+    assert server.edit("fitted:2", dry_run=True).json()["comparison"]["inputs"] == "samples"
+    for edit in (prepend, {"op": "quantize"}):
+        assert "'z'" in refusal(edit_with(server, "fitted:1", npz(z=np.ones(5)), edit), 422, "invalid_samples")
+    refusal(edit_with(server, "fitted:1", b"1,2,3"), 422, "invalid_samples")
+    assert "-F samples=" in refusal(server.edit("fitted", samples={"x": [1]}), 422, "invalid_request")
+    for parts, words in (({"samples": npz(x=np.ones(2))}, "-F request="), ({"sample": b""}, "mean 'samples'")):
+        assert words in refusal(server.http.post("/models/fitted/edit", files=parts), 422, "invalid_request")
+
+
 def test_a_narrower_child_is_compared_on_inputs_that_it_takes(server):
     server.publish("narrowed", adding(1))
     comparison = server.edited("narrowed", {"op": "set_input_shapes", "shapes": [[37]]})["comparison"]

@@ -87,7 +87,9 @@ def test_the_same_edit_at_once_on_two_replicas_makes_one_version(replicas, name,
     with ThreadPoolExecutor(2) as pool:
         left, right = pool.map(lambda each: each.http.post(f"/models/{name}/edit", json=RENAME, headers=key), replicas)
     assert (left.status_code, right.status_code) == (201, 201)
-    assert all(left.json()[field] == right.json()[field] for field in ("version", "diff", "comparison"))
+    assert all(left.json()[field] == right.json()[field] for field in ("version", "diff"))
+    # Each replica has timed the runs itself.
+    assert left.json()["comparison"] | {"speed": None} == right.json()["comparison"] | {"speed": None}
     assert versions(replicas[0], name) == [1, 2]
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from tests.cli.support import BIAS, WEIGHTS, misused, printed, refused, save_with_weights
 from tests.graph.edits.editing import answers
+from tests.graph.edits.rewriting import random_feeds, weighted
 from tests.support.models import adding
 
 RENAME = "- op: rename\n  names: {x: pixels}\n"
@@ -26,7 +27,8 @@ def test_a_file_needs_no_server_and_gives_the_servers_bytes(offline, ortserve, s
     lines = printed(offline("edit", "m.onnxtxt", "edits.yaml")).splitlines()
     assert lines[0] == "m-edited.onnx written"
     assert "inputs    added pixels" in lines
-    assert lines[-1].startswith("compared  y: largest difference 0;")
+    assert lines[-3].startswith("compared  y: largest difference 0;")
+    assert [line.split()[0] for line in lines[-2:]] == ["size", "speed"]
     assert answers(tmp_path / "m-edited.onnx", pixels=np.float32([1])) == {"y": [2]}
 
     server.publish("remote", adding(1))
@@ -81,6 +83,24 @@ def test_a_fragment_with_external_weights_and_samples(offline, tmp_path):
     assert answers(tmp_path / "out.onnx", x=ROW) == {"y": ((ROW + 1) @ WEIGHTS + BIAS).tolist()}
 
 
+def test_samples_go_with_the_edit_of_a_file_or_a_version(offline, ortserve, server, tmp_path):
+    model = weighted("g (float[N,64] x) => (float[N,8] y) { y = MatMul (x, w) }", w=(64, 8))
+    (tmp_path / "dense.onnx").write_bytes(model.SerializeToString())
+    server.publish("sampled", model.SerializeToString())
+    (tmp_path / "edits.yaml").write_text("- {op: quantize, method: per_token}")
+    np.savez(tmp_path / "rows.npz", **(rows := random_feeds(model, 20)))
+
+    local = offline("edit", "dense.onnx", "edits.yaml", "--samples", "rows.npz", "-o", "local.onnx")
+    remote = ortserve("edit", "sampled", "edits.yaml", "--samples", "rows.npz", "-o", "remote.onnx")
+
+    assert (tmp_path / "local.onnx").read_bytes() == (tmp_path / "remote.onnx").read_bytes()
+    before, after = (np.array(answers(tmp_path / file, **rows)["y"]) for file in ("dense.onnx", "local.onnx"))
+    cosines = (before * after).sum(1) / np.linalg.norm(before, axis=1) / np.linalg.norm(after, axis=1)
+    for result in (local, remote):
+        assert f"y: least {cosines.min():.5f}, mean {cosines.mean():.5f}" in result.stdout.decode()
+        assert f"y: {(before.argmax(1) != after.argmax(1)).sum()} of 20 changed" in result.stdout.decode()
+
+
 def test_only_a_named_output_is_replaced_unasked(offline, tmp_path):
     for name in ("m.onnx", "m-edited.onnx", "out.onnx"):
         (tmp_path / name).write_text(adding(2))
@@ -98,7 +118,6 @@ def test_only_a_named_output_is_replaced_unasked(offline, tmp_path):
         (["m.onnxtxt", "missing.yaml"], "does not exist"),
         (["m.onnxtxt", "edits.yaml", "--activate"], "is a file"),
         (["m.onnxtxt", "edits.yaml", "-o", "out.onnxtxt"], "binary"),
-        (["iris", "edits.yaml", "--samples", "edits.yaml"], "pushed with"),
     ],
 )
 def test_wrong_usage(offline, arguments, words):

@@ -68,6 +68,8 @@ function comparisonTable({ ok, inputs, outputs, reason }) {
   const rows = Object.entries(outputs).map(([name, found]) => [
     code(name),
     found.reason ?? `${found.mismatches} of ${found.elements}`,
+    found.labels ? `${found.labels.changed} of ${found.labels.total}` : "",
+    found.cosine?.min.toFixed(5) ?? "",
     gap(found.max_abs_diff),
   ]);
   return [
@@ -77,13 +79,24 @@ function comparisonTable({ ok, inputs, outputs, reason }) {
       ok ? badge("same answers", "good") : badge("answers differ", "warn"),
       inputs === "samples" ? " on the samples" : " on generated inputs",
     ),
-    rows.length > 0 && table(["Output", "Differing", "Largest gap"], rows, { class: "ends-right" }),
+    rows.length > 0 &&
+      table(["Output", "Differing", "Changed labels", "Least cosine", "Largest gap"], rows, { class: "ends-right" }),
   ];
+}
+
+function costs({ size, speed }) {
+  const change = (before, after, unit) => `${number(before)} → ${number(after)} ${unit}`;
+  const [unit, name] = size?.before_bytes >= 2 ** 20 ? [2 ** 20, "MB"] : [2 ** 10, "KB"];
+  return facts([
+    ...(size ? [["Size", change(size.before_bytes / unit, size.after_bytes / unit, name)]] : []),
+    ...(speed ? [["CPU time of a run", change(speed.before_ms, speed.after_ms, "ms")]] : []),
+  ]);
 }
 
 export const report = (bench, { graph, diff }, { comparison, batching, warnings: cautions }) => [
   h("h3", {}, `Compared with version ${bench.model.version}`),
   comparisonTable(comparison),
+  costs(comparison),
   warnings([
     ...cautions,
     ...(bench.model.batching.merging && !batching.merging

@@ -106,7 +106,7 @@ export const EDITS = {
   to_float16: ["Computes in float16. Refused if an output moves by more than the tolerance.", { tolerance: TOLERANCE }],
   quantize: [
     "Stores weights in 8 bits. Refused if an output moves by more than the tolerance.",
-    { tolerance: TOLERANCE, method: oneOf("auto", "weights", "static", "dynamic") },
+    { tolerance: TOLERANCE, method: oneOf("auto", "per_token", "weights", "static", "dynamic") },
   ],
   tensorize_trees: [
     "Turns tree ensembles into operators that a GPU has.",

@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from service.codecs.inputs import feeds_from_arrays
 from service.codecs.npy import write_npz
-from service.core.errors import Invalid, Unavailable
+from service.core.errors import Invalid, ServiceError, Unavailable
 from service.graph import weights
 from service.graph.devices import find_device
 from service.graph.draft.diff import Outline
@@ -17,13 +18,15 @@ from service.graph.edits.steps import Steps
 from service.graph.edits.trial import Trial
 from service.graph.files import Model, read_model
 from service.graph.gpu.job import copier_of
-from service.graph.sources import read_linked, read_samples, save, weights_folder
+from service.graph.sources import read_linked, read_samples, save, unfit_samples, weights_folder
 from service.runtime.inspection import InspectedSession
 from service.runtime.session import Fault, SessionError, SessionSpec
-from service.schemas.comparison import Comparison
-from service.schemas.edits import WholeGraph
+from service.schemas.comparison import Comparison, Size
+from service.schemas.edits import ConvertOpset, Optimize, Quantize, TensorizeTrees, ToFloat16, WholeGraph
 from service.schemas.jobs.edit import GRAPH_FILE, ApplyEdits, Edited, ViewGraph
 from service.schemas.jobs.job import Context
+
+_KEEP_INPUTS = (ConvertOpset, Optimize, Quantize, TensorizeTrees, ToFloat16)
 
 
 def apply_edits(job: ApplyEdits, context: Context[Edited]) -> Edited:
@@ -60,7 +63,12 @@ class _Editing:
     def perform(self) -> Edited:
         job, context = self._job, self._context
         steps = Steps(self._draft(), self._samples, job.fragments, self._scratch)
+        misfit = self._misfit() if job.has_own_samples else None
+        if misfit is not None and all(isinstance(edit, _KEEP_INPUTS) for edit in job.edits):
+            raise unfit_samples(misfit)
         steps.is_activated = job.is_activated
+        # Samples that the parent does not take may be for the inputs that the edits make.
+        steps.keeps_samples = misfit is not None
         before = Outline(steps.draft)
         for index, edit in enumerate(job.edits):
             is_slow = isinstance(edit, WholeGraph)
@@ -74,6 +82,8 @@ class _Editing:
         files = lay_out(model, self._folder, self._scratch)
         child = self._load(steps, model, next((file.parent for file in files.values()), self._scratch))
         samples = self._inherited_samples(steps, child)
+        if samples is None and misfit is not None:
+            raise unfit_samples(misfit)
         locations = self._name_locations(model, files)
         graph = view(steps.draft) if job.with_graph else None
         diff, saved_names = before.diff(steps.draft)
@@ -88,15 +98,21 @@ class _Editing:
             warnings=list(dict.fromkeys(steps.draft.warnings)),
             renamed=steps.draft.renamed,
         )
-        context.checkpoint(edited)
+        size = Size(before_bytes=self._source.size, after_bytes=edited.size)
+
+        def keep(comparison: Comparison) -> None:
+            edited.comparison, comparison.size = comparison, size
+            context.checkpoint(edited)
+
+        keep(edited.comparison)
 
         del steps, model, graph
         context.limit_time(context.caps.probe_seconds)
         try:
             parent = Trial(read_linked(self._source).model, self._folder)
-            edited.comparison = compare(parent, child, edited.renamed, self._samples)
+            keep(compare(parent, child, edited.renamed, self._samples, keep))
         except SessionError as error:
-            edited.comparison = Comparison(reason=f"onnxruntime cannot load the parent ({error})")
+            keep(Comparison(reason=f"onnxruntime cannot load the parent ({error})"))
         return edited
 
     def _draft(self) -> Draft:
@@ -106,6 +122,16 @@ class _Editing:
         except Invalid as error:
             raise error.within(code="invalid_model" if error.code == "invalid_edit" else error.code) from None
         return draft
+
+    def _misfit(self) -> ServiceError | None:
+        """Why the samples are no valid request to the parent, if they are not."""
+        try:
+            feeds_from_arrays(self._samples or {}, Trial(read_linked(self._source).model, self._folder).signature)
+        except SessionError:
+            return None
+        except ServiceError as error:
+            return error
+        return None
 
     def _load(self, steps: Steps, model: Model, folder: Path) -> Trial:
         try:

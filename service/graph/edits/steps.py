@@ -38,6 +38,8 @@ class Steps:
         self.samples = samples
         # Whether the result is to become live at once.
         self.is_activated = False
+        # Whether the samples outlive a fragment that changes what the inputs mean.
+        self.keeps_samples = False
         self._stored = stored
         self._scratch = scratch
         self._done: list[Edit] = []
@@ -103,7 +105,7 @@ class Steps:
             case edits.PrependFragment():
                 attach.prepend_fragment(draft, edit, self._fragment(edit.fragment))
                 # An input that keeps its name and type still means something else now.
-                self.samples = None
+                self.samples = self.samples if self.keeps_samples else None
             case edits.AddNode():
                 self._note(*(name for name in edit.inputs if not draft.names.values(name)))
                 self._note(wiring.add_node(draft, edit).name)

@@ -36,6 +36,8 @@ class ApplyEdits(Job[Edited]):
     with_graph: bool = False
     # Whether the result is to become live at once.
     is_activated: bool = False
+    # Whether the source's samples came with the edit. If they fit neither it nor the result, the edit is refused.
+    has_own_samples: bool = False
 
     @property
     def model_bytes(self) -> int:

@@ -16,7 +16,7 @@ from tests.graph.edits.rewriting import answers, interface, operators, random_fe
 from tests.support.minilm import download, encoded_sentences
 from tests.support.models import bare_session
 
-METHODS = ["static", "dynamic", "weights"]
+METHODS = ["per_token", "static", "dynamic", "weights"]
 WAYS = ["float16", *METHODS]
 FLOAT, HALF = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
 
@@ -318,7 +318,7 @@ models = [approximate(settled(with_everything()), edit, samples, scratch).export
     assert first == second
 
 
-@pytest.mark.parametrize(("way", "share", "least_cosine"), [("float16", 0.51, 0.9999), ("auto", 0.26, 0.99)])
+@pytest.mark.parametrize(("way", "share", "least_cosine"), [("float16", 0.51, 0.9999), ("auto", 0.26, 0.995)])
 def test_minilm_shrinks_and_keeps_its_embeddings(way, share, least_cosine, apply):
     model, sentences = onnx.load(download("onnx/model.onnx")), encoded_sentences()
     samples = {name: np.concatenate([feeds[name][:, :4] for feeds in sentences]) for name in sentences[0]}

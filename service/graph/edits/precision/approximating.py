@@ -7,17 +7,23 @@ from service.core.errors import Invalid
 from service.core.tensors import Tensor
 from service.graph.draft.draft import Draft
 from service.graph.draft.structure import nodes
-from service.graph.edits.precision.baseline import Baseline
+from service.graph.edits.precision.baseline import MOST_EMBEDDING_ERROR, Baseline
 from service.graph.edits.precision.float16 import to_float16
-from service.graph.edits.precision.quantizing import Method, calibrated_values, quantize
+from service.graph.edits.precision.layers import find_layers
+from service.graph.edits.precision.per_token import takes_tokens
+from service.graph.edits.precision.quantizing import Method, calibrated_values, quantize, token_widths
 from service.graph.edits.precision.ranges import computed_floats
 from service.graph.edits.trial import why_unmerged
 from service.schemas.edits import Quantize, ToFloat16, refused
 
 # Half of float16's largest number, since requests will go further than the samples do.
 _LARGEST_IN_FLOAT16 = 2**15
-# `auto` gives up static quantization past this error, relative to the size of an output.
-_RUINOUS = 0.05
+# `auto` gives a method up past this relative error of an embedding. `static` does worse on inputs that it has not seen.
+_RUINOUS = {"per_token": MOST_EMBEDDING_ERROR, "static": 0.05}
+# Rounding costs a few passes over a layer's input and result, which only a weight of this size makes up for.
+_LEAST_WEIGHT_PER_TOKEN = 2**16
+# A convolution applies each weight at many positions, so a small one outweighs a large dense layer.
+_POSITIONS = 32
 # Ranges from fewer rows fit those rows well and clip many others, so the measured error would be too low.
 _FEWEST_ROWS = 16
 
@@ -33,27 +39,42 @@ def approximate(
     baseline = Baseline(draft, edit, samples, scratch, has_default_tolerance=is_activated and edit.tolerance is None)
     if isinstance(edit, ToFloat16):
         return _in_float16(draft, baseline, edit.tolerance)
-    if not calibrated_values(draft) and edit.method != "dynamic":
-        return _quantized(draft, baseline, "weights", edit.tolerance)
     if edit.method != "auto":
-        return _quantized(draft, baseline, edit.method, edit.tolerance)
-    if baseline.sample_rows < _FEWEST_ROWS:
-        # `dynamic` needs no samples either, but it would end the merging of requests.
+        is_moot = edit.method == "static" and not calibrated_values(draft)
+        return _quantized(draft, baseline, "weights" if is_moot else edit.method, edit.tolerance)
+    # `dynamic` is never chosen, since it would end the merging of requests.
+    methods: list[Method] = ["per_token"] if _gains_per_token(draft) else []
+    notes = []
+    if calibrated_values(draft) and baseline.sample_rows >= _FEWEST_ROWS:
+        methods.append("static")
+    for method in methods if baseline.is_measured else ():
+        try:
+            result = _quantized(draft, baseline, method, edit.tolerance, _RUINOUS[method])
+            if not why_unmerged(result, samples, scratch) or why_unmerged(draft, samples, scratch):
+                break
+            reason = "its rounding lets a row's answer depend on its neighbours"
+        except Invalid as error:
+            reason = error.cause
+        notes.append(f"{method} quantization was tried first and given up: {reason}")
+    else:
         result = _quantized(draft, baseline, "weights", edit.tolerance)
-        result.warnings.append(
-            f"only the weights are in 8 bits; to compute in integers too, give {_FEWEST_ROWS} or more rows of samples"
-        )
-        return result
-    try:
-        result = _quantized(draft, baseline, "static", edit.tolerance, _RUINOUS)
-        if not why_unmerged(result, samples, scratch) or why_unmerged(draft, samples, scratch):
-            return result
-        reason = "its rounding lets a row's answer depend on its neighbours"
-    except Invalid as error:
-        reason = error.cause
-    result = _quantized(draft, baseline, "weights", edit.tolerance)
-    result.warnings.append(f"static quantization was tried first and given up: {reason}")
+        if calibrated_values(draft) and "static" not in methods:
+            remedy = f"give {_FEWEST_ROWS} or more rows of samples"
+            notes.append(f"only the weights are in 8 bits; to compute in integers too, {remedy}")
+    result.warnings.extend(notes)
     return result
+
+
+def _gains_per_token(draft: Draft) -> bool:
+    """Whether large dense layers do most of the work. It is not timed, so that every host saves the same file."""
+    balance = 0
+    for layer in find_layers(draft.graph):
+        size = 0 if layer.is_table else layer.matrix.size
+        if takes_tokens(layer) and size >= _LEAST_WEIGHT_PER_TOKEN:
+            balance += size
+        else:
+            balance -= size * (_POSITIONS if layer.node.op_type == "Conv" else 1)
+    return balance > 0
 
 
 def _in_float16(draft: Draft, baseline: Baseline, tolerance: float | None) -> Draft:
@@ -76,11 +97,13 @@ def _quantized(
     if method == "static" and not baseline.has_samples:
         raise refused(
             "static quantization is calibrated on samples, and the version has none that it answers; "
-            "upload it with samples, or use the method `weights` or `dynamic`"
+            "send samples with the edit, or use the method `per_token` or `weights`"
         )
     result = draft.copy()
     result.settle()
-    if not (count := quantize(result, method, baseline.ranges(calibrated_values(draft) if method == "static" else []))):
+    ranges = baseline.ranges(calibrated_values(draft) if method == "static" else [])
+    tokens = baseline.tokens(token_widths(draft) if method == "per_token" else {})
+    if not (count := quantize(result, method, ranges, tokens)):
         draft.warnings.append(
             "quantize changed nothing: no MatMul, Gemm, Conv or embedding table reads a fixed "
             "float32 weight; if the weights are computed from constants, run `optimize` first"
@@ -93,6 +116,8 @@ def _quantized(
         result.warnings.append(
             f"calibrated on {baseline.sample_rows} rows of samples; values beyond the range of those are clipped"
         )
+    if method == "per_token" and ruinous is not None:
+        result.warnings.append("a model that computes in 8 bits stays on the CPU; for a GPU, use `to_float16` instead")
     if method == "dynamic":
         result.warnings.append("dynamic quantization scales by the whole batch, so requests cannot share a run")
     return result

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from service.graph.draft.splicing import fixed_tensor, is_standard, operand
+from service.core.tensors import Tensor
+from service.graph.draft.splicing import fixed_array, fixed_tensor, is_standard, operand
 from service.graph.draft.structure import nodes
 
 # A narrower table is no embedding, and with a scale for each row it would hardly shrink.
@@ -26,6 +27,19 @@ class Layer(NamedTuple):
     @property
     def is_dense(self) -> bool:
         return self.node.op_type in ("MatMul", "Gemm") and not self.node.attributes.get_int("transA")
+
+    @property
+    def source(self) -> ir.Value:
+        """The value that the weight is applied to."""
+        value = self.node.inputs[int(self.is_table)]
+        assert value is not None
+        return value
+
+    @property
+    def matrix(self) -> Tensor:
+        """A dense layer's weight, as [inputs, outputs]."""
+        weight = np.asarray(fixed_array(self.weight))
+        return weight if self.axis else weight.T
 
     @property
     def rounded_result(self) -> ir.Value | None:

@@ -6,6 +6,7 @@ Gemm with alpha and beta, it made models that fail to run. Its dynamic method is
 a Gemm, one with transA, and a weight in a Constant in float32. That method is also only one short function here.
 """
 
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,16 +19,17 @@ from service.graph.draft.builder import Builder
 from service.graph.draft.draft import Draft
 from service.graph.draft.structure import drop_nodes
 from service.graph.edits.precision.layers import Layer, find_layers, layers_with_computed_weights
+from service.graph.edits.precision.per_token import PerToken, takes_tokens
 from service.graph.edits.precision.ranges import Ranges
 from service.graph.opsets.convert import converted
 
-Method: TypeAlias = Literal["static", "dynamic", "weights"]
+Method: TypeAlias = Literal["per_token", "static", "dynamic", "weights"]
 
-# Where MatMulInteger and DynamicQuantizeLinear began, and where DequantizeLinear gained the axis that a Conv needs.
-_LEAST_OPSET = {"static": 10, "dynamic": 11, "weights": 0}
+# Where MatMulInteger, DynamicQuantizeLinear and negative axes began, and DequantizeLinear gained a Conv's axis.
+_LEAST_OPSET = {"per_token": 11, "static": 10, "dynamic": 11, "weights": 0}
 _LEAST_FOR_STATIC_CONV = 13
 
-# Weights that meet 8-bit activations are unsigned: signed ones saturate on x86 without VNNI, so hosts would disagree.
+# `static` and `dynamic` have unsigned weights: signed ones of a full 8 bits saturate on x86 without VNNI.
 _MIDDLE = 128
 
 
@@ -38,7 +40,13 @@ def calibrated_values(draft: Draft) -> list[str]:
     return list(dict.fromkeys(value.name for value in values if value is not None and value.name))
 
 
-def quantize(draft: Draft, method: Method, ranges: Ranges | None = None) -> int:
+def token_widths(draft: Draft) -> dict[str, int]:
+    """The values whose tokens `per_token` wants to see, with their number of channels."""
+    layers = (layer for layer in find_layers(draft.graph) if layer.node.graph is draft.graph and takes_tokens(layer))
+    return {layer.source.name or "": len(layer.matrix) for layer in layers}
+
+
+def quantize(draft: Draft, method: Method, ranges: Ranges, tokens: Mapping[str, Tensor]) -> int:
     """Quantizes the draft and returns the number of layers. Where the method does not apply, only weights shrink."""
     layers = find_layers(draft.graph)
     has_conv = any(layer.node.op_type == "Conv" for layer in layers)
@@ -51,11 +59,15 @@ def quantize(draft: Draft, method: Method, ranges: Ranges | None = None) -> int:
         draft.warnings.append(
             f"the layers {listing(skipped)} were not quantized, since their weights are computed; run `optimize` first"
         )
-    quantizer = Quantizer(draft, ranges or {})
+    quantizer = Quantizer(draft, ranges)
+    by_token = [layer for layer in layers if method == "per_token" and takes_tokens(layer)]
+    per_token = PerToken(by_token, tokens, draft.names.fresh, draft.opset)
     for layer in layers:
         is_calibrated = method == "static" and layer.node.graph is draft.graph and quantizer.knows(layer.node.inputs[0])
         if layer.is_table:
             quantizer.table(layer)
+        elif method == "per_token" and takes_tokens(layer):
+            quantizer.per_token(layer, per_token)
         elif is_calibrated and layer.is_dense:
             quantizer.static_dense(layer)
         elif is_calibrated and layer.node.op_type == "Conv":
@@ -111,6 +123,10 @@ class Quantizer:
         self._follow(layer, "Cast", to=int(ir.DataType.FLOAT))
         layer.node.outputs[0].type = codes.type
 
+    def per_token(self, layer: Layer, products: PerToken) -> None:
+        add = self._builder(layer)
+        self._replace(layer, products.product(layer, add), add)
+
     def static_dense(self, layer: Layer) -> None:
         """Multiplies in integers: float sums vary with the batch, and later rounding would magnify that."""
         self._multiply_integers(layer, self._round(layer, layer.node.inputs[0]))
@@ -145,14 +161,18 @@ class Quantizer:
         self._multiply_integers(layer, _Rounded(*self._rounded_at_run_time[source, node.graph].outputs))
 
     def _multiply_integers(self, layer: Layer, source: _Rounded) -> None:
-        node, bias, add = layer.node, splicing.operand(layer.node, 2), self._builder(layer)
-        assert node.graph is not None
+        node, add = layer.node, self._builder(layer)
         codes, scales = self._codes(layer, unsigned=True, transposed=layer.axis == 0)
         middle = add.weight("zero", np.array(_MIDDLE, np.uint8))
         sums = add("MatMulInteger", source.codes, codes, source.zero, middle)
         scales = scales.ravel() * np.float32(node.attributes.get_float("alpha", 1.0))
         factors = add("Mul", source.step, add.weight("scale", scales))
-        op_type, terms = "Mul", [add("Cast", sums, to=int(ir.DataType.FLOAT)), factors]
+        self._replace(layer, [add("Cast", sums, to=int(ir.DataType.FLOAT)), factors], add)
+
+    def _replace(self, layer: Layer, terms: list[ir.Value], add: Builder) -> None:
+        """Replaces a dense layer by the product of two terms, plus its bias."""
+        node, bias, op_type = layer.node, splicing.operand(layer.node, 2), "Mul"
+        assert node.graph is not None
         if bias is not None:
             if (beta := node.attributes.get_float("beta", 1.0)) != 1:
                 bias = add("Mul", bias, add.weight("beta", np.array(beta, np.float32)))

@@ -1,8 +1,9 @@
-"""Makes a model report the least and the greatest element of its values."""
+"""Makes a model report on its values: their least and greatest elements, or their tokens."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
+import numpy as np
 import onnx_ir as ir
 
 from service.graph.draft.builder import Builder
@@ -29,5 +30,17 @@ def report_ranges(draft: Draft, names: Iterable[str]) -> dict[str, list[str]]:
         ends = [add(op_type, draft.names.existing(name)) for op_type in ("ReduceMin", "ReduceMax")]
         draft.graph.outputs.extend(ends)
         reports[name] = [end.name or "" for end in ends]
+    drop_unneeded(draft.graph)
+    return reports
+
+
+def report_tokens(draft: Draft, widths: Mapping[str, int]) -> dict[str, str]:
+    """Replaces the outputs with each value as a matrix of tokens, and returns that matrix's name for each value."""
+    reports = {}
+    draft.graph.outputs.clear()
+    for name, width in widths.items():
+        add = Builder(draft.graph, draft.names.fresh, f"{name}_")
+        draft.graph.outputs.append(matrix := add("Reshape", draft.names.existing(name), np.array([-1, width])))
+        reports[name] = matrix.name or ""
     drop_unneeded(draft.graph)
     return reports
