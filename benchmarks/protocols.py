@@ -1,0 +1,150 @@
+"""The MLP's rate through /v2 and gRPC, beside /predict's and that of a gRPC server that only returns a fixed reply."""
+
+import asyncio
+import json
+import re
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+import urllib.request
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import grpc
+import numpy as np
+import uvloop
+
+from benchmarks import dialects, wrk
+from benchmarks.run import Run
+from benchmarks.servers import Example, Server
+from service.codecs.oip.schema import INFERENCE_SERVICE, message
+
+_KEY = "a-key-for-the-benchmark"
+_HEADERS = {"Authorization": f"Bearer {_KEY}"}
+_JSON_LENGTH = "Inference-Header-Content-Length"
+_METHOD = f"/{INFERENCE_SERVICE}/ModelInfer"
+_CONNECTIONS, _MOST_ROUNDS, _SECONDS, _GRPC_CALLS = 64, 3, 2, 8000
+_PATIENCE_SECONDS = 60
+
+
+def measure(run: Run) -> None:
+    if "mlp" not in run.models:
+        return
+    if shutil.which("h2load") is None:
+        raise SystemExit("the benchmark needs h2load; install it (apt-get install nghttp2-client)")
+    case, (port, grpc_port, fixed_port) = run.case("mlp"), _free_ports(3)
+    command = [sys.executable, "-m", "service", "serve", f"model={case.workload.file}", "--device", run.device]
+    command += ["--port", str(port), "--grpc-port", str(grpc_port), "--store", str(run.folder / "protocols")]
+    url, example = f"http://127.0.0.1:{port}/v2/models/model/infer", case.examples[0]
+    with Server("ortserve", port, command, {"ORTSERVE_PREDICT_KEY": _KEY}) as server:
+        server.check(case.examples)
+        for ask in (partial(_ask_http, url, False), partial(_ask_http, url, True), partial(_ask_grpc, grpc_port)):
+            _check(ask, case.examples)
+        request = _grpc_request(example)
+        reply = _call_grpc(grpc_port, request)
+        fixed = [sys.executable, "-m", "benchmarks.protocols", str(fixed_port), reply.hex()]
+        with Server("ortserve", fixed_port, fixed, {}):
+            _call_grpc(fixed_port, request)
+            (frame := run.folder / "protocols.frame").write_bytes(_framed(request))
+            loads = {
+                "/v2, JSON": partial(_load_http, url, *_http_request(example, False)),
+                "/v2, binary tensors": partial(_load_http, url, *_http_request(example, True)),
+                "unary gRPC": partial(_load_grpc, grpc_port, frame, reply),
+                "unary gRPC, a server with a fixed reply": partial(_load_grpc, fixed_port, frame, reply),
+            }
+            for _ in range(min(run.rounds, _MOST_ROUNDS)):
+                usual = server.drained_load([server.body(example)], _CONNECTIONS, _SECONDS).rate
+                for work, load in loads.items():
+                    run.record("protocol", work=work, rate=load(), usual=usual)
+
+
+def _free_ports(count: int) -> list[int]:
+    probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [probe.getsockname()[1] for probe in probes]
+    for probe in probes:
+        probe.close()
+    return ports
+
+
+def _check(ask, examples: Sequence[Example]) -> None:
+    """Asks for all at once, so that they share batches."""
+    with ThreadPoolExecutor(len(examples)) as callers:
+        for example, answer in zip(examples, callers.map(ask, examples), strict=True):
+            np.testing.assert_allclose(answer, example.outputs["y"].ravel(), 1e-4, 1e-6)
+
+
+def _tensor(example: Example) -> dict[str, object]:
+    return {"name": "x", "datatype": "FP32", "shape": example.row["x"].shape}
+
+
+def _http_request(example: Example, is_binary: bool) -> tuple[bytes, dict[str, str]]:
+    if not is_binary:
+        return dialects.request_body("triton", example.row), _HEADERS
+    raw = example.row["x"].tobytes()
+    inputs = [_tensor(example) | {"parameters": {"binary_data_size": len(raw)}}]
+    text = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+    return text + raw, _HEADERS | {_JSON_LENGTH: str(len(text))}
+
+
+def _ask_http(url: str, is_binary: bool, example: Example) -> Sequence[float]:
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(urllib.request.Request(url, *_http_request(example, is_binary))) as reply:
+        body = reply.read()
+    if is_binary:
+        return np.frombuffer(body[int(reply.headers[_JSON_LENGTH]) :], np.float32)
+    return dialects.outputs_of(body)["y"]
+
+
+def _load_http(url: str, body: bytes, headers: dict[str, str]) -> float:
+    return wrk.load(url, [body], headers, _CONNECTIONS, _SECONDS).rate
+
+
+def _grpc_request(example: Example) -> bytes:
+    fields = {"inputs": [_tensor(example)], "raw_input_contents": [example.row["x"].tobytes()]}
+    return message("ModelInferRequest")(model_name="model", **fields).SerializeToString()
+
+
+def _call_grpc(port: int, request: bytes) -> bytes:
+    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        metadata = [(name.lower(), value) for name, value in _HEADERS.items()]
+        return channel.unary_unary(_METHOD)(request, _PATIENCE_SECONDS, metadata, wait_for_ready=True)
+
+
+def _ask_grpc(port: int, example: Example) -> Sequence[float]:
+    response = message("ModelInferResponse").FromString(_call_grpc(port, _grpc_request(example)))
+    return np.frombuffer(response.raw_output_contents[0], np.float32)
+
+
+def _framed(content: bytes) -> bytes:
+    return struct.pack(">BI", 0, len(content)) + content
+
+
+def _load_grpc(port: int, frame: Path, reply: bytes) -> float:
+    headers = _HEADERS | {"content-type": "application/grpc", "te": "trailers"}
+    options = [f"-n{_GRPC_CALLS}", f"-c{_CONNECTIONS}", f"-d{frame}", *(f"-H{k}: {v}" for k, v in headers.items())]
+    command = ["h2load", *options, f"http://127.0.0.1:{port}{_METHOD}"]
+    report = subprocess.check_output(command, text=True, timeout=_PATIENCE_SECONDS)
+    # h2load does not read gRPC's status, but a call that fails has no response.
+    if f"({_GRPC_CALLS * len(_framed(reply))}) data" not in report:
+        raise SystemExit(f"some gRPC calls to port {port} failed:\n{report}")
+    return float(re.findall(r"([\d.]+) req/s", report)[0])
+
+
+async def _serve_fixed_reply(port: str, reply: bytes) -> None:
+    async def answer(request: bytes, context: object) -> bytes:
+        return reply
+
+    methods = {"ModelInfer": grpc.unary_unary_rpc_method_handler(answer)}
+    handler = grpc.method_handlers_generic_handler(INFERENCE_SERVICE, methods)
+    server = grpc.aio.server(handlers=[handler], options=[("grpc.enable_channelz", 0)])
+    server.add_insecure_port(f"127.0.0.1:{port}")
+    await server.start()
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    uvloop.run(_serve_fixed_reply(sys.argv[1], bytes.fromhex(sys.argv[2])))
