@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from service.core.errors import listing
 from service.core.tensors import Tensor
 
 
@@ -20,6 +21,16 @@ def set_operand(node: ir.Node, index: int, value: ir.Value | None) -> None:
 
 def is_standard(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def weights_as_inputs(graph: ir.Graph) -> str | None:
+    """Says which weights are not fixed because a request may set them, and how to fix them. None if there are none."""
+    if not (names := [value.name for value in graph.inputs if value.is_initializer() and value.uses()]):
+        return None
+    return (
+        f"the weights {listing(names)} are also inputs, which a request may set; to fix them, first apply `extract` "
+        "with the model's outputs and only its other inputs"
+    )
 
 
 def fixed_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:

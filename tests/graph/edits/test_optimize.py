@@ -11,6 +11,7 @@ import pytest
 from service.graph.edits.optimize.optimizing import optimize
 from service.graph.walk import nested_nodes
 from tests.graph.edits import rewriting
+from tests.graph.edits.editing import edited
 from tests.graph.edits.rewriting import answers, assert_close, interface, operators, random_feeds, settled, weighted
 from tests.support.minilm import download, encoded_sentences
 
@@ -330,6 +331,9 @@ def test_a_weight_that_a_request_can_set_is_not_folded():
     checked(model, feeds, feeds | {"k": np.arange(4, dtype=np.float32)})
     optimize(draft := settled(model))
     assert "'k'" in draft.warnings[0]
+    assert "`extract`" in draft.warnings[0]
+    fixed = edited(model, {"op": "extract", "inputs": ["x"], "outputs": ["y"]}, {"op": "optimize"})
+    assert operators(fixed) == {"Add": 1}
 
 
 def test_weights_that_an_old_file_had_to_list_as_inputs_are_folded():

@@ -12,10 +12,9 @@ import onnx_ir as ir
 from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common as rules
 
-from service.core.errors import listing
 from service.graph.draft.draft import Draft
 from service.graph.draft.extra_inference import of_ml_operators
-from service.graph.draft.splicing import fixed_tensor, is_standard
+from service.graph.draft.splicing import fixed_tensor, is_standard, weights_as_inputs
 from service.graph.draft.structure import drop_nodes, drop_unneeded, graphs, nodes, own_values
 from service.graph.edits.optimize import fusions
 from service.schemas.edits import refused
@@ -43,11 +42,8 @@ _TRACES = (rewriter.RULE_NAME_TAG, "pkg.onnxscript.optimizer.folded_from")
 
 
 def optimize(draft: Draft) -> None:
-    if overridable := [value.name for value in draft.graph.inputs if value.is_initializer() and value.uses()]:
-        draft.warnings.append(
-            f"the weights {listing(overridable)} are also inputs, which a request may set, so nothing was folded "
-            "with them; export the model without listing its weights as inputs"
-        )
+    if advice := weights_as_inputs(draft.graph):
+        draft.warnings.append(f"optimize folds only fixed weights, and {advice}")
     # Each round may uncover more: a folded shape lets inference find the rank that a Gemm needs.
     for _ in range(_MOST_ROUNDS):
         before = len(nodes(draft.graph))
