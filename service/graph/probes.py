@@ -84,6 +84,10 @@ class Prober:
         samples = self._samples and to_first_axis(self._samples, axes)
         return Prober(RowsFirstSession(self.session, axes), rows_first(self._signature, axes), samples)
 
+    def on(self, session: Session) -> "Prober":
+        """Returns a prober with the same samples, for another model with the same inputs and outputs."""
+        return Prober(session, self._signature, self._samples)
+
     def find_example(self) -> Feeds:
         """Finds inputs that the model answers: one row, or all samples if only that works. Raises NoProbes."""
         if not self.outputs or not all(spec.is_tensor and spec.is_supported for spec in self._signature.required):

@@ -47,6 +47,10 @@ def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from candidate.graphs
 
 
+def has_bodies(model: Model) -> bool:
+    return any(any(bodies(node)) for node in model.graph.node)
+
+
 def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """Each node after the nodes of its bodies."""
     for node in nodes:

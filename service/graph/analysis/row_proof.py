@@ -5,15 +5,23 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
+
 from service.core.tensors import Feeds, Signature, Value
 from service.graph import traits
+from service.graph.analysis.bodies.flat import Flat
+from service.graph.analysis.bodies.flattening import flatten, flatten_until_failure
 from service.graph.analysis.row_axes import from_first_axis, to_first_axis
 from service.graph.analysis.rows.flow import Layout, follow_rows
 from service.graph.analysis.rows.magnitudes import with_raw_scores
-from service.graph.analysis.rows.observed import NotProven, Observations, expose
+from service.graph.analysis.rows.observed import NotProven, Observations, Step, expose
+from service.graph.analysis.rows.remedies import FREE_THE_BATCH
 from service.graph.analysis.sizes.flow import FreeSizes, follow_sizes
+from service.graph.analysis.sizes.known import Known
+from service.graph.analysis.sizes.shapes import cannot_run
 from service.graph.files import Model
 from service.graph.probes import Prober, probe_threads, resized, stack_rows
+from service.graph.walk import main_opset
 from service.runtime.agreement import agree, first_disagreement, tolerances
 from service.runtime.onnxruntime_sessions import open_as_written
 from service.runtime.session import Fault, SessionError
@@ -42,15 +50,19 @@ class Probed:
 class RowProof:
     """Proves that rows do not affect each other. The prober's inputs have rows first; the model's, on `axes`."""
 
-    def __init__(self, model: Model, prober: Prober, axes: dict[str, int], weights_folder: Path) -> None:
-        self.model, self.prober, self.axes = model, prober, axes
-        self.rows = prober.distinct_rows()
-        self._run_together(stack_rows(self.rows, prober.signature.row_inputs))
-        self.exposed = expose(model, self.rows[0])
-        twins, self.raw_scores = with_raw_scores(model)
-        self._session = open_as_written(self.exposed.serialized + twins, weights_folder, probe_threads())
+    def __init__(self, flat: Flat, prober: Prober, rows: list[Feeds], axes: dict[str, int], folder: Path) -> None:
+        self.flat, self.model, self.prober, self.rows, self.axes = flat, flat.model, prober, rows, axes
+        self.exposed = expose(flat.model, [*rows[0], *flat.observed])
+        twins, self.raw_scores = with_raw_scores(flat.model)
+        self._session = open_as_written(self.exposed.serialized + twins, folder, probe_threads())
         names = (*self.exposed.varying, *self.raw_scores, *prober.outputs)
-        self.tolerances = tolerances(names, traits.rounded_to_float16(model))
+        self.tolerances = tolerances(names, traits.rounded_to_float16(flat.model))
+
+    @classmethod
+    def of(cls, model: Model, prober: Prober, rows: list[Feeds], axes: dict[str, int], folder: Path) -> "RowProof":
+        """Returns the proof for the branches that these three rows take."""
+        _run_together(prober, feeds := stack_rows(rows, prober.signature.row_inputs))
+        return cls(flatten(model, from_first_axis(feeds, axes), folder), prober, rows, axes, folder)
 
     def values(self, names: Sequence[str], feeds: Feeds) -> dict[str, Value]:
         """Runs the unoptimized graph and returns the named values."""
@@ -65,9 +77,9 @@ class RowProof:
             feeds = stack_rows([rows[row] for row in batch], row_inputs)
             observations.add(len(batch), fixed | self.values(exposed.varying, feeds), exposed.weights)
         shared_inputs = set(rows[0]) - set(row_inputs)
-        probed = Probed(*follow_rows(self.model, self.axes, shared_inputs, observations), observations)
-        if shared_inputs:
-            # The values of inputs without rows can set sizes too.
+        probed = Probed(*follow_rows(self.flat, self.axes, shared_inputs, observations), observations)
+        if shared_inputs or self.flat.loops:
+            # The values of inputs without rows can set sizes too, and so can the number of an iteration.
             self._follow_sizes(probed, {name: {} for name in rows[0]})
         return probed
 
@@ -77,7 +89,7 @@ class RowProof:
         alone = {row: (self.values(names, rows[row]), prober.run(rows[row])) for row in _COMPARED_ROWS}
         for batch in _BATCHES:
             feeds = stack_rows([rows[row] for row in batch], prober.signature.row_inputs)
-            together, served = self.values(names, feeds), self._run_together(feeds)
+            together, served = self.values(names, feeds), _run_together(prober, feeds)
             for row, (values, answer) in alone.items():
                 place = (batch.index(row), len(batch))
                 for name, value in values.items():
@@ -90,15 +102,24 @@ class RowProof:
                 if output := first_disagreement(prober.outputs, answer, outputs, self.tolerances):
                     raise _changed("the output", output)
 
-    def holds_at(self, shapes: Shapes) -> bool:
-        """Whether rows stay apart when the required inputs have these shapes."""
+    def rows_at(self, shapes: Shapes) -> list[Feeds]:
+        """Returns the three rows, with these shapes for the required inputs."""
         by_name = dict(zip((spec.name for spec in self.prober.signature.required), shapes, strict=True))
-        rows = [to_first_axis(resized(from_first_axis(row, self.axes), by_name), self.axes) for row in self.rows]
+        return [to_first_axis(resized(from_first_axis(row, self.axes), by_name), self.axes) for row in self.rows]
+
+    def holds_for(self, rows: Sequence[Feeds]) -> bool:
+        """Whether rows of these shapes take the same branches, and stay apart."""
         try:
             self.require_own_values(rows, self.follow(rows))
         except (NotProven, SessionError):
             return False
         return True
+
+    def rules_out(self, node: onnx.NodeProto) -> bool:
+        """Whether the graph gives this node inputs on which it fails, for all values and any number of rows."""
+        probed = self.follow(self.rows)
+        known = self._follow_sizes(probed, {name: {} for name in self.rows[0]})
+        return cannot_run(Step(node, main_opset(self.model), probed.observations, probed.layouts, set()), known)
 
     def equal_sizes(self, probed: Probed, signature: Signature) -> list[list[tuple[str, int]]]:
         """Returns the groups of axes that must be equally long for the proof to hold at all sizes, or raises."""
@@ -124,16 +145,25 @@ class RowProof:
         self._follow_sizes(probed, free)
         return list(groups.values())
 
-    def _follow_sizes(self, probed: Probed, free: FreeSizes) -> None:
-        follow_sizes(self.model, free, probed.layouts, probed.numbered, probed.observations)
+    def _follow_sizes(self, probed: Probed, free: FreeSizes) -> Known:
+        return follow_sizes(self.flat, free, probed.layouts, probed.numbered, probed.observations)
 
-    def _run_together(self, feeds: Feeds) -> list[Value]:
-        try:
-            return self.prober.run(feeds)
-        except SessionError as error:
-            if error.fault is not Fault.MODEL:
-                raise
-            raise FailsTogether(f"rows that run alone fail together: {error}") from None
+
+def always_fails(model: Model, prober: Prober, rows: list[Feeds], axes: dict[str, int], folder: Path) -> bool:
+    """Whether the model provably answers no request with rows of these shapes, so that merging can change nothing."""
+    if (found := flatten_until_failure(model, from_first_axis(rows[0], axes), folder)) is None:
+        return False
+    flat, node = found
+    return RowProof(flat, prober, rows, axes, folder).rules_out(node)
+
+
+def _run_together(prober: Prober, feeds: Feeds) -> list[Value]:
+    try:
+        return prober.run(feeds)
+    except SessionError as error:
+        if error.fault is not Fault.MODEL:
+            raise
+        raise FailsTogether(f"rows that run alone fail together: {error}", FREE_THE_BATCH) from None
 
 
 def _changed(role: str, name: str) -> NotProven:

@@ -79,6 +79,9 @@ class _Validation:
         def keep(example: Feeds) -> None:
             analysis.example = save(write_npz(example), self._scratch).name
             analysis.warnings += prober.warnings
+            if loops and samples is None:
+                # The Loop has ended on made-up inputs, so the proof may take its usual time.
+                context.limit_time(seconds)
             context.checkpoint(result)
 
         proven = decide_on_merging(model, analysis, prober, self._weights_folder, on_example=keep)
@@ -103,6 +106,8 @@ class _Validation:
 
     def _decide_on_padding(self, analysis: Analysis, proven: Proven) -> None:
         try:
+            if proven.why_unpaddable:
+                raise NotProven(proven.why_unpaddable)
             analysis.padding = padding = prove_paddable(analysis, proven, self._weights_folder)
             analysis.padding_reason = (
                 f"paddable: {padding.off} in {padding.mask[-80:]!r} keeps padding out of the answer"

@@ -50,6 +50,14 @@ SAFE = {
         f"{ints(i=[1])} s = Shape (x) d = Gather (s, i) f = Cast <to = 1> (d) y = Div (x, f)"
     ),
     "a slice that keeps all rows": graph(f"{ints(a=[0, 1], b=[2**63 - 1, 3])} y = Slice (x, a, b)"),
+    "all rows as TensorFlow writes them": graph(f"{ints(a=[0, 0], b=[10**9, 2])} y = Slice (x, a, b)"),
+    "all rows, counted from the end": graph(f"{ints(a=[-(10**9)], b=[10**9])} y = Slice (x, a, b)", "float[N,L] x"),
+    "no padding of the rows": graph(f"{ints(p=[0, 1, 0, 1])} y = Pad (x, p)"),
+    "rows tiled once": graph(f"{ints(r=[1, 2])} y = Tile (x, r)"),
+    "rows in a single part": graph("p = Split <axis = 0, num_outputs = 1> (x) y = Concat <axis = 0> (p)"),
+    "rows scaled by one": graph(
+        'y = Resize <axes = [0, 2]> (x, "", s)', "float[N,2,3] x", weights="float[2] s = {1, 2}"
+    ),
     "running total in a row": graph("a = Constant <value_int = 1> () y = CumSum (x, a)"),
     "top k in a row": graph(f"{ints(k=[2])} v, i = TopK (x, k) y = GatherElements <axis = 1> (x, i)"),
     "recurrence over time": graph(
@@ -95,6 +103,22 @@ UNSAFE = {
         "along the rows",
     ),
     "only the first thousand rows": (graph(f"{ints(a=[0], b=[1000])} y = Slice (x, a, b, a)"), "along the rows"),
+    "only the last thousand rows": (graph(f"{ints(a=[-1000], b=[10**9])} y = Slice (x, a, b)"), "along the rows"),
+    "an end that is not far enough for folded rows": (
+        graph(
+            f"""{ints(flat=[-1], a=[0], b=[10**9], s=[-1, 4])} f = Reshape (x, flat) c = Slice (f, a, b)
+            y = Reshape (c, s)"""
+        ),
+        "along the rows",
+    ),
+    "rows scaled by a little more than one": (
+        graph('y = Resize <axes = [2, 0]> (x, "", s)', "float[N,2,3] x", weights="float[2] s = {1, 1.1}"),
+        "along the rows",
+    ),
+    "rows tiled twice and read in pairs": (
+        graph(f"{RARE} {ints(r=[2, 1], s=[-1, 8])} t = Tile (hit, r) y = Reshape (t, s)"),
+        "along the rows",
+    ),
     "rare scramble by a reshape": (
         graph(f"{RARE} {ints(a=[4, -1])} f = Reshape (hit, a) t = Transpose (f) y = Add (x, t)"),
         "along the rows",
@@ -168,7 +192,7 @@ UNSAFE = {
             else_branch = e () => (float[N,4] b) {{ b = Relu (x) }}>""",
             weights="bool c = {1}, int64 z = {0}",
         ),
-        "body",
+        "along the rows",
     ),
     "an axis that the caller chooses": (
         graph("m = Max (a, w) n = Min (m, w) y = CumSum (x, n)", "float[N,4] x, int64 a", "int64 w = {1}"),
@@ -226,6 +250,16 @@ def test_an_old_softmax_works_along_every_axis_from_its_own_on(tmp_path):
     assert "along the rows" in validate(tmp_path, parse(text, opset=11))[0].reason
 
 
+def test_a_maximum_of_the_last_axis_is_kept_from_nan_if_a_transpose_made_it_the_last(tmp_path):
+    """onnxruntime removes that Transpose, and its kernel for a middle axis treats a NaN by the number of rows."""
+    reducing, axes = "y = ReduceMax <keepdims = 0> (t, last)", "int64[1] last = {2}"
+    turned, plain = (
+        validate(tmp_path, parse(graph(f"t = {first} (x) {reducing}", "float[N,9,16] x", axes)))[0]
+        for first in ("Transpose <perm = [0, 2, 1]>", "Neg")
+    )
+    assert (turned.largest, plain.largest) == ({"x": [2**24]}, {})
+
+
 def test_nodes_may_come_in_any_order(tmp_path):
     assert validate(tmp_path, parse(graph("y = Neg (h) h = Relu (x)")))[0].mergeable
 
@@ -243,6 +277,7 @@ def test_samples_open_a_model_that_made_up_inputs_cannot_run(tmp_path):
     model = parse(graph('y = ai.onnx.ml.OneHotEncoder <cats_strings = ["red", "blue"], zeros = 0> (x)', "string[N] x"))
     without, _ = validate(tmp_path, model)
     assert not without.mergeable
+    assert "upload real inputs as `samples`" in without.reason
     assert any("`samples`" in warning for warning in without.warnings)
     assert validate(tmp_path, model, {"x": np.array(["red", "blue"])})[0].mergeable
 

@@ -6,14 +6,17 @@ are treated differently. An operator without a rule is never trusted with rows.
 
 from collections.abc import Callable, Iterable
 
-from service.graph.analysis.rows.counts import slices
+from service.graph.analysis.rows.counts import sliced_axes, slices
 from service.graph.analysis.rows.observed import Step
+from service.graph.analysis.rows.tokens import COUNT_TOKENS, counts_across_columns
 
 # Takes the step, the position of an input and one of that input's axes.
 Rule = Callable[[Step, int, int], int | None]
 
 # How exporters write "to the end".
 OPEN_END = 2**31 - 1
+# No run has more rows than this, which is how TensorFlow's converter writes "all rows".
+MOST_ROWS = 10**9
 
 
 def _broadcast(step: Step, index: int, axis: int) -> int | None:
@@ -144,7 +147,12 @@ def _transpose(step: Step, index: int, axis: int) -> int | None:
 
 
 def _concat(step: Step, index: int, axis: int) -> int | None:
-    return axis if axis != step.axis(0) else None
+    return axis if axis != step.axis(0) or len(step.node.input) == 1 else None
+
+
+def _split(step: Step, index: int, axis: int) -> int | None:
+    is_whole = len(step.node.output) == 1 and not step.has(1) and step.attribute("split") is None
+    return axis if index == 0 and (axis != step.axis(0) or is_whole) else None
 
 
 def _quantized_concat(step: Step, index: int, axis: int) -> int | None:
@@ -153,15 +161,17 @@ def _quantized_concat(step: Step, index: int, axis: int) -> int | None:
 
 
 def _slice(step: Step, index: int, axis: int) -> int | None:
-    window = slices(step).get(axis)
-    if window is None:
+    if axis not in sliced_axes(step):
         return axis
+    window = slices(step)[axis]
     # An end that differs between the probes is a multiple of the row count.
     position = list(slices(step)).index(axis)
     probes = step.observations.contents.values()
     grows = step.has(2) and any(probe[step.node.input[2]][position] != window.stop for probe in probes)
-    reaches_end = window.stop >= (step.shape(0)[axis] if grows else OPEN_END)
-    return axis if window.start == 0 and window.step == 1 and reaches_end else None
+    size = step.shape(0)[axis]
+    beyond = min(OPEN_END, size * MOST_ROWS)
+    reaches_end = window.stop >= (size if grows else beyond)
+    return axis if (window.start == 0 or window.start <= -beyond) and window.step == 1 and reaches_end else None
 
 
 def _pad(step: Step, index: int, axis: int) -> int | None:
@@ -173,13 +183,14 @@ def _pad(step: Step, index: int, axis: int) -> int | None:
 
 def _resize(step: Step, index: int, axis: int) -> int | None:
     crops = step.attribute("coordinate_transformation_mode") == b"tf_crop_and_resize"
+    axes = [item % step.rank(0) for item in step.attribute("axes") or range(step.rank(0))]
     for operand in (1,) if step.opset < 11 else (2, 3):
         if step.has(operand):
             found = step.operand(operand)
             # A scale of 1.1 leaves a few rows as they are, and moves many.
-            if found.dtype.kind == "f" and found.size == step.rank(0) and found[axis] != 1:
+            if found.dtype.kind == "f" and found.size and axis in axes and found[axes.index(axis)] != 1:
                 return None
-    if axis in [item % step.rank(0) for item in step.attribute("axes", [])]:
+    if step.attribute("axes") and axis in axes and step.has(3):
         return None
     is_kept = axis == 0 and step.rank(0) > 2 and step.output_shape[0] == step.shape(0)[0]
     return 0 if is_kept and not crops else None
@@ -252,6 +263,15 @@ def _attention(step: Step, index: int, axis: int) -> int | None:
     return 0 if axis == 0 and (index != 3 or step.rank(3) == 4) else None
 
 
+def _normalize_strings(step: Step, index: int, axis: int) -> int | None:
+    # It drops each string that is a stop word, and it takes a matrix only if that has one row.
+    return axis if axis == step.rank(0) - 1 and not step.attribute("stopwords") else None
+
+
+def _count_tokens(step: Step, index: int, axis: int) -> int | None:
+    return 0 if axis == 0 and (set(step.shape(0)[1:]) <= {1} or not counts_across_columns(step)) else None
+
+
 def _for(rule: Rule, names: str, domain: str = "") -> dict[str, Rule]:
     return {domain + name: rule for name in names.split()}
 
@@ -295,6 +315,7 @@ RULES: dict[str, Rule] = {
     "Attention": _attention,
     "BatchNormalization": _batch_normalization,
     "Concat": _concat,
+    COUNT_TOKENS: _count_tokens,
     "DeformConv": _batch_first(0, 2, 4),
     "DFT": _fourier,
     "Einsum": _einsum,
@@ -314,7 +335,8 @@ RULES: dict[str, Rule] = {
     "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,
     "Slice": _only([0], _slice),
-    "Split": _along(0),
+    "Split": _split,
+    "StringNormalizer": _normalize_strings,
     "Transpose": _transpose,
     **_for(_elementwise, "Binarizer CategoryMapper LabelEncoder OneHotEncoder", _ML),
     **_for(

@@ -36,7 +36,11 @@ def degrees_of_output(step: Step, known: Degrees) -> Tensor:
     if rule is None or any(name in known for name in names[value_inputs or len(names) :]):
         raise leak(step)
     given = [known.get(name, np.zeros(step.shape(i))) for i, name in enumerate(names[:value_inputs])]
-    degrees = np.asarray(rule(step, *given), dtype=float).reshape(step.output_shape)
+    try:
+        degrees = np.asarray(rule(step, *given), dtype=float).reshape(step.output_shape)
+    except NotProven:
+        # The row count meets a value that a request or an iteration can change.
+        raise leak(step) from None
     return _confirmed(step, degrees)
 
 
@@ -76,15 +80,17 @@ def _slice(step: Step, degrees: Tensor) -> Tensor:
     return degrees[tuple(window)]
 
 
+def sliced_axes(step: Step) -> list[int]:
+    """The axes that a Slice node names, in the order of its operands."""
+    count = step.shape(1)[0] if step.has(1) else len(step.attribute("starts"))
+    return [axis % step.rank(0) for axis in step.integers("axes", 3) or range(count)]
+
+
 def slices(step: Step) -> dict[int, slice]:
-    """A Slice node's window on each axis that it names, in the order of its operands."""
+    """A Slice node's window on each axis that it names."""
     starts, ends = step.integers("starts", 1) or [], step.integers("ends", 2) or []
-    axes = step.integers("axes", 3) or range(len(starts))
     strides = step.integers("steps", 4) or [1] * len(starts)
-    return {
-        axis % step.rank(0): slice(start, end, stride)
-        for axis, start, end, stride in zip(axes, starts, ends, strides, strict=True)
-    }
+    return {axis: slice(*window) for axis, *window in zip(sliced_axes(step), starts, ends, strides, strict=True)}
 
 
 def _split(step: Step, degrees: Tensor) -> Tensor:

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from service.core.tensors import Tensor, Value
+from service.graph.analysis.bodies.flat import Flat, Loop
+from service.graph.analysis.bodies.steering import steered_by
 from service.graph.analysis.rows import counts, numbers
 from service.graph.analysis.rows.axes import RULES
 from service.graph.analysis.rows.observed import NotProven, Observations, Step
-from service.graph.files import Model
-from service.graph.walk import bodies, label, main_opset, needed_nodes, reads
+from service.graph.analysis.rows.remedies import KEEP_ROWS_FIRST, TRUST_OPERATOR, remedy_for
+from service.graph.walk import bodies, label, main_opset, reads
 
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 # The one input of each operator through which the row count may pass, since it decides only a shape.
@@ -44,26 +46,32 @@ class Layout:
 
 
 def follow_rows(
-    model: Model, row_axes: Mapping[str, int], shared_inputs: Iterable[str], observations: Observations
+    flat: Flat, row_axes: Mapping[str, int], shared_inputs: Iterable[str], observations: Observations
 ) -> tuple[dict[str, Layout], set[str]]:
     """Returns each value's layout, and the values that hold row numbers. Raises NotProven where rows may mix."""
-    flow = _Flow({name: Layout(axis) for name, axis in row_axes.items()}, {}, {}, set(shared_inputs))
-    opset = main_opset(model)
-    for node in needed_nodes(model.graph):
-        flow.visit(Step(node, opset, observations, flow.layouts, flow.set_by_request))
+    changing = {*shared_inputs, *flat.counters, *flat.carried}
+    flow = _Flow({name: Layout(axis) for name, axis in row_axes.items()}, {}, {}, changing)
+    opset, controls = main_opset(flat.model), flat.controls
+    for node in flat.nodes:
+        step = Step(node, opset, observations, flow.layouts, flow.set_by_request)
+        if (loop := flat.loop_of(node)) is None:
+            flow.visit(step)
+        else:
+            flow.leave(step, loop)
+        for name in filter(controls.__contains__, node.output):
+            if name in flow.layouts or name in flow.degrees:
+                raise steered_by(controls[name], "the number of rows")
+            if name in flat.branches and observations.contents[1][name].all() != flat.branches[name].taken:
+                raise steered_by(controls[name], "the sizes of the inputs")
     # Only a model with several inputs can take a recurrent state, so only its outputs may have rows on any axis.
     any_axis = len(row_axes) > 1
-    for output in model.graph.output:
-        layout = flow.layouts.get(output.name)
-        if layout is None or (layout.axis and not any_axis) or observations.shape(output.name)[layout.axis] != 1:
-            name = repr(output.name[-80:])
-            raise NotProven(
-                f"no axis of the output {name} is the rows"
-                if any_axis
-                else f"the first axis of the output {name} is not the rows"
-            )
-        if output.name in flow.strides:
-            raise NotProven(f"a row's position in the batch reaches the output {output.name[-80:]!r}")
+    for output in flat.outputs:
+        layout, name = flow.layouts.get(output), repr(output[-80:])
+        if layout is None or (layout.axis and not any_axis) or observations.shape(output)[layout.axis] != 1:
+            where = "no axis of the output {} is" if any_axis else "the first axis of the output {} is not"
+            raise NotProven(f"{where.format(name)} the rows", KEEP_ROWS_FIRST)
+        if output in flow.strides:
+            raise NotProven(f"a row's position in the batch reaches the output {name}")
     return flow.layouts, set(flow.strides)
 
 
@@ -89,6 +97,32 @@ class _Flow:
         for position, name in enumerate(node.output):
             if name:
                 self._follow(replace(step, output=position), name, has_rows)
+
+    def leave(self, step: Step, loop: Loop) -> None:
+        """By induction, all iterations are like the one that was followed, if it leaves each state as it found it."""
+        if any(name in self.degrees or name in self.strides for name in loop.values):
+            raise counts.leak(step)
+        for state in loop.states:
+            forms = {(self.layouts.get(name), step.observations.shape(name)) for name in (state.before, state.after)}
+            if len(forms) > 1:
+                raise changing_state(step)
+            if state.final:
+                self._pass_on(step, state.final, self.layouts.get(state.after))
+        for stacked in loop.stacked:
+            layout, axis = self.layouts.get(stacked.each), stacked.axis % len(step.observations.shape(stacked.final))
+            if layout is not None and stacked.is_new_axis:
+                layout = Layout(layout.axis + (axis <= layout.axis), layout.inner)
+            elif layout is not None and axis == layout.axis:
+                raise NotProven(f"{label(step.node)} works along the rows")
+            self._pass_on(step, stacked.final, layout)
+
+    def _pass_on(self, step: Step, final: str, layout: Layout | None) -> None:
+        if layout is None:
+            self.set_by_request.add(final)
+        elif _growing_axis(replace(step, output=list(step.node.output).index(final))) == layout.axis:
+            self.layouts[final] = layout
+        else:
+            raise NotProven(f"{label(step.node)} works along the rows")
 
     def _follow(self, step: Step, name: str, has_rows: bool) -> None:
         if step.operator in ("Shape", "Size"):
@@ -122,7 +156,8 @@ class _Flow:
 
     def _require_counts_in_shapes_only(self, step: Step, axis: int) -> None:
         shape_input = _SHAPE_INPUT.get(step.operator)
-        if shape_input is not None and step.has(shape_input):
+        # A Slice may take any window of the other axes. `sizes` follows what that does to their lengths.
+        if shape_input is not None and step.has(shape_input) and step.operator != "Slice":
             step.operand(shape_input)
         for index, name in enumerate(step.node.input):
             if name not in self.degrees:
@@ -138,7 +173,8 @@ class _Flow:
     def _carried_layout(self, step: Step, axis: int, first_input: int) -> Layout:
         rule = RULES.get(step.operator)
         if rule is None and step.operator not in RESHAPES:
-            raise NotProven(f"nothing shows that {label(step.node)} keeps rows apart")
+            remedy = remedy_for(step) or TRUST_OPERATOR
+            raise NotProven(f"nothing shows that {label(step.node)} keeps rows apart", remedy)
         found: set[Layout | None] = set()
         for index, name in enumerate(reads(step.node) if step.operator == "CastLike" else step.node.input):
             if index < first_input or (layout := self.layouts.get(name)) is None:
@@ -150,8 +186,15 @@ class _Flow:
                 found.add(Layout(axis, layout.inner) if lands_on_axis else None)
         layout = found.pop()
         if found or layout is None or step.output_shape[axis] % layout.inner:
-            raise NotProven(f"{label(step.node)} works along the rows")
+            raise NotProven(f"{label(step.node)} works along the rows", remedy_for(step))
         return layout
+
+
+def changing_state(step: Step) -> NotProven:
+    return NotProven(
+        f"a state of {label(step.node)} changes its shape or the axis of its rows between iterations",
+        "if it collects results, make them a scan output",
+    )
 
 
 def _growing_axis(step: Step) -> int:
@@ -163,7 +206,8 @@ def _growing_axis(step: Step) -> int:
             for rows in step.observations.shapes
         ):
             return axis
-    raise NotProven(f"the result of {label(step.node)} does not grow in proportion to the rows, so rows meet in it")
+    cause = f"the result of {label(step.node)} does not grow in proportion to the rows, so rows meet in it"
+    raise NotProven(cause, remedy_for(step))
 
 
 def _reshaped(step: Step, layout: Layout, axis: int) -> Layout | None:

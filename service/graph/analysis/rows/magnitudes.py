@@ -4,7 +4,9 @@ from collections.abc import Container, Iterable
 
 import onnx
 
+from service.graph.analysis.bodies.steering import Steering
 from service.graph.files import Model
+from service.graph.traits import has_loop
 from service.graph.walk import needed_nodes, operator, reads
 
 # These take sums of their input and squash them in one node, where no probe could see the sums.
@@ -49,6 +51,8 @@ def quantities(model: Model, inputs: Iterable[str], floats: Container[str]) -> l
             sources[name] = used
             if name in floats:
                 found |= used
+    # Probes with a large trip count would not end. `merging` limits those inputs instead.
+    found -= Steering(model).of_trip_counts() if has_loop(model) else set()
     return [name for name in inputs if name in found]
 
 

@@ -24,6 +24,11 @@ Weights = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
 class NotProven(Exception):
     """A proof failed. The message says why requests may not be merged or padded."""
 
+    def __init__(self, cause: str, remedy: str | None = None) -> None:
+        """`remedy` says how the model's owner can get it merged."""
+        super().__init__(cause)
+        self.remedy = remedy
+
 
 @dataclass(frozen=True)
 class Exposed:
@@ -140,7 +145,10 @@ class Step:
         name = self.node.input[index]
         contents = self.observations.contents[1].get(name)
         if contents is None or name in self.row_values or name in self.set_by_request:
-            raise NotProven(f"a request's values steer {label(self.node)}")
+            raise NotProven(
+                f"a request's values steer {label(self.node)}",
+                "if an input sets them needlessly, give the node a constant with `set_initializer` and `replace_input`",
+            )
         return contents
 
     def integers(self, name: str, index: int) -> list[int] | None:

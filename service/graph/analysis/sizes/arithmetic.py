@@ -92,6 +92,9 @@ def _simplified(kind: str, operands: list[Term], probed: float) -> Term | None:
         return (operands[1] if first.factor else last) if first.is_constant else None
     if len(operands) != 2:
         return None
+    if kind in ("And", "Or"):
+        deciding = ONE if kind == "Or" else ZERO
+        return deciding if deciding in operands else None
     if kind == "Mul":
         return first * last
     if kind == "Div":

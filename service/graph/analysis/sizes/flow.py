@@ -1,41 +1,56 @@
 """Walks a graph whose rows stayed apart at one set of sizes, and shows that no other size brings them together."""
 
+import math
 from collections.abc import Container, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from service.graph.analysis.bodies.flat import Flat, Loop, Stacked
+from service.graph.analysis.bodies.steering import steered_by
 from service.graph.analysis.rows.axes import RULES
-from service.graph.analysis.rows.flow import RESHAPES, Layout
+from service.graph.analysis.rows.flow import RESHAPES, Layout, changing_state
 from service.graph.analysis.rows.observed import NotProven, Observations, Step
 from service.graph.analysis.sizes.arithmetic import elements_of_output, lower_bound_of_output
 from service.graph.analysis.sizes.known import Known, steered
 from service.graph.analysis.sizes.shapes import shape_of_output
 from service.graph.analysis.sizes.terms import ONE, ROWS, CountEscapes, Term, product
-from service.graph.files import Model
-from service.graph.walk import bodies, label, main_opset, needed_nodes, reads
+from service.graph.walk import bodies, label, main_opset, reads
 
 # For each input, its free axes other than the rows. Those with the same key are equally long, and none is empty.
 FreeSizes = Mapping[str, Mapping[int, Hashable]]
 
 
 def follow_sizes(
-    model: Model, free: FreeSizes, layouts: Mapping[str, Layout], numbered: Container[str], observations: Observations
-) -> None:
+    flat: Flat, free: FreeSizes, layouts: Mapping[str, Layout], numbered: Container[str], observations: Observations
+) -> Known:
     """Raises NotProven at the first node where another size may mix rows. Takes the results of `follow_rows`."""
-    opsets = {entry.domain: entry.version for entry in model.opset_import}
-    opset = main_opset(model)
-    flow = _Flow(Known(observations), layouts, numbered, opsets)
+    opsets = {entry.domain: entry.version for entry in flat.model.opset_import}
+    opset, controls = main_opset(flat.model), flat.controls
+    least = dict.fromkeys(flat.carried, -math.inf) | dict.fromkeys(flat.counters, 0.0)
+    known = Known(observations)
+    flow = _Flow(known, layouts, numbered, opsets)
     for name, axes in free.items():
         flow.start(name, axes)
-    for node in needed_nodes(model.graph):
-        for position, name in enumerate(node.output):
-            try:
+    for node in flat.nodes:
+        step = Step(node, opset, observations, layouts, set())
+        try:
+            if (loop := flat.loop_of(node)) is not None:
+                flow.leave(step, loop)
+                continue
+            for position, name in enumerate(node.output):
                 if name:
-                    flow.visit(Step(node, opset, observations, layouts, set(), position), name)
-            except CountEscapes:
-                raise NotProven(f"at other sizes, the number of rows may reach the values of {label(node)}") from None
-    for output in model.graph.output:
-        if flow.known.shape(output.name)[layouts[output.name].axis] != ROWS:
-            raise NotProven(f"at other sizes, the output {output.name[-80:]!r} may not have one entry for each row")
+                    flow.visit(replace(step, output=position), name)
+                if name in least and name not in layouts:
+                    flow.forget_contents(name, least[name])
+                if name in controls and known.holds_count(name):
+                    raise CountEscapes
+                if name in flat.branches and known.varies(name):
+                    raise steered_by(controls[name], "a size that can vary")
+        except CountEscapes:
+            raise NotProven(f"at other sizes, the number of rows may reach the values of {label(node)}") from None
+    for output in flat.outputs:
+        if known.shape(output)[layouts[output].axis] != ROWS:
+            raise NotProven(f"at other sizes, the output {output[-80:]!r} may not have one entry for each row")
+    return known
 
 
 @dataclass
@@ -81,6 +96,77 @@ class _Flow:
             known.elements[name], known.least[name] = elements, min(term.least for term in elements.flat)
         if name not in self.layouts and any(size.degree for size in known.shape(name)):
             raise CountEscapes
+
+    def forget_contents(self, name: str, least: float = -math.inf) -> None:
+        """For a value without rows that changes between iterations."""
+        if self.known.holds_count(name):
+            raise CountEscapes
+        self.known.elements.pop(name, None)
+        self.known.least[name] = least
+
+    def leave(self, step: Step, loop: Loop) -> None:
+        known = self.known
+        if loop.stacked or loop.is_peeled:
+            self._require_an_iteration(loop)
+        for state in loop.states:
+            if len({(known.shape(name), self.inner.get(name)) for name in (state.before, state.after)}) > 1:
+                raise changing_state(step)
+            self._pass_on(state.after, state.final, known.shape(state.after))
+        for stacked in loop.stacked:
+            self._require_alike_in_all_iterations(step, loop, stacked)
+            sizes, probed = list(known.shape(stacked.each)), known.observations.shape(stacked.final)
+            axis = stacked.axis % len(probed)
+            each = ONE if stacked.is_new_axis else sizes.pop(axis)
+            trips = self._trip_count(loop) if each.is_constant else None
+            least = 0 if loop.may_branch and not stacked.is_new_axis else each.least
+            total = known.symbols.of((stacked.final, "trips"), (), probed[axis], least)
+            sizes.insert(axis, total if trips is None else each * trips)
+            if tuple(size.probed for size in sizes) != probed:
+                raise NotProven(f"the sizes of {label(step.node)} cannot be followed")
+            self._pass_on(stacked.each, stacked.final, tuple(sizes))
+
+    def _pass_on(self, result: str, final: str, shape: tuple[Term, ...]) -> None:
+        if self.known.holds_count(result):
+            raise CountEscapes
+        if not final:
+            return
+        self.known.shapes[final] = shape
+        if result in self.layouts:
+            self.inner[final] = self.inner[result]
+        else:
+            self.forget_contents(final)
+
+    def _require_alike_in_all_iterations(self, step: Step, loop: Loop, stacked: Stacked) -> None:
+        """onnxruntime stacks results of equal size whatever their shapes, so each must hold its rows alike."""
+        shape = self.known.shape(stacked.each)
+        free = [size for size in shape if not size.per_row.is_constant]
+        has_one_shape = not loop.may_branch and len(free) < 2 and not any(size.degree for size in free)
+        if shape[:1] != (ROWS,) and not has_one_shape:
+            raise NotProven(
+                f"the iterations of {label(step.node)} may give their rows in different places",
+                "give each scan output its rows on the first axis",
+            )
+
+    def _require_an_iteration(self, loop: Loop) -> None:
+        """Without one, an output has neither the rows nor, always, the rank that was probed."""
+        limit = self._only_element(loop.limit)
+        if self._only_element(loop.starts) != ONE or limit is None or limit.least < 1:
+            raise NotProven(
+                f"{label(loop.node)} may not run at all, which would leave an output without rows",
+                "make it run at least once, as a trip count of Max(count, 1) does",
+            )
+
+    def _trip_count(self, loop: Loop) -> Term | None:
+        """Returns None if the loop can end before its limit."""
+        ends_early = loop.goes_on and (loop.may_branch or self._only_element(loop.goes_on) != ONE)
+        return self._only_element(loop.limit) if loop.limit and not ends_early else None
+
+    def _only_element(self, control: str) -> Term | None:
+        """A control that is left out allows an iteration, as 1 does."""
+        if not control:
+            return ONE
+        contents = self.known.contents(control)
+        return None if contents is None else next(iter(contents.flat), None)
 
     def _shape(self, step: Step, name: str, used: list[str]) -> tuple[Term, ...]:
         known = self.known

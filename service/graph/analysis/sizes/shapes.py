@@ -6,12 +6,13 @@ from functools import reduce
 
 import onnx
 
-from service.graph.analysis.rows.axes import OPEN_END, RULES
+from service.graph.analysis.rows.axes import MOST_ROWS, OPEN_END, RULES
 from service.graph.analysis.rows.counts import slices
 from service.graph.analysis.rows.observed import NotProven, Step
+from service.graph.analysis.rows.tokens import COUNT_TOKENS, counts_across_columns
 from service.graph.analysis.sizes.known import Known, Shape, steered
-from service.graph.analysis.sizes.terms import ONE, ZERO, Term, product
-from service.graph.walk import label, reads
+from service.graph.analysis.sizes.terms import ONE, ROWS, ZERO, Term, product
+from service.graph.walk import bodies, label, reads
 
 # The input that names each operator's axes, which must be constant.
 _AXES_INPUT = {"Slice": 3, "Pad": 3, "DFT": 2, **dict.fromkeys(("Squeeze", "Unsqueeze", "CumSum", "CumProd"), 1)}
@@ -54,7 +55,26 @@ def _by_axes(step: Step, known: Known, opsets: Mapping[str, int]) -> Shape:
     )
 
 
+def cannot_run(step: Step, known: Known) -> bool:
+    """Whether the node's inputs have shapes that its operator refuses, at every size and for all values."""
+    try:
+        _infer(step, known, {})
+    except onnx.shape_inference.InferenceError:
+        # onnx cannot infer a node with a body by itself.
+        return not any(bodies(step.node))
+    except (onnx.defs.SchemaError, onnx.checker.ValidationError):
+        pass
+    return False
+
+
 def _inferred(step: Step, known: Known, opsets: Mapping[str, int]) -> dict[int, Term]:
+    # onnx has no schemas for onnxruntime's own operators, and is stricter about some others.
+    with contextlib.suppress(onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return _infer(step, known, opsets)
+    return {}
+
+
+def _infer(step: Step, known: Known, opsets: Mapping[str, int]) -> dict[int, Term]:
     node, observations = step.node, known.observations
     named: dict[Term, str] = {}
     types, constants = {}, {}
@@ -67,17 +87,14 @@ def _inferred(step: Step, known: Known, opsets: Mapping[str, int]) -> dict[int, 
         types[name] = onnx.helper.make_tensor_type_proto(element, sizes)
         if name not in step.row_values and not known.varies(name) and name in observations.contents[1]:
             constants[name] = onnx.numpy_helper.from_array(observations.contents[1][name])
-    # onnx has no schemas for onnxruntime's own operators, and is stricter about some others.
-    with contextlib.suppress(onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        schema = onnx.defs.get_schema(node.op_type, opsets.get(node.domain, step.opset), node.domain)
-        found = onnx.shape_inference.infer_node_outputs(schema, node, types, constants).get(node.output[step.output])
-        by_name = {name: size for size, name in named.items()}
-        return {
-            axis: by_name.get(size.dim_param) or Term(size.dim_value)
-            for axis, size in enumerate(found.tensor_type.shape.dim if found else ())
-            if size.dim_param in by_name or size.HasField("dim_value")
-        }
-    return {}
+    schema = onnx.defs.get_schema(node.op_type, opsets.get(node.domain, step.opset), node.domain)
+    found = onnx.shape_inference.infer_node_outputs(schema, node, types, constants).get(node.output[step.output])
+    by_name = {name: size for size, name in named.items()}
+    return {
+        axis: by_name.get(size.dim_param) or Term(size.dim_value)
+        for axis, size in enumerate(found.tensor_type.shape.dim if found else ())
+        if size.dim_param in by_name or size.HasField("dim_value")
+    }
 
 
 def _new(step: Step, known: Known, axis: int, sources: Iterable[Term] = (), least: int = 0) -> Term:
@@ -164,7 +181,9 @@ def _slice(step: Step, known: Known) -> list[Term]:
             for index, probed in ((1, window.start), (2, window.stop), (4, window.step))
         )
         size, probed, is_from_start = sizes[axis], step.output_shape[axis], (start, stride) == (ZERO, ONE)
-        if is_from_start and (end == size or end.least >= OPEN_END):
+        beyond = min(OPEN_END, size.factor * MOST_ROWS) if size.symbols == ROWS.symbols else OPEN_END
+        is_from_start |= stride == ONE and start.is_constant and start.factor <= -beyond
+        if is_from_start and (end == size or end.least >= beyond):
             continue
         if all(each.is_constant for each in (size, start, end, stride)):
             sizes[axis] = Term(probed)
@@ -204,7 +223,15 @@ def _resize(step: Step, known: Known) -> list[Term]:
     return sizes
 
 
+def _count_tokens(step: Step, known: Known) -> list[Term]:
+    texts = known.shape(step.node.input[0])
+    if not texts or (counts_across_columns(step) and product(texts[1:]) != ONE):
+        raise steered(step)
+    return [texts[0], Term(step.output_shape[1])]
+
+
 _RULES: dict[str, Callable[[Step, Known], list[Term]]] = {
+    COUNT_TOKENS: _count_tokens,
     "ConstantOfShape": lambda step, known: known.operand(step, 0),
     "Expand": _expand,
     "Flatten": _flatten,

@@ -1,0 +1,1 @@
+"""Rewrites If, Loop and Scan into graphs that the proofs can follow node by node."""
