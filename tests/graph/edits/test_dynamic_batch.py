@@ -235,7 +235,8 @@ def test_a_recurrent_state_keeps_the_batch_on_its_second_axis(tmp_path):
     for row in range(3):
         _, expected = bare_session(original).run(None, {"x": x[[row]], "state": state[:, [row]]})
         np.testing.assert_allclose(found[:, [row]], expected, atol=1e-5)
-    assert "'state' holds the batch on axis 1" in warnings[0]
+    assert warnings == []
+    assert validate(tmp_path, edited)[0].mergeable
 
 
 def branches(first, second):
@@ -247,9 +248,14 @@ def branches(first, second):
 def test_both_branches_of_an_if_are_rewritten(condition, tmp_path):
     body = branches("a = Reshape (x, s)", "n = Neg (x) b = Reshape (n, s)")
     original = model(f"{ROW}, bool c", body, s=[1, 2, 2])
-    edited, (warning,) = rewritten(original, tmp_path)
+    edited, warnings = rewritten(original, tmp_path)
     assert_same_rows(original, edited, {"c": np.array(condition)})
-    assert "not be merged" in warning
+    assert warnings == []
+
+
+def test_a_result_that_will_not_be_merged_is_reported(tmp_path):
+    _, warnings = rewritten(model(ROW, "y = Transpose (x)"), tmp_path)
+    assert any("will not be merged: the first axis of the output 'y'" in warning for warning in warnings)
 
 
 BODIES = {

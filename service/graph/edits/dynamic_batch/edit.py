@@ -148,7 +148,7 @@ class _BatchRewrite:
             raise NotProven(
                 f"with a dynamic batch, the model answers differently, and {label(suspect)} may work across rows"
             ) from None
-        if all(layout.axis <= 0 for layout in edges.values()) and (reason := self._why_unmerged(rewritten)):
+        if reason := self._why_unmerged(rewritten):
             rewritten.warnings.append(f"the batch is free, but requests will not be merged: {reason}")
         rewritten.warnings += [
             f"the input {quote(name)} keeps its shape, and all rows share it" for name in self._set_aside

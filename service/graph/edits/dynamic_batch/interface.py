@@ -58,9 +58,6 @@ def declare_batch(draft: Draft, layouts: Mapping[str, Layout], batch: int, surve
             value.shape = _with_size(sizes or [], layout.axis, None)
         elif sizes:
             value.shape = _with_size(sizes, layout.axis, name)
-    for value in (*inputs, *declared):
-        if (axis := layouts[value.name or ""].axis) > 0:
-            draft.warnings.append(f"{quote(value.name)} holds the batch on axis {axis}, so requests cannot be merged")
 
 
 def _with_size(sizes: Iterable[int | str | None], axis: int, size: str | None) -> ir.Shape:
