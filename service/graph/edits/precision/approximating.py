@@ -6,6 +6,7 @@ from pathlib import Path
 from service.core.errors import Invalid
 from service.core.tensors import Tensor
 from service.graph.draft.draft import Draft
+from service.graph.draft.splicing import weights_as_inputs
 from service.graph.draft.structure import nodes
 from service.graph.edits.precision.baseline import MOST_EMBEDDING_ERROR, Baseline
 from service.graph.edits.precision.float16 import to_float16
@@ -104,9 +105,9 @@ def _quantized(
     ranges = baseline.ranges(calibrated_values(draft) if method == "static" else [])
     tokens = baseline.tokens(token_widths(draft) if method == "per_token" else {})
     if not (count := quantize(result, method, ranges, tokens)):
+        remedy = weights_as_inputs(draft.graph) or "if the weights are computed from constants, run `optimize` first"
         draft.warnings.append(
-            "quantize changed nothing: no MatMul, Gemm, Conv or embedding table reads a fixed "
-            "float32 weight; if the weights are computed from constants, run `optimize` first"
+            f"quantize changed nothing: no MatMul, Gemm, Conv or embedding table reads a fixed float32 weight; {remedy}"
         )
         return draft
     step = f"quantize (method {method}, {count} layer{'s' if count > 1 else ''})"
