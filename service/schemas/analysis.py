@@ -1,6 +1,6 @@
 """What validation learned about a model. `graph` writes it, `store` keeps it and `scheduling` obeys it."""
 
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from pydantic import BaseModel
 
@@ -13,6 +13,8 @@ LONGEST_PADDED = 2**16
 
 # The shape of each required input, in the signature's order, with one row in those that have rows.
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+# The positions of each row at which a mask must be on, from the least strict to the most.
+MustBeOn: TypeAlias = Literal["any", "first", "all"]
 
 
 class RowAxes(BaseModel):

@@ -50,6 +50,37 @@ def test_the_pytorch_example_answers_as_its_network(terminal):
     assert batching(terminal, "digits")["mergeable"]
 
 
+ATTENTION = """
+import torch
+
+
+class Attention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(50, 8)
+
+    def forward(self, ids, mask):
+        rows, positions = (torch.arange(size) for size in ids.shape)
+        allowed = mask.bool()[rows[:, None, None, None], positions[None, None, None, :]]
+        x = self.table(ids).unflatten(2, (2, 4)).transpose(1, 2)
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, allowed).transpose(1, 2).flatten(2)
+
+
+inputs = torch.randint(50, (2, 9)), torch.ones(2, 9, dtype=torch.int64)
+shapes = [{0: "batch", 1: "sequence"}] * 2
+torch.onnx.export(Attention().eval(), inputs, "attention.onnx", dynamic_shapes=shapes, external_data=False)
+"""
+
+
+@pytest.mark.installs
+def test_attention_as_pytorch_exports_it_is_paddable(terminal):
+    (terminal.folder / "attention.py").write_text(ATTENTION)
+    terminal.type("python attention.py")
+    terminal.type("ortserve push attention attention.onnx")
+    found = batching(terminal, "attention")
+    assert found["paddable"], found["reason"]
+
+
 def test_the_hugging_face_example_answers_as_onnxruntime_with_pooling_in_numpy(terminal):
     session = bare_session(ROOT / minilm.download("onnx/model.onnx"))
     terminal.follow(section(PAGE, "Hugging Face"))

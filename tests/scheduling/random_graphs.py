@@ -144,6 +144,56 @@ class _Writer:
         weights = self.node("Softmax", self.sunk(scores, self.node("Transpose <perm = [0, 2, 1]>", self.mask)))
         return self.node("MatMul", weights, value)
 
+    def positions(self, *axes):
+        """The positions with these axes added. Now and then they stop rising in a long input."""
+        numbers = self.node("Range", self.integer(0), self.length, self.integer(1))
+        if self.random.random() < 0.1:
+            numbers = self.node(self.random.choice(("Min", "Mod")), numbers, self.integer(self.random.choice((20, 64))))
+        return self.node("Unsqueeze", numbers, self.integers(*axes))
+
+    def keys_on(self):
+        """The mask as flags of [N,1,L], in one of the ways that exporters write."""
+        on, form = self.node("Cast <to = 9>", "mask"), self.random.choice(("plain", "flat", "pairs"))
+        if form == "plain":
+            return self.node("Unsqueeze", on, self.integers(1))
+        numbers = self.node("Range", self.integer(0), self.rows, self.integer(1))
+        row, key = self.node("Unsqueeze", numbers, self.integers(1, 2)), self.positions(0, 1)
+        if form == "flat":
+            flat = self.node("Reshape", on, self.integers(-1))
+            return self.node("Gather", flat, self.node("Add", key, self.node("Mul", row, self.length)))
+        size = self.node("Shape", self.node("Max", row, key))
+        parts = (self.node("Unsqueeze", self.node("Expand", each, size), self.integers(-1)) for each in (row, key))
+        return self.node("GatherND", on, self.node("Concat <axis = -1>", *parts))
+
+    def related(self):
+        """Flags of [L,L] that follow from the positions of a query and a key."""
+        pick = self.random.choice
+        form, offset = pick(("order", "order", "triangle", "window")), self.integer(pick((0, 0, 0, 0, 1, -1, 20, -20)))
+        if form == "triangle":
+            ones = self.node("ConstantOfShape <value = bool[1] {1}>", self.vector(self.length, self.length))
+            return self.node(f"Trilu <upper = {pick((0, 0, 0, 1))}>", ones, offset)
+        query, key = self.positions(1), self.positions(0)
+        if form == "window":
+            distance = self.node("Abs", self.node("Sub", key, query))
+            return self.node(pick(("Less", "Less", "Greater")), distance, self.integer(pick((1, 3, 20, 64))))
+        kind = pick(("LessOrEqual",) * 4 + ("Less", "Equal", "Greater", "GreaterOrEqual"))
+        return self.node(kind, key, self.node("Add", query, offset))
+
+    def attended_as_exported(self, value):
+        pick = self.random.choice
+        flags = [each() for each in pick(((self.keys_on,), (self.related,), *[(self.keys_on, self.related)] * 2))]
+        allowed = self.node(pick(("And", "And", "And", "Or")), *flags) if len(flags) > 1 else flags[0]
+        if self.random.random() < 0.3:
+            square = self.node("Expand", allowed, self.vector(self.rows, self.length, self.length))
+            operator = f"Attention <q_num_heads = 1, kv_num_heads = 1, is_causal = {pick((0, 0, 1))}>"
+            return self.node(operator, value, value, value, self.node("Unsqueeze", square, self.integers(1)))
+        low = self.number(pick((-50, -1e9, -3e38, -3e38))) if pick((0, 1, 1)) else self.node("Log", self.number(0))
+        scores = self.node("MatMul", value, self.node("Transpose <perm = [0, 2, 1]>", value))
+        weights = self.node("Softmax", self.node("Add", scores, self.node("Where", allowed, self.number(0), low)))
+        if self.random.random() < 0.6:
+            weights = self.node("Where", self.node("IsNaN", weights), self.number(pick((0, 0, 0, 1))), weights)
+        return self.node("MatMul", weights, value)
+
     def pooled(self, value):
         kind, along = self.random.choice(("sum", "sum", "mean", "maximum", "first", "none")), self.integers(1)
         if kind == "first":
@@ -166,7 +216,8 @@ class _Writer:
             self.shifted,
             self.placed,
         ]
-        steps = self.random.choice((by_position, by_shape, by_position + by_shape))
+        by_mask = [self.attended_as_exported] * 3 + [self.elementwise]
+        steps = self.random.choice((by_position, by_mask, by_shape, by_position + by_shape))
         value = "x"
         for step in self.random.choices(steps, k=self.random.randint(1, 3)):
             value = step(value)
@@ -182,4 +233,4 @@ class _Writer:
 def random_graph(seed):
     """The model, and the size of its input's last axis."""
     writer = _Writer(seed)
-    return parse(writer.graph()), writer.channels
+    return parse(writer.graph(), opset=23), writer.channels

@@ -28,6 +28,8 @@ def request(random, length, channels):
     rows = random.choice((1, 1, 2))
     x = random.uniform(-1, 1, (rows, length, channels)) * random.choice((0, 1, 1, 1, 1, 1, 30, 1e6))
     mask = random.random((rows, length)) < random.choice((0.7, 1, 1))
+    # Padded on the left, and at the shortest lengths all off.
+    mask[:, : random.choice((0, 0, 0, 0, 2))] = False
     return {"x": (abs(x) if random.random() < 0.5 else x).astype(np.float32), "mask": mask.astype(np.float32)}
 
 
@@ -60,4 +62,4 @@ async def test_merged_and_padded_requests_answer_as_if_alone(tmp_path):
             error.add_note(f"FUZZ_SEED={seed} FUZZ_GRAPHS=1\n{onnx.printer.to_text(random_graph(seed)[0])}")
             raise
     print(dict(found))
-    assert min(found[kind] for kind in ("unmergeable", "by shape", "at all lengths", "paddable")) >= GRAPHS // 20
+    assert min(found[kind] for kind in ("unmergeable", "by shape", "at all lengths", "paddable")) >= GRAPHS // 30

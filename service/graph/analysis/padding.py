@@ -1,14 +1,18 @@
 """Decides whether requests of different lengths may share a run. docs/proofs.md gives the checks."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum, auto
+from functools import cache
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from service.core.tensors import NUMPY_DTYPES, Feeds, Signature, Value, kind_of
+from service.core.tensors import NUMPY_DTYPES, Feeds, Signature, Tensor, Value, kind_of
 from service.graph.analysis.lengths.bounds import Intervals
 from service.graph.analysis.lengths.flow import follow_lengths
-from service.graph.analysis.lengths.masking import Masking, weight_extremes
+from service.graph.analysis.lengths.masking import Masking
+from service.graph.analysis.lengths.weights import weight_extremes
 from service.graph.analysis.merging import Proven
 from service.graph.analysis.rounding import Rounding, Sharing
 from service.graph.analysis.row_proof import RowProof
@@ -25,6 +29,8 @@ _LENGTH = 5
 _CASES = (("1", 2), ("11", 9), ("1111111", 8), ("1011001", 12), ("000111", 15), ("11100", 7), ("0001", 6))
 # Not every model takes so many positions.
 _LONG_CASE = ("1" * 29, 48)
+# Quantizing can turn a last bit into a whole step. This crosses the sizes at which kernels split a sum into blocks.
+_QUANTIZED_CASE = ("1" * 120, 270)
 # Rounding is probed at these lengths, padded by a few positions.
 _LENGTHS_FOR_ROUNDING, _FEW = (1, 29, 301), 6
 # Tried in turn as the bound on float inputs, under which the mask must outweigh every score.
@@ -32,6 +38,20 @@ _LARGEST_FLOATS = (1024, 64, 8)
 _MOST_CANDIDATES = 8
 # Several requests are tried, since in any one of them attention may happen to ignore the added positions.
 _DRAWS = 4
+# With the padding after it, this mask shows every case: on and off, before and after each other.
+_PROBED_MASK = "11011"
+_NO_MASK = (
+    "no input acts as a mask that keeps padding out of the answer; "
+    "export the model with a mask as an input, and apply it wherever positions are combined"
+)
+
+
+class _Effect(Enum):
+    """When added positions change the answer."""
+
+    NONE = auto()
+    ONLY_WHEN_ON = auto()
+    ALWAYS = auto()
 
 
 def length_axes(signature: Signature) -> dict[str, list[int]]:
@@ -50,31 +70,47 @@ def length_axes(signature: Signature) -> dict[str, list[int]]:
 def prove_paddable(analysis: Analysis, proven: Proven, weights_folder: Path) -> Padding:
     """Returns how a mergeable model's requests may be padded. Raises NotProven if padding may not be safe."""
     axes = _one_length_axis_each(analysis)
-    if not (candidates := list(_candidates(analysis.signature, axes))[:_MOST_CANDIDATES]):
-        raise NotProven("no input has the form of a mask")
-    for candidate in candidates:
+    extremes = cache(lambda: weight_extremes(proven.proof.model, weights_folder))
+    failures = []
+    for candidate in _plausible(proven.proof, analysis.signature, axes):
         trial = _Trial(proven.proof, candidate)
-        if trial.acts_as_mask():
-            found, ceiling = trial.follow(weights_folder)
-            if analysis.equal_sizes is None:
-                raise NotProven("merging is not proven for all lengths")
-            outputs = {name: found[name] for name in proven.proof.prober.outputs if found.get(name)}
-            trial.require_same_answers(outputs)
-            limits = trial.largest(proven.rounding, found, ceiling)
-            return candidate.model_copy(update={"outputs": outputs, "largest": limits})
-    raise NotProven("no input acts as a mask that keeps padding out of the answer")
+        try:
+            found, ceiling = trial.follow(extremes())
+        except NotProven as not_proven:
+            failures.append((trial.progress, str(not_proven)))
+            continue
+        if analysis.equal_sizes is None:
+            raise NotProven("merging is not proven for all lengths")
+        outputs = {name: found[name] for name in proven.proof.prober.outputs if found.get(name)}
+        trial.require_same_answers(outputs)
+        limits = trial.largest(proven.rounding, found, ceiling)
+        return trial.padding.model_copy(update={"outputs": outputs, "largest": limits})
+    # The attempt that got furthest most likely had the right mask.
+    raise NotProven(max(failures)[1] if failures else _NO_MASK)
+
+
+def describe_padding(padding: Padding) -> str:
+    return f"{padding.off} in {padding.mask[-80:]!r} keeps padding out of the answer"
+
+
+def _plausible(proof: RowProof, signature: Signature, axes: dict[str, int]) -> Iterator[Padding]:
+    """Yields the ways to pad that probes do not rule out."""
+    for candidate in islice(_candidates(signature, axes), _MOST_CANDIDATES):
+        if _Trial(proof, candidate).effect_of_padding() is _Effect.ONLY_WHEN_ON:
+            yield candidate
 
 
 def _one_length_axis_each(analysis: Analysis) -> dict[str, int]:
     signature = analysis.signature
     assert analysis.row_axes is not None
     if any(analysis.row_axes.inputs.values()) or analysis.row_axes.outputs:
-        raise NotProven("the rows are not on the first axis of every input and output")
+        raise NotProven("the rows are not on the first axis of every input and output; put the batch first at export")
     free = length_axes(signature)
     for name, axes in free.items():
         is_number = NUMPY_DTYPES[signature.input_by_name[name].dtype].kind in "biuf"
         if len(axes) > 1 or name not in signature.row_inputs or not is_number:
-            raise NotProven(f"the input {name[-80:]!r} is not rows of numbers with one free length")
+            remedy = "; fix its other sizes at export" if len(axes) > 1 else ""
+            raise NotProven(f"the input {name[-80:]!r} is not rows of numbers with one free length{remedy}")
     return {name: axes[0] for name, axes in free.items()}
 
 
@@ -88,56 +124,67 @@ def _candidates(signature: Signature, axes: dict[str, int]) -> Iterator[Padding]
 
 
 class _Trial:
-    """Probes of one candidate for the mask."""
+    """Probes of one way to pad."""
 
     def __init__(self, proof: RowProof, padding: Padding) -> None:
         self._proof, self._prober = proof, proof.prober
-        self._padding = padding
+        self.padding = padding
         self._row, self._unlike, self._other = proof.rows
         self._tolerance = proof.tolerances
         self._random = np.random.default_rng(0)
+        # How many values `follow` got through.
+        self.progress = 0
 
-    def acts_as_mask(self) -> bool:
-        """Whether further positions change the answer when they are on, and not when they are off."""
+    def effect_of_padding(self) -> _Effect:
         for _ in range(_DRAWS):
             request = self._drawn(self._row, "1" * _LENGTH)
             try:
                 alone = self._prober.run(request)
                 off, on = (self._prober.run(self._filled(request, 2 * _LENGTH, self._unlike, flag)) for flag in "01")
             except SessionError:
-                return False
+                return _Effect.ALWAYS
             if not self._starts_with(off, alone):
-                return False
+                return _Effect.ALWAYS
             if not self._starts_with(on, alone):
-                return True
-        return False
+                return _Effect.ONLY_WHEN_ON
+        return _Effect.NONE
 
-    def follow(self, weights_folder: Path) -> tuple[dict[str, tuple[int, ...]], float]:
+    def follow(self, extremes: Mapping[str, Tensor]) -> tuple[dict[str, tuple[int, ...]], float]:
         """Proves that padding changes no value. Returns each value's length axes, and the limit on float inputs."""
-        proof, padding, request = self._proof, self._padding, self._drawn(self._row, "11011")
-        names = proof.exposed.varying + proof.exposed.fixed
-        observations, probes = Observations(), {}
-        for times in (1, 2, 3):
-            probes[times] = proof.values(names, self._filled(request, times * _LENGTH, self._other))
-            observations.add(times, probes[times], proof.exposed.weights)
-        extremes = weight_extremes(proof.model, weights_folder, probes[2])
-        has_floats = any(kind_of(value.dtype) == "f" for name, value in request.items() if name != padding.mask)
+        proof, padding, probes = self._proof, self.padding, self._probes(_PROBED_MASK)
+        observations = Observations()
+        for times, values in probes.items():
+            observations.add(times, values, proof.exposed.weights)
+        has_floats = any(kind_of(value.dtype) == "f" for name, value in self._row.items() if name != padding.mask)
+        mask = tuple(flag == "1" for flag in _PROBED_MASK + "0" * _LENGTH)
         for ceiling in _LARGEST_FLOATS:
-            masking = Masking(Intervals(probes[2], extremes), _LENGTH)
-            masking.start(list(request), (padding.mask, padding.inputs[padding.mask]), ceiling)
+            found: dict[str, tuple[int, ...]] = dict.fromkeys(self._row, ())
+            found |= {name: (axis,) for name, axis in padding.inputs.items()}
+            masking = Masking(Intervals(probes[2], extremes), mask, found)
+            masking.start(padding.mask, ceiling)
             try:
-                found = follow_lengths(proof.model, padding.inputs, list(request), observations, masking)
+                follow_lengths(proof.model, _LENGTH, observations, masking)
                 break
             except NotProven:
                 if not has_floats or ceiling == _LARGEST_FLOATS[-1]:
                     raise
+            finally:
+                self.progress = len(found)
+        if masking.must_be_on != "any":
+            raise NotProven("attention works along the length, and a query may see no real key")
         for name, axes in found.items():
             if not agree(probes[1][name], unpad(probes[3][name], axes, _LENGTH), self._tolerance[name], scaled=True):
                 raise NotProven(f"the value {name[-80:]!r} changes with the padding")
         return found, ceiling
 
+    def _probes(self, flags: str) -> dict[int, dict[str, Value]]:
+        """Every value for a request with this mask, padded to one, two and three times its length."""
+        proof, request = self._proof, self._drawn(self._row, flags)
+        names = proof.exposed.varying + proof.exposed.fixed
+        return {times: proof.values(names, self._filled(request, times * _LENGTH, self._other)) for times in (1, 2, 3)}
+
     def largest(self, rounding: Rounding, axes: Mapping[str, tuple[int, ...]], ceiling: float) -> dict[str, float]:
-        padding = self._padding
+        padding = self.padding
         sharing = Sharing(
             lambda row: pad(row, padding, length_of(row, padding) + _FEW),
             lambda name, value, row: unpad(value, axes.get(name, ()), length_of(row, padding)),
@@ -148,10 +195,12 @@ class _Trial:
     def require_same_answers(self, output_axes: Mapping[str, tuple[int, ...]]) -> None:
         """Checks the outputs as they will be served: with onnxruntime's fusions, and in a batch with other rows."""
         names = self._prober.outputs
-        for flags, length in (*_CASES, *([_LONG_CASE] if self._takes(_LONG_CASE[1]) else [])):
+        is_quantized = any(node.op_type == "QuantizeLinear" for node in self._proof.model.graph.node)
+        longer = (_LONG_CASE, _QUANTIZED_CASE) if is_quantized else (_LONG_CASE,)
+        for flags, length in (*_CASES, *(case for case in longer if self._takes(case[1]))):
             request = self._drawn(self._row, flags)
             alone = self._prober.run(request)
-            batch = [pad(request, self._padding, length), self._filled(request, length, self._unlike)]
+            batch = [pad(request, self.padding, length), self._filled(request, length, self._unlike)]
             together = self._prober.run(stack_rows(batch, self._prober.signature.row_inputs))
             for row in range(len(batch)):
                 found = [
@@ -159,24 +208,24 @@ class _Trial:
                     for name, output in zip(names, together, strict=True)
                 ]
                 if name := first_disagreement(names, alone, found, self._tolerance):
-                    raise NotProven(f"the output {name[-80:]!r} changes when the mask {flags} is padded to {length}")
+                    raise NotProven(f"the output {name[-80:]!r} changes when {len(flags)} positions become {length}")
 
     def _takes(self, length: int) -> bool:
         return self._prober.answers(self._drawn(self._row, "1" * length))
 
     def _drawn(self, source: Feeds, flags: str) -> Feeds:
         """A row with this mask, and with positions of `source` in its other inputs."""
-        padding, feeds = self._padding, dict(source)
+        padding, feeds = self.padding, dict(source)
         for name, axis in padding.inputs.items():
             if not (available := source[name].shape[axis]):
-                raise NotProven("the samples are empty")
+                raise NotProven("the samples are empty; upload `samples` with at least one position")
             feeds[name] = source[name].take(self._random.integers(available, size=len(flags)), axis)
         feeds[padding.mask].flat = [padding.on if flag == "1" else padding.off for flag in flags]
         return feeds
 
     def _filled(self, request: Feeds, length: int, filler: Feeds, flag: str = "0") -> Feeds:
         """Extends the request with positions of `filler`, since zeros could hide a leak past the mask."""
-        padding = self._padding
+        padding = self.padding
         tail = self._drawn(filler, flag * (length - length_of(request, padding)))
         return request | {name: np.concatenate([request[name], tail[name]], at) for name, at in padding.inputs.items()}
 

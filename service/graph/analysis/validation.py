@@ -13,7 +13,7 @@ from service.graph.analysis.guards import guarded
 from service.graph.analysis.length_limits import find_length_limits
 from service.graph.analysis.merging import Proven, decide_on_merging, unproven
 from service.graph.analysis.output_sizes import least_output_sizes
-from service.graph.analysis.padding import length_axes, prove_paddable
+from service.graph.analysis.padding import describe_padding, length_axes, prove_paddable
 from service.graph.analysis.rows.observed import NotProven
 from service.graph.analysis.sample_checks import check_samples
 from service.graph.files import Model
@@ -87,7 +87,7 @@ class _Validation:
         proven = decide_on_merging(model, analysis, prober, self._weights_folder, on_example=keep)
         result.running = None
         if proven is not None and length_axes(signature):
-            analysis.padding_reason = "not paddable: the probes did not finish"
+            analysis.padding_reason = "not paddable: the probes did not finish; raise `probe_timeout_s`"
             context.checkpoint(result)
             self._decide_on_padding(analysis, proven)
         context.checkpoint(result)
@@ -109,9 +109,7 @@ class _Validation:
             if proven.why_unpaddable:
                 raise NotProven(proven.why_unpaddable)
             analysis.padding = padding = prove_paddable(analysis, proven, self._weights_folder)
-            analysis.padding_reason = (
-                f"paddable: {padding.off} in {padding.mask[-80:]!r} keeps padding out of the answer"
-            )
+            analysis.padding_reason = f"paddable: {describe_padding(padding)}"
         except NotProven as not_proven:
             analysis.padding_reason = f"not paddable: {not_proven}"
         except (NoProbes, SessionError) as error:

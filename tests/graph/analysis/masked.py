@@ -21,9 +21,10 @@ SCORES = """
 ATTENTION = f"{SCORES}  biased = Add (scores, bias)  map = Softmax (biased)  mixed = MatMul (map, e)"
 
 
-def masked(body, outputs="float[N,4] y", mask="int64", mask_name="b"):
+def masked(body, outputs="float[N,4] y", mask="int64", mask_name="b", opset=21):
     graph = f"g (int64[N,L] a, {mask}[N,L] b) => ({outputs}) {_CONSTANTS} {{ {_EMBEDDED}\n{body} }}"
     model = parse(graph.replace(" b)", f" {mask_name})").replace("(b)", f"({mask_name})"))
+    model.opset_import[0].version = opset
     random, used = np.random.default_rng(0), {name for node in model.graph.node for name in node.input}
     model.graph.initializer.extend(
         numpy_helper.from_array(random.standard_normal(shape).astype(np.float32), name)

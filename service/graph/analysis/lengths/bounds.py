@@ -10,17 +10,21 @@ import numpy as np
 
 from service.core.tensors import Tensor, Value, kind_of, limits_of, widened
 from service.graph.analysis.rows.observed import Step
-from service.graph.walk import reads
+from service.graph.walk import label, reads
 from service.schemas.analysis import LONGEST_PADDED
 
 # After a normalization, the worst case of a matrix product is thousands of times what it ever gives.
 _MARGIN_OVER_PROBE = 16
 # The square of anything larger overflows.
 _LARGEST_SQUARED = 1e18
+# Bounds are floats, which round any larger integer.
+_LARGEST_EXACT = 2**53
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 COPIES = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"})
 CASTS = frozenset({"Cast", "CastLike"})
+# The signs of the left operand minus the right one for which each holds.
+COMPARISONS = {"Equal": {0}, "Less": {-1}, "LessOrEqual": {-1, 0}, "Greater": {1}, "GreaterOrEqual": {0, 1}}
 _SELECTIONS = frozenset({"Gather", "GatherElements", "GatherND", "Slice", "Split", "Dropout", "ReduceMax", "ReduceMin"})
 _NORMALIZATIONS = frozenset({"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"})
 
@@ -57,11 +61,16 @@ class Bounds:
         return math.isfinite(self.low) and math.isfinite(self.high)
 
     @property
+    def may_be_nan(self) -> bool:
+        return math.isnan(self.low)
+
+    @property
     def size(self) -> float:
         return max(-self.low, self.high)
 
 
-ANY = Bounds(math.nan, math.nan)
+ANY, ZERO = Bounds(math.nan, math.nan), Bounds(0, 0)
+_EITHER = Bounds(0, 1, Scale.REQUEST)
 
 
 def of_tensor(value: Value) -> Bounds:
@@ -73,7 +82,18 @@ def of_tensor(value: Value) -> Bounds:
 def of_type(dtype: np.dtype[Any]) -> Bounds:
     if kind_of(dtype) in "iu":
         return Bounds(*limits_of(dtype), Scale.REQUEST)
-    return Bounds(0, 1, Scale.REQUEST) if dtype.kind == "b" else ANY
+    return _EITHER if dtype.kind == "b" else ANY
+
+
+def weights(step: Step) -> Bounds:
+    """The result of a Softmax whose greatest score is finite."""
+    return Bounds(0, 1, Scale.NORMALIZED, sums_to_one=step.axis(-1) == step.rank(0) - 1)
+
+
+def compare(kind: str, left: Bounds, right: Bounds) -> Bounds:
+    least, most = np.sign(left.low - right.high), np.sign(left.high - right.low)
+    results = {sign in COMPARISONS[kind] for sign in (-1, 0, 1) if least <= sign <= most}
+    return _hull(list(results)) if len(results) == 1 else _EITHER
 
 
 @dataclass
@@ -83,6 +103,8 @@ class Intervals:
     extremes: Mapping[str, Tensor]
     # The bounds of the values that differ between requests.
     varying: dict[str, Bounds] = field(default_factory=dict)
+    # For each value that may not be finite, the node where that began.
+    culprits: dict[str, str] = field(default_factory=dict)
 
     def of(self, name: str) -> Bounds:
         return self.varying.get(name) or of_tensor(self.probe.get(name, self.extremes.get(name)))
@@ -104,13 +126,37 @@ class Intervals:
         if step.operator in _PRODUCTS and found.scale is Scale.NORMALIZED and all(each.is_finite for each in given):
             most = _MARGIN_OVER_PROBE * max(1, of_tensor(probed).size)
             found = replace(found, low=max(found.low, -most), high=min(found.high, most))
-        self.varying[name] = _within_type(found, probed.dtype)
+        self.record(step, _within_type(found, probed.dtype))
+
+    def record(self, step: Step, found: Bounds) -> None:
+        name = step.node.output[step.output]
+        self.varying[name] = found
+        if not found.is_finite:
+            earlier = (each for each in reads(step.node) if each in self.culprits and self.of(each).may_be_nan)
+            self.culprits[name] = next(map(self.culprits.__getitem__, earlier), label(step.node))
+
+    def of_part(self, step: Step, given: list[Bounds]) -> Bounds:
+        """Bounds those elements of a noted output whose operands have these bounds."""
+        name = step.node.output[step.output]
+        whole, probed = self.of(name), self.probe[name]
+        if not isinstance(probed, np.ndarray):
+            return ANY
+        plain = [Bounds(each.low, each.high, each.scale) for each in given]
+        found = _within_type(_of_output(step, plain, is_along_length=False), probed.dtype)
+        if found.may_be_nan:
+            return whole
+        low, high = np.fmax(float(found.low), float(whole.low)), np.fmin(float(found.high), float(whole.high))
+        if probed.dtype.kind == "f":
+            # Rounded as the operator rounds, since a large term that is added and taken away does not cancel.
+            with np.errstate(over="ignore"):
+                low, high = probed.dtype.type(low), probed.dtype.type(high)
+        return Bounds(float(low), float(high), max(each.scale for each in given))
 
 
 def _within_type(found: Bounds, dtype: np.dtype[Any]) -> Bounds:
     if kind_of(dtype) != "f":
         whole = of_type(dtype)
-        if not (whole.low <= found.low and found.high <= whole.high):
+        if not (whole.low <= found.low and found.high <= whole.high and found.size < _LARGEST_EXACT):
             return whole
         return replace(found, low=math.floor(found.low), high=math.ceil(found.high))
     if math.isnan(found.low) or math.isnan(found.high):
@@ -124,9 +170,15 @@ def _within_type(found: Bounds, dtype: np.dtype[Any]) -> Bounds:
 
 def _of_output(step: Step, given: list[Bounds], is_along_length: bool) -> Bounds:
     kind, first = step.operator.removeprefix("com.microsoft."), given[0]
+    if kind == "Dropout" and step.output:
+        return ANY
     if kind in COPIES | CASTS | _SELECTIONS:
         is_in_place = kind in CASTS or kind in ("Identity", "Dropout")
         return first if is_in_place else Bounds(first.low, first.high, norm=first.norm if kind == "Expand" else None)
+    if kind == "Where" and first.low == first.high:
+        index = 1 if first.low else 2
+        taken = given[index]
+        return taken if step.shape(index) == step.output_shape else Bounds(taken.low, taken.high, taken.scale)
     if kind in ("Where", "Concat"):
         return _hull([end for each in given[kind == "Where" :] for end in (each.low, each.high)])
     if any(math.isnan(each.low) for each in given):
@@ -138,9 +190,8 @@ def _of_output(step: Step, given: list[Bounds], is_along_length: bool) -> Bounds
         count = math.prod(step.shape(0)) / max(1, math.prod(step.output_shape))
         count = max(step.shape(0)) if kind == "CumSum" else count
         return _reduced(step, first, count * LONGEST_PADDED if is_along_length else count)
-    # Along the length, the mask has been shown to leave one finite score.
-    if kind == "Softmax" and first.high < math.inf and (first.is_finite or is_along_length):
-        return Bounds(0, 1, Scale.NORMALIZED, sums_to_one=step.axis(-1) == step.rank(0) - 1)
+    if kind == "Softmax" and first.is_finite:
+        return weights(step)
     if not all(each.is_finite for each in given):
         return ANY
     if step.operator in _PRODUCTS:
@@ -298,13 +349,39 @@ def _dequantize(step: Step, given: list[Bounds]) -> Bounds:
     return _times(_subtract(step, [given[0], given[2] if step.has(2) else Bounds(0, 0)]), given[1])
 
 
+def _quantize(step: Step, given: list[Bounds]) -> Bounds:
+    """It saturates. Unlike an integer of a request, the result is as normalized as its input."""
+    whole = of_type(step.observations.dtypes[step.node.output[0]])
+    return Bounds(whole.low, whole.high)
+
+
+def _integer_product(step: Step, given: list[Bounds]) -> Bounds:
+    left, right, left_zero, right_zero = (*given, ZERO, ZERO)[:4]
+    most = _subtract(step, [left, left_zero]).size * _subtract(step, [right, right_zero]).size * step.shape(0)[-1]
+    return Bounds(-most, most)
+
+
+def _rotary(step: Step, given: list[Bounds]) -> Bounds:
+    most = given[0].size * (given[1].size + given[2].size)
+    return Bounds(-most, most) if math.isfinite(most) else ANY
+
+
+def _comparison(step: Step, given: list[Bounds]) -> Bounds:
+    # Only these bounds are exact: others are rounded, or rest on a probe.
+    is_whole = step.observations.dtypes[step.node.input[0]].kind in "biu"
+    is_exact = is_whole and all(each.scale is Scale.FIXED and each.size < _LARGEST_EXACT for each in given)
+    return compare(step.operator, *given) if is_exact else _EITHER
+
+
 _PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum", "com.microsoft.FusedMatMul", "com.microsoft.MatMulNBits"})
 _RULES: dict[str, Callable[[Step, list[Bounds]], Bounds]] = {
     **dict.fromkeys(("Add", "Sum"), _add),
     **dict.fromkeys(("Sin", "Cos", "Tanh", "Erf", "Sign", "Softsign", "LpNormalization"), _between(-1, 1)),
     **dict.fromkeys(("Sigmoid", "HardSigmoid", "Hardmax"), _between(0, 1)),
     **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "Swish", "HardSwish", "Mish"), _gated),
+    **dict.fromkeys(COMPARISONS, _comparison),
     "Abs": lambda step, given: Bounds(*_magnitude(given[0]), norm=Norm(step.node.input[0], 1, 1)),
+    "And": _extreme(min),
     "Ceil": _rising(np.ceil),
     "Clip": _clip,
     "DequantizeLinear": _dequantize,
@@ -312,19 +389,26 @@ _RULES: dict[str, Callable[[Step, list[Bounds]], Bounds]] = {
     "Elu": lambda step, given: _hull([0, -step.attribute("alpha", 1), given[0].high]),
     "Exp": _rising(np.exp),
     "Floor": _rising(np.floor),
+    "IsNaN": lambda step, given: ZERO,
     "LeakyRelu": lambda step, given: _times(given[0], _hull([1, step.attribute("alpha", 0.01)])),
     "Log": _rising(np.log),
+    "MatMulInteger": _integer_product,
     "Max": _extreme(max),
     "Min": _extreme(min),
     "Mul": _multiply,
     "Neg": lambda step, given: Bounds(-given[0].high, -given[0].low),
+    "Not": lambda step, given: Bounds(1 - given[0].high, 1 - given[0].low),
+    "Or": _extreme(max),
     "Pow": _power,
     "PRelu": lambda step, given: _times(given[0], _hull([1, given[1].low, given[1].high])),
+    "QuantizeLinear": _quantize,
     "Range": lambda step, given: _hull([given[0].low, given[0].high, given[1].low, given[1].high]),
     "Reciprocal": lambda step, given: _inverse(given[0]),
     "Relu": _rising(lambda end: max(0, end)),
+    "RotaryEmbedding": _rotary,
     "Round": _rising(np.round),
     "Softplus": lambda step, given: Bounds(0, max(0, given[0].high) + 1),
     "Sqrt": _root,
     "Sub": _subtract,
+    "Trilu": lambda step, given: _hull([0, given[0].low, given[0].high]),
 }

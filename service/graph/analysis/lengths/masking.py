@@ -1,157 +1,170 @@
-"""Tracks what the mask does to padded positions, whatever the other inputs hold.
+"""Tracks what a mask does to padded positions, whatever the other inputs hold, by bounding each case by itself.
 
 Padding is harmless to a sum where it is zero, and to a softmax or a maximum where it is "sunk": so far below
-any real score that it gets no weight.
+some real score that it gets no weight.
 """
 
 import math
-from collections.abc import Container, Mapping
-from copy import copy
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import NamedTuple
+from typing import get_args
 
 import numpy as np
-import onnx
 
-from service.core.tensors import Tensor, kind_of, widened
-from service.graph.analysis.lengths.bounds import CASTS, COPIES, Bounds, Intervals, Scale, of_tensor, of_type
+from service.core.tensors import kind_of
+from service.graph.analysis.lengths.bounds import ZERO, Bounds, Intervals, Scale, of_tensor, of_type, weights
+from service.graph.analysis.lengths.cases import MOST_AXES, Case, Cases, examples, window
 from service.graph.analysis.rows.observed import Step
-from service.graph.files import Model
-from service.graph.walk import reads
+from service.schemas.analysis import MustBeOn
 
-# A value's name, and one of its length axes.
-Place = tuple[str, int]
-# For one length axis of an output: the inputs that bring it, by position, with the axis that each has it on.
-Sources = Mapping[int, int]
+# For each input of an operator, by position: the output axis that each of its length axes becomes.
+Landings = Mapping[int, Sequence[int]]
 
 # A score this far below another gets a weight of zero in float32.
 _DEPTH = 128
 # Nearer than this share of their size, two scores may round to the same number in float16.
 _RESOLUTION = 0.01
-
-
-class Gap(NamedTuple):
-    """The distance between the scores of the padding and those of the positions whose mask is on."""
-
-    highest_padding: float
-    lowest_real: float
-
-    @property
-    def is_deep(self) -> bool:
-        needed = _DEPTH + _RESOLUTION * abs(self.lowest_real)
-        return math.isfinite(self.lowest_real) and self.lowest_real - self.highest_padding >= needed
-
-
-def weight_extremes(model: Model, weights_folder: Path, probed: Container[str]) -> dict[str, Tensor]:
-    """The least and the greatest number in each weight that the probes leave out."""
-    extremes = {}
-    for weight in model.graph.initializer:
-        if weight.name not in probed and weight.data_type != onnx.TensorProto.STRING and all(weight.dims):
-            # Reading from a file would leave the contents in the model.
-            held = copy(weight) if weight.external_data else weight
-            value = widened(onnx.numpy_helper.to_array(held, str(weights_folder)))
-            extremes[weight.name] = np.array([value.min(), value.max()])
-    return extremes
+_BY_STRICTNESS: tuple[MustBeOn, ...] = get_args(MustBeOn)
 
 
 @dataclass
 class Masking:
-    # In the probe that `intervals` holds, padding begins at `length` and the first position's mask is on.
     intervals: Intervals
-    length: int
-    zero: set[Place] = field(default_factory=set)
-    sunk: dict[Place, Gap] = field(default_factory=dict)
-    # Values that follow from the mask at their own position on this axis, and from nothing else that varies.
-    _of_mask_alone: set[Place] = field(default_factory=set)
-    # Values that depend on a request's contents or on a position.
-    _varying: set[str] = field(default_factory=set)
+    # The mask in the probe that `intervals` holds, which shows every case. Without a mask, the padding is on too.
+    mask: tuple[bool, ...]
+    # The length axes of the values that have some or follow from a request's contents.
+    axes: dict[str, tuple[int, ...]]
+    # What the proof has had to assume of a request's mask so far.
+    must_be_on: MustBeOn = "any"
+    _cases: dict[str, Cases] = field(default_factory=dict)
+    # Values that follow from an element's case and nothing else that varies, so that the probe shows all they hold.
+    _exact: set[str] = field(default_factory=set)
 
-    def start(self, inputs: list[str], mask: Place, largest_float: float) -> None:
+    def start(self, mask: str | None, largest_float: float) -> None:
         """Bounds floats by `largest_float`, above which no request is padded, and integers by their type."""
-        self._varying.update(inputs)
-        for name in inputs:
+        for name in self.axes:
             dtype = self.intervals.probe[name].dtype
             floats = Bounds(-largest_float, largest_float, Scale.REQUEST)
             self.intervals.varying[name] = floats if kind_of(dtype) == "f" else of_type(dtype)
-        self._note_mask_alone(mask)
+        if mask is not None:
+            self._note_exact(mask)
 
-    def note_origin(self, step: Step, numbers_positions: bool, is_along_length: bool) -> None:
-        used = reads(step.node)
-        if numbers_positions or not self._varying.isdisjoint(used):
-            self._varying.add(step.node.output[step.output])
-        if not self.intervals.varying.keys().isdisjoint(used):
-            self.intervals.note(step, is_along_length)
+    def cases(self, axes: int) -> Iterable[Case]:
+        return examples(self.mask, axes) if axes <= MOST_AXES else ()
 
-    def note_axis(self, step: Step, axis: int, sources: Sources) -> None:
-        """Records what the padding becomes, for an operator that treats this axis's positions separately."""
-        names, kind = step.node.input, step.operator
-        place = (step.node.output[step.output], axis)
-        given = {index: (names[index], at) for index, at in sources.items()}
-        varying = [index for index, name in enumerate(names) if name in self._varying and name in reads(step.node)]
-        zero = {index for index in given if given[index] in self.zero}
-        sunk = {index: self.sunk[given[index]] for index in given if given[index] in self.sunk}
-        if varying and all(given.get(index) in self._of_mask_alone for index in varying):
-            self._note_mask_alone(place)
-        elif kind == "Where":
-            self._note_choice(step, place, given)
-        elif self._keeps_zero(step, zero):
-            self.zero.add(place)
-        elif 0 in sunk and kind in COPIES | CASTS:
-            self._note_gap(place, sunk[0])
-        elif sunk and kind == "Add":
-            index, gap = sunk.popitem()
-            added = self.intervals.of(names[1 - index])
-            self._note_gap(place, Gap(gap.highest_padding + added.high, gap.lowest_real + added.low))
+    def of(self, name: str, case: Case) -> Bounds:
+        return self._cases[name][case] if name in self._cases else self.intervals.of(name)
 
-    def _keeps_zero(self, step: Step, zero: set[int]) -> bool:
-        """Whether zero padding stays zero. It may not: zero times infinity is NaN, and so is zero over zero."""
-        names = step.node.input
-        if step.operator == "Mul":
-            return any(self.intervals.of(names[1 - index]).is_finite for index in zero)
-        if step.operator == "Div":
-            divisor = self.intervals.of(names[1])
-            return 0 in zero and (divisor.low > 0 or divisor.high < 0)
-        return 0 in zero and step.operator in COPIES | CASTS
+    def note_separate(self, step: Step, landings: Landings, sources: Iterable[str] | None) -> None:
+        """Follows an operator that treats positions separately.
 
-    def _note_choice(self, step: Step, place: Place, given: Mapping[int, Place]) -> None:
-        names, branches = step.node.input, [1, 2]
-        condition = given.get(0)
-        if condition is not None and condition in self._of_mask_alone:
-            branches = self._branches(self._padding(condition))
-        if all(given.get(index) in self.zero or self._is_fixed_zero(names[index]) for index in branches):
-            self.zero.add(place)
-        elif condition is not None and len(branches) == 1:
-            lowest = [self.intervals.of(names[index]).low for index in self._branches(self._real(condition))]
-            self._note_gap(place, Gap(self.intervals.of(names[branches[0]]).high, float(np.min(lowest))))
+        `sources` are the inputs that its elements follow from, or None if they also follow from their positions.
+        """
+        name, given = step.node.output[step.output], step.node.input
+        axes = self.axes[name]
+        if len(axes) > MOST_AXES:
+            return
+        if sources is not None and all(map(self._is_exact, sources)):
+            self._note_exact(name)
+        elif not self._cases.keys().isdisjoint(given):
+            slots = {index: [axes.index(axis) for axis in found] for index, found in landings.items()}
 
-    def _note_mask_alone(self, place: Place) -> None:
-        """Records a value that depends only on the mask, so that the probe has shown everything it can hold."""
-        self._of_mask_alone.add(place)
-        self.intervals.varying[place[0]] = of_tensor(self.intervals.probe[place[0]])
-        if not self._padding(place).any():
-            self.zero.add(place)
-        self._note_gap(place, Gap(of_tensor(self._padding(place)).high, of_tensor(self._real(place)).low))
+            def operand(index: int, case: Case) -> Bounds:
+                if index in slots:
+                    return self.of(given[index], case.select(slots[index]))
+                return self.intervals.of(given[index]) if given[index] else ZERO
 
-    def _note_gap(self, place: Place, gap: Gap) -> None:
-        dtype = self.intervals.probe[place[0]].dtype
-        if dtype.kind == "f" and gap.is_deep and abs(gap.lowest_real) < float(np.finfo(dtype).max):
-            self.sunk[place] = gap
+            operands = {case: [operand(index, case) for index in range(len(given))] for case in self.cases(len(axes))}
+            self.note_cases(name, {case: self.intervals.of_part(step, each) for case, each in operands.items()})
 
-    def _padding(self, place: Place) -> Tensor:
-        return self._positions(place, slice(self.length, None))
+    def note_cases(self, name: str, found: Cases) -> None:
+        whole = self.intervals.of(name)
+        if found and all(self._is_one_integer(name, each) for each in found.values()):
+            self._note_exact(name)
+        elif any((each.low, each.high) != (whole.low, whole.high) and not each.may_be_nan for each in found.values()):
+            self._cases[name] = found
 
-    def _real(self, place: Place) -> Tensor:
-        return self._positions(place, slice(1))
+    def note_softmax(self, step: Step, axis: int) -> None:
+        """Follows a Softmax along the length, whose padding is sunk."""
+        name, slots = step.node.output[0], self._key_last(step.node.input[0], axis)
+        scores = self._scores(step.node.input[0], axis)
+        if self.has_finite_maximum(scores):
+            self.intervals.varying[name] = weights(step)
+        found = {
+            case.select(slots): ZERO if _is_deep(score.high, self._maximum(scores, case)) else self.intervals.of(name)
+            for case, score in scores.items()
+        }
+        self.note_cases(name, found)
 
-    def _positions(self, place: Place, window: slice) -> Tensor:
-        name, axis = place
-        return widened(self.intervals.probe[name][(*[slice(None)] * axis, window)])
+    def is_zero(self, name: str, axis: int, beside_real_only: bool) -> bool:
+        """Whether the padding on this axis is zero: at the real positions of any other length axis, or at all."""
+        if axis not in self.axes.get(name, ()) or not (found := self._scores(name, axis)):
+            return False
+        padded = self._padded(found) if beside_real_only else (case for case in found if case.on[-1] == self.mask[-1])
+        return all(found[case].low == found[case].high == 0 for case in padded)
 
-    def _is_fixed_zero(self, name: str) -> bool:
-        bounds = self.intervals.of(name)
-        return bounds.low == bounds.high == 0
+    def is_sunk(self, name: str, axis: int) -> bool:
+        return self.intervals.probe[name].dtype.kind == "f" and self.sinks_padding(self._scores(name, axis))
 
-    @staticmethod
-    def _branches(condition: Tensor) -> list[int]:
-        return [index for index, is_taken in ((1, condition.any()), (2, not condition.all())) if is_taken]
+    def sinks_padding(self, scores: Cases) -> bool:
+        """Whether the padded keys are sunk, if need be by assuming more of the mask. The key is each case's last."""
+        before = self.must_be_on
+        if scores and all(score.high < math.inf for score in scores.values()):
+            for self.must_be_on in _BY_STRICTNESS[_BY_STRICTNESS.index(before) :]:
+                if all(_is_deep(scores[case].high, self._maximum(scores, case)) for case in self._padded(scores)):
+                    return True
+        self.must_be_on = before
+        return False
+
+    def has_finite_maximum(self, scores: Cases) -> bool:
+        """Whether every query, padded or not, has a finite score, without which its softmax is NaN."""
+        return all(math.isfinite(self._maximum(scores, case)) for case in scores)
+
+    def _maximum(self, scores: Cases, case: Case) -> float:
+        """A lower bound on the greatest score of this case's query, from keys that are real if the query is."""
+        query = case.on[:-1]
+        # Some key is on, but it may be anywhere.
+        lows = [min(score.low for each, score in scores.items() if each.on == (*query, True))]
+        if query:
+            lows.append(scores[Case(query * 2)].low)
+        if query == (False,) and self.must_be_on != "any":
+            lows.append(scores[Case((False, True), -1)].low)
+        return max(lows)
+
+    def _padded(self, cases: Iterable[Case]) -> list[Case]:
+        """The cases of a padded key beside a real query, which comes before it."""
+        return [
+            case
+            for case in cases
+            if case.on[-1] == self.mask[-1]
+            and (len(case.on) == 1 or (case.order > 0 and (case.on[0] or self.must_be_on != "all")))
+        ]
+
+    def _scores(self, name: str, axis: int) -> Cases:
+        """The value's cases, turned so that this axis is the last."""
+        slots = self._key_last(name, axis)
+        return {case.select(slots): self.of(name, case) for case in self.cases(len(slots))}
+
+    def _key_last(self, name: str, axis: int) -> list[int]:
+        axes = self.axes[name]
+        return sorted(range(len(axes)), key=lambda slot: axes[slot] == axis)
+
+    def _is_exact(self, name: str) -> bool:
+        varying = self.intervals.varying
+        return name in self._exact or name not in varying or self._is_one_integer(name, varying[name])
+
+    def _is_one_integer(self, name: str, bounds: Bounds) -> bool:
+        # The bounds of a float say nothing of its rounding, or of the sign of a zero.
+        return bounds.low == bounds.high and self.intervals.probe[name].dtype.kind in "biu"
+
+    def _note_exact(self, name: str) -> None:
+        probed, axes = self.intervals.probe[name], self.axes[name]
+        if isinstance(probed, np.ndarray):
+            self._exact.add(name)
+            self.intervals.varying[name] = of_tensor(probed)
+            places = examples(self.mask, len(axes))
+            self._cases[name] = {case: of_tensor(np.asarray(probed[window(axes, at)])) for case, at in places.items()}
+
+
+def _is_deep(padding: float, real: float) -> bool:
+    return math.isfinite(real) and real - padding >= _DEPTH + _RESOLUTION * abs(real)
