@@ -60,9 +60,10 @@ def edit_rows(result: _Json) -> list[tuple[str, str]]:
 
 def _output_rows(name: str, found: _Json, inputs: str) -> list[tuple[str, str]]:
     rows = [("compared", f"{name}: {_difference(found)}, on {inputs}")]
-    if found["mismatches"] and (cosine := found.get("cosine")):
+    has_moved = found["mismatches"] or found["max_abs_diff"]
+    if has_moved and (cosine := found.get("cosine")):
         rows.append(("cosine", f"{name}: least {cosine['min']:.5f}, mean {cosine['mean']:.5f}"))
-    if found["mismatches"] and (labels := found.get("labels")):
+    if has_moved and (labels := found.get("labels")):
         how = ", taking each vector's highest score" if found["cosine"] else ""
         rows.append(("labels", f"{name}: {labels['changed']} of {labels['total']} changed{how}"))
     return rows

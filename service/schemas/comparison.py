@@ -74,7 +74,7 @@ class Size(BaseModel):
 
 
 class Speed(BaseModel):
-    """The median CPU time of one run, on the CPU."""
+    """The least CPU time of a few runs on the CPU."""
 
     before_ms: float
     after_ms: float
