@@ -319,7 +319,7 @@ models = [approximate(settled(with_everything()), edit, samples, scratch).export
 
 
 @pytest.mark.parametrize(("way", "share", "least_cosine"), [("float16", 0.51, 0.9999), ("auto", 0.26, 0.995)])
-def test_minilm_shrinks_and_keeps_its_embeddings(way, share, least_cosine, apply):
+def test_minilm_shrinks_and_keeps_its_embeddings(way, share, least_cosine, apply, tmp_path):
     model, sentences = onnx.load(download("onnx/model.onnx")), encoded_sentences()
     samples = {name: np.concatenate([feeds[name][:, :4] for feeds in sentences]) for name in sentences[0]}
 
@@ -332,3 +332,10 @@ def test_minilm_shrinks_and_keeps_its_embeddings(way, share, least_cosine, apply
     for feeds in sentences:
         found, expected = (session.run(None, feeds)[0].mean(axis=(0, 1)) for session in sessions)
         assert found @ expected / np.linalg.norm(found) / np.linalg.norm(expected) > least_cosine
+    if way == "auto":
+        assert "method per_token" in warnings
+        assert validate(tmp_path, result)[0].padding
+        for feeds in sentences[:4]:
+            padded = {name: np.pad(array, [(0, 2), (0, 19)]) for name, array in feeds.items()}
+            (alone,), (together,) = (sessions[0].run(None, each) for each in (feeds, padded))
+            np.testing.assert_allclose(together[: len(alone), : alone.shape[1]], alone, 1e-4, 1e-4)
