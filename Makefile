@@ -10,7 +10,7 @@ DESCRIPTORS := $(PROTO)/descriptors.binpb
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-clients test-docs soak test-large test-gpu-minilm gpu-report test-image test-compose test-kubernetes conformance lint bench bench-gpu bench-console bench-parse bench-edit bench-shortcuts bench-binary bench-trace bench-store bench-overload fuzz fuzz-merging proto lock reference
+.PHONY: run test test-clients test-docs soak test-large test-gpu-minilm gpu-report test-image test-compose test-kubernetes conformance lint bench bench-gpu bench-console bench-parse bench-edit bench-shortcuts bench-binary bench-trace bench-store bench-overload fuzz fuzz-merging batching-table proto lock reference
 
 # Serve the example model. Pass further flags as ARGS="--port 9000".
 run: .venv/runtime
@@ -56,7 +56,9 @@ build/perf-analyzer/installed: tests/clients/perf-analyzer.lock | $(BIN)/python
 test-docs: .venv/development build/torch/installed
 	$(BIN)/pytest -m installs --numprocesses 2 tests/docs $(ARGS)
 
-build/torch/installed: tests/docs/torch.txt | $(BIN)/python
+build/torch/installed: tests/docs/torch.txt
+build/batching-table/installed: benchmarks/batching_table/requirements.txt
+build/torch/installed build/batching-table/installed: | $(BIN)/python
 	rm -rf $(@D)
 	$(INSTALL) --no-compile --target $(@D) -r $<
 	touch $@
@@ -137,6 +139,10 @@ fuzz: .venv/development
 # Random graphs, merged and padded beside bare onnxruntime. FUZZ_GRAPHS sets their number, and FUZZ_SEED repeats a run.
 fuzz-merging: .venv/development
 	FUZZ_GRAPHS=$${FUZZ_GRAPHS:-2000} FUZZ_SEED=$${FUZZ_SEED:-$$$$000} $(BIN)/pytest -s tests/scheduling/test_random_graphs.py $(ARGS)
+
+# Which of twenty common models merge and pad. ARGS="minilm bert" picks some. Their files stay in build/batching-models.
+batching-table: .venv/development build/torch/installed build/batching-table/installed
+	$(BIN)/python -m benchmarks.batching_table $(ARGS)
 
 # Run it after changing a .proto file, and commit the result, so that an installation needs no compiler.
 proto: .venv/development

@@ -1,0 +1,1 @@
+"""Which of twenty common models merge and pad."""

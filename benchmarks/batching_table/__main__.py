@@ -1,0 +1,54 @@
+"""Prints which common models merge and which pad, as the table in docs/batching.md."""
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.batching_table.check import checked_batching
+from benchmarks.batching_table.models import MODELS
+from benchmarks.servers import ROOT
+
+_FILES = ROOT / "build/batching-models"
+_PACKAGES = (ROOT / "build/batching-table", ROOT / "build/torch")
+
+
+def _file(name: str) -> Path:
+    file, partial = _FILES / f"{name}.onnx", _FILES / f"{name}.partial.onnx"
+    if not file.exists():
+        _FILES.mkdir(parents=True, exist_ok=True)
+        command = [sys.executable, "-m", "benchmarks.batching_table.export", name, str(partial)]
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, _PACKAGES)), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+        if done.returncode:
+            raise SystemExit(f"{name} could not be exported:\n{done.stderr[-3000:]}")
+        partial.rename(file)
+    return file
+
+
+def _cells(batching: dict[str, Any]) -> list[str]:
+    if not batching["mergeable"]:
+        return ["No", "No", batching["reason"]]
+    if batching["paddable"]:
+        return ["Yes", "Yes", ""]
+    # A model without a free length is not probed for padding.
+    reason = batching["reason"].partition("not paddable: ")[2]
+    return ["Yes", "No" if reason else "No length", reason]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make batching-table", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"some of {', '.join(MODELS)}; all by default")
+    names = parser.parse_args().names or list(MODELS)
+    if unknown := [name for name in names if name not in MODELS]:
+        parser.error(f"{unknown[0]} is not one of {', '.join(MODELS)}")
+    print("| Model | Export | Merges | Pads | Why not |\n|---|---|---|---|---|")
+    for name in names:
+        title, source, requests = MODELS[name]
+        print("|", " | ".join([title, str(source), *_cells(checked_batching(_file(name), requests))]), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
