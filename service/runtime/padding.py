@@ -4,13 +4,35 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from service.core.tensors import Feeds, Value
-from service.schemas.analysis import Padding
+from service.core.tensors import Feeds, Tensor, Value, widened
+from service.schemas.analysis import LONGEST_PADDED, Padding
 
 
 def length_of(feeds: Feeds, padding: Padding) -> int:
-    length: int = feeds[padding.mask].shape[padding.inputs[padding.mask]]
+    name = padding.mask or next(iter(padding.inputs))
+    length: int = feeds[name].shape[padding.inputs[name]]
     return length
+
+
+def is_paddable(feeds: Feeds, padding: Padding) -> bool:
+    """Whether the proof of padding covers this request. The request must have at least one row."""
+    length = length_of(feeds, padding)
+    if not 0 < length <= LONGEST_PADDED or any(
+        feeds[name].shape[axis] != length for name, axis in padding.inputs.items()
+    ):
+        return False
+    if padding.mask is not None and not _is_covered(feeds[padding.mask].reshape(-1, length), padding):
+        return False
+    sizes = ((widened(feeds[name]), most) for name, most in padding.largest.items())
+    return all(-most <= value.min(initial=0) and value.max(initial=0) <= most for value, most in sizes)
+
+
+def _is_covered(mask: Tensor, padding: Padding) -> bool:
+    if (is_on := mask == padding.on).all():
+        return True
+    if padding.must_be_on == "all" or not (is_on | (mask == padding.off)).all():
+        return False
+    return bool((is_on[:, 0] if padding.must_be_on == "first" else is_on.any(axis=1)).all())
 
 
 def pad(feeds: Feeds, padding: Padding, length: int) -> Feeds:

@@ -8,8 +8,7 @@ from itertools import islice
 import numpy as np
 
 from service.core.tensors import Feeds, has_equal_sizes, widened
-from service.runtime.padding import length_of
-from service.schemas.analysis import LONGEST_PADDED, Analysis, Padding, Shapes
+from service.schemas.analysis import Analysis, Shapes
 
 # Returns a result for each entry. A shorter list means that the next entry crashed the sandbox.
 ShapeProver = Callable[[list[Shapes]], Awaitable[list[bool] | None]]
@@ -83,18 +82,3 @@ class Coverage:
 
 def _of_one_row(shape: tuple[int, ...], axis: int | None) -> tuple[int, ...]:
     return shape if axis is None else (*shape[:axis], 1, *shape[axis + 1 :])
-
-
-def is_like_the_probes(feeds: Feeds, padding: Padding) -> bool:
-    """Whether the proof of padding covers this request. The request must have at least one row."""
-    length, mask = length_of(feeds, padding), feeds[padding.mask]
-    if not 0 < length <= LONGEST_PADDED or any(
-        feeds[name].shape[axis] != length for name, axis in padding.inputs.items()
-    ):
-        return False
-    is_on = (mask == padding.on).reshape(-1, length)
-    # With no position on, attention spreads evenly over all of them, and so over the padding too.
-    if not is_on.all() and not (is_on.any(axis=1).all() and ((mask == padding.on) | (mask == padding.off)).all()):
-        return False
-    sizes = ((widened(feeds[name]), most) for name, most in padding.largest.items())
-    return all(-most <= value.min(initial=0) and value.max(initial=0) <= most for value, most in sizes)

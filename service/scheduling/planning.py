@@ -7,7 +7,8 @@ from typing import NamedTuple
 from service.core.settings import Settings
 from service.core.state import with_state
 from service.core.tensors import Feeds
-from service.scheduling.coverage import Coverage, ShapeProver, is_like_the_probes
+from service.runtime.padding import is_paddable
+from service.scheduling.coverage import Coverage, ShapeProver
 from service.scheduling.rows import count_rows, group_key
 from service.schemas.analysis import Analysis, RowAxes
 
@@ -88,7 +89,7 @@ class Planner:
         if is_proven and (pieces := _count_pieces(rows, max_batch_rows, sessions)) > 1:
             return Plan(rows, None, math.ceil(rows / pieces), True, length)
         # The length is the only size in which a paddable model's rows can differ.
-        may_be_padded = is_proven and self.padding is not None and is_like_the_probes(feeds, self.padding)
+        may_be_padded = is_proven and self.padding is not None and is_paddable(feeds, self.padding)
         key = group_key(feeds, {} if may_be_padded else self.row_inputs, self._shared_inputs)
         return Plan(rows, None if key is None else (outputs, key), rows, is_proven, length, may_be_padded)
 

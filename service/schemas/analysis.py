@@ -29,9 +29,12 @@ class Padding(BaseModel):
 
     # The length axis of each input that has one.
     inputs: dict[str, int]
-    mask: str
-    on: int
-    off: int
+    # A causal model may have no mask.
+    mask: str | None = None
+    on: int = 1
+    off: int = 0
+    # A request is padded only if its mask meets this. A query that sees no real key spreads over the padding too.
+    must_be_on: MustBeOn = "any"
     # The length axes of each output that has some.
     outputs: dict[str, tuple[int, ...]] = {}
     # A request is padded only if these inputs hold no number of a larger magnitude, and no NaN.

@@ -10,6 +10,7 @@ import numpy as np
 
 from service.core.tensors import NUMPY_DTYPES, Feeds, Signature, Tensor, Value, kind_of
 from service.graph.analysis.lengths.bounds import Intervals
+from service.graph.analysis.lengths.crossing import KEEPING
 from service.graph.analysis.lengths.flow import follow_lengths
 from service.graph.analysis.lengths.masking import Masking
 from service.graph.analysis.lengths.weights import weight_extremes
@@ -18,8 +19,9 @@ from service.graph.analysis.rounding import Rounding, Sharing
 from service.graph.analysis.row_proof import RowProof
 from service.graph.analysis.rows.observed import NotProven, Observations
 from service.graph.probes import stack_rows
+from service.graph.walk import operator
 from service.runtime.agreement import agree, first_disagreement
-from service.runtime.padding import length_of, pad, unpad
+from service.runtime.padding import is_paddable, length_of, pad, unpad
 from service.runtime.session import SessionError
 from service.schemas.analysis import Analysis, Padding
 
@@ -72,12 +74,12 @@ def prove_paddable(analysis: Analysis, proven: Proven, weights_folder: Path) -> 
     axes = _one_length_axis_each(analysis)
     extremes = cache(lambda: weight_extremes(proven.proof.model, weights_folder))
     failures = []
-    for candidate in _plausible(proven.proof, analysis.signature, axes):
+    for candidate, is_likely in _plausible(proven.proof, analysis.signature, axes):
         trial = _Trial(proven.proof, candidate)
         try:
             found, ceiling = trial.follow(extremes())
         except NotProven as not_proven:
-            failures.append((trial.progress, str(not_proven)))
+            failures += [(trial.progress, str(not_proven))] if is_likely else []
             continue
         if analysis.equal_sizes is None:
             raise NotProven("merging is not proven for all lengths")
@@ -90,14 +92,28 @@ def prove_paddable(analysis: Analysis, proven: Proven, weights_folder: Path) -> 
 
 
 def describe_padding(padding: Padding) -> str:
-    return f"{padding.off} in {padding.mask[-80:]!r} keeps padding out of the answer"
+    if padding.mask is None:
+        return "no position reads a later one, so padding stays out of the answer"
+    where = {"any": "", "first": ", if each row's first position is on", "all": ", if a request's own mask is all on"}
+    return f"{padding.off} in {padding.mask[-80:]!r} keeps padding out of the answer{where[padding.must_be_on]}"
 
 
-def _plausible(proof: RowProof, signature: Signature, axes: dict[str, int]) -> Iterator[Padding]:
-    """Yields the ways to pad that probes do not rule out."""
+def _plausible(proof: RowProof, signature: Signature, axes: dict[str, int]) -> Iterator[tuple[Padding, bool]]:
+    """Yields the ways to pad that probes do not rule out, and whether they also speak for it."""
+    harmless = []
     for candidate in islice(_candidates(signature, axes), _MOST_CANDIDATES):
-        if _Trial(proof, candidate).effect_of_padding() is _Effect.ONLY_WHEN_ON:
-            yield candidate
+        effect = _Trial(proof, candidate).effect_of_padding()
+        if effect is _Effect.ONLY_WHEN_ON:
+            yield candidate, True
+        elif effect is _Effect.NONE:
+            harmless.append(candidate)
+    # In a causal model, later positions never count. It may have no mask, and probes cannot tell which input is one.
+    if any(operator(node) in (*KEEPING, "Attention") for node in proof.model.graph.node):
+        unmasked = Padding(inputs=axes)
+        if is_causal := _Trial(proof, unmasked).effect_of_padding() is _Effect.NONE:
+            yield unmasked, True
+        # That probe also fails on a causal model if its mask happens to start with a position that is off.
+        yield from ((candidate, is_causal) for candidate in harmless)
 
 
 def _one_length_axis_each(analysis: Analysis) -> dict[str, int]:
@@ -146,7 +162,7 @@ class _Trial:
             if not self._starts_with(off, alone):
                 return _Effect.ALWAYS
             if not self._starts_with(on, alone):
-                return _Effect.ONLY_WHEN_ON
+                return _Effect.ALWAYS if self.padding.mask is None else _Effect.ONLY_WHEN_ON
         return _Effect.NONE
 
     def follow(self, extremes: Mapping[str, Tensor]) -> tuple[dict[str, tuple[int, ...]], float]:
@@ -156,7 +172,7 @@ class _Trial:
         for times, values in probes.items():
             observations.add(times, values, proof.exposed.weights)
         has_floats = any(kind_of(value.dtype) == "f" for name, value in self._row.items() if name != padding.mask)
-        mask = tuple(flag == "1" for flag in _PROBED_MASK + "0" * _LENGTH)
+        mask = tuple(flag == "1" or padding.mask is None for flag in _PROBED_MASK + "0" * _LENGTH)
         for ceiling in _LARGEST_FLOATS:
             found: dict[str, tuple[int, ...]] = dict.fromkeys(self._row, ())
             found |= {name: (axis,) for name, axis in padding.inputs.items()}
@@ -170,8 +186,9 @@ class _Trial:
                     raise
             finally:
                 self.progress = len(found)
-        if masking.must_be_on != "any":
-            raise NotProven("attention works along the length, and a query may see no real key")
+        self.padding = padding.model_copy(update={"must_be_on": masking.must_be_on})
+        if not self._covers(_PROBED_MASK):
+            probes = self._probes("1" * _LENGTH)
         for name, axes in found.items():
             if not agree(probes[1][name], unpad(probes[3][name], axes, _LENGTH), self._tolerance[name], scaled=True):
                 raise NotProven(f"the value {name[-80:]!r} changes with the padding")
@@ -183,6 +200,9 @@ class _Trial:
         names = proof.exposed.varying + proof.exposed.fixed
         return {times: proof.values(names, self._filled(request, times * _LENGTH, self._other)) for times in (1, 2, 3)}
 
+    def _covers(self, flags: str) -> bool:
+        return is_paddable(self._drawn(self._row, flags), self.padding)
+
     def largest(self, rounding: Rounding, axes: Mapping[str, tuple[int, ...]], ceiling: float) -> dict[str, float]:
         padding = self.padding
         sharing = Sharing(
@@ -190,7 +210,7 @@ class _Trial:
             lambda name, value, row: unpad(value, axes.get(name, ()), length_of(row, padding)),
         )
         rows = (self._drawn(self._row, "1" * n) for n in _LENGTHS_FOR_ROUNDING if self._takes(n + _FEW))
-        return rounding.of_padding(rows, padding.mask, sharing, ceiling)
+        return rounding.of_padding(rows, padding.mask or "", sharing, ceiling)
 
     def require_same_answers(self, output_axes: Mapping[str, tuple[int, ...]]) -> None:
         """Checks the outputs as they will be served: with onnxruntime's fusions, and in a batch with other rows."""
@@ -198,7 +218,7 @@ class _Trial:
         is_quantized = any(node.op_type == "QuantizeLinear" for node in self._proof.model.graph.node)
         longer = (_LONG_CASE, _QUANTIZED_CASE) if is_quantized else (_LONG_CASE,)
         for flags, length in (*_CASES, *(case for case in longer if self._takes(case[1]))):
-            request = self._drawn(self._row, flags)
+            request = self._drawn(self._row, flags if self._covers(flags) else "1" * len(flags))
             alone = self._prober.run(request)
             batch = [pad(request, self.padding, length), self._filled(request, length, self._unlike)]
             together = self._prober.run(stack_rows(batch, self._prober.signature.row_inputs))
@@ -220,7 +240,8 @@ class _Trial:
             if not (available := source[name].shape[axis]):
                 raise NotProven("the samples are empty; upload `samples` with at least one position")
             feeds[name] = source[name].take(self._random.integers(available, size=len(flags)), axis)
-        feeds[padding.mask].flat = [padding.on if flag == "1" else padding.off for flag in flags]
+        if padding.mask is not None:
+            feeds[padding.mask].flat = [padding.on if flag == "1" else padding.off for flag in flags]
         return feeds
 
     def _filled(self, request: Feeds, length: int, filler: Feeds, flag: str = "0") -> Feeds:

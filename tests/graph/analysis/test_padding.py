@@ -115,15 +115,6 @@ UNPADDABLE = {
         f"table that bans a token with {last!r}": (with_token_bias(last), ALONG)
         for last in (np.float32(-1e9), np.float16(-np.inf), np.float32(-9990), np.int32(-10000))
     },
-    "window that can hide every real key": (
-        masked(
-            f"""{SCORES} at = Range (zero_, length, one_)  column = Unsqueeze (at, one)  gap = Sub (column, at)
-            is_far = Greater (gap, long_)  near = Where (is_far, low, scores)
-            biased = Add (near, bias)  map = Softmax (biased)  y = MatMul (map, e)""",
-            TOKENS,
-        ),
-        ALONG,
-    ),
 }
 
 
