@@ -169,4 +169,6 @@ class Signature:
     @cached_property
     def fixed_at_one_row(self) -> bool:
         """Such a model answers a request of several rows one row at a time."""
-        return bool(self.required) and all(spec.has_one_row for spec in self.required + self.outputs)
+        # A ZipMap's output declares no length. It has one map for each row.
+        outputs = tuple(spec for spec in self.outputs if not spec.dtype.startswith("seq(map("))
+        return bool(self.required) and all(spec.has_one_row for spec in self.required + outputs)

@@ -165,6 +165,8 @@ def _failing_as(code: str, cause: str, remedy: str) -> Iterator[None]:
 
 def _joined(rows: Sequence[Value]) -> Value:
     """Joins the results of single rows along the first axis, adding that axis where they lack it."""
+    if all(isinstance(row, list) and row and isinstance(row[0], dict) for row in rows):
+        return [scores for row in rows for scores in row]
     shapes = {row.shape if isinstance(row, np.ndarray) else None for row in rows}
     if len(shapes) > 1 or (shape := shapes.pop()) is None:
         return list(rows)

@@ -103,7 +103,8 @@ class Validate(Job[Validated]):
             raise samples_failed(_unanswered(crash))
         if partial.running is not None:
             cause = "ran past their time limit" if crash.timed_out else "crashed or ran out of memory"
-            analysis.reason = f"the probes {cause}"
+            setting = "probe_timeout_s" if crash.timed_out else "admission_memory_mb"
+            analysis.reason = f"the probes {cause}; upload real inputs as `samples`, or raise {setting}"
             analysis.warnings.append(f"the model's probes {cause}, so {UNMERGED_HINT}")
         return partial
 

@@ -84,4 +84,6 @@ def test_a_run_that_never_ends_fails_but_a_stored_version_keeps_its_analysis(tmp
     assert caught.value.code == "samples_failed"
     report = asyncio.run(sandbox.run(tmp_path, Validate(source, KnownInputs(file=samples), is_stored=True)))
     assert "did not end" in report.known_inputs.failure_among([(0, 0)])
-    assert report.analysis.reason == "the probes ran past their time limit"
+    assert report.analysis.reason == (
+        "the probes ran past their time limit; upload real inputs as `samples`, or raise probe_timeout_s"
+    )
