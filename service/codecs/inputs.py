@@ -1,6 +1,7 @@
 """A request's inputs, checked against the model's signature."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ UNNAMED_ARRAY = "arr_0"
 
 def feeds_from_json(inputs: Any, signature: Signature) -> Feeds:
     is_bare = type(inputs) is not dict or (
-        is_shaped_data(inputs) and not inputs.keys() <= signature.input_by_name.keys()
+        not inputs.keys() <= signature.input_by_name.keys() and is_shaped_data(inputs)
     )
     return checked_feeds({_only_input(signature): inputs} if is_bare else inputs, signature, _from_json)
 
@@ -117,13 +118,11 @@ def _wrong_shape(value: Tensor, spec: Spec) -> Invalid:
     )
 
 
+@lru_cache(maxsize=1024)
 def _matches(shape: Shape, declared: Shape) -> bool:
-    if len(shape) != len(declared):
-        return False
-    for size, wanted in zip(shape, declared, strict=True):  # noqa: SIM110 (a generator is slower)
-        if size != wanted and type(wanted) is int:
-            return False
-    return True
+    return len(shape) == len(declared) and all(
+        size == wanted or type(wanted) is not int for size, wanted in zip(shape, declared, strict=True)
+    )
 
 
 def _require_equal_rows(feeds: Feeds, signature: Signature) -> None:

@@ -10,7 +10,7 @@ import orjson
 from service.codecs.inputs import checked_feeds, require_rank
 from service.codecs.json_numbers import Numbers
 from service.codecs.json_values import decode_value
-from service.codecs.outputs import encode_json
+from service.codecs.outputs import encode_json, has_null
 from service.core.errors import Invalid
 from service.core.tensors import Feeds, Signature, Spec, Value, widened
 
@@ -72,7 +72,7 @@ def _row_texts(output: Value) -> list[bytes]:
     if type(output) is not np.ndarray or output.dtype.hasobject or not output.size:
         return []
     text = orjson.dumps(np.ascontiguousarray(widened(output)), option=orjson.OPT_SERIALIZE_NUMPY)
-    if b"null" in text:
+    if has_null(text):
         return []
     opening, closing = b"[" * (output.ndim - 1), b"]" * (output.ndim - 1)
     return text.replace(closing + b"," + opening, closing + b"]\n[" + opening).split(b"\n")

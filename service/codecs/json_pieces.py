@@ -116,7 +116,9 @@ def _join(whole: list[Any], part: list[Any], depth: int) -> None:
 
 def _filled(value: Any, arrays: dict[str, list[Any] | Numbers]) -> Any:
     if type(value) is dict:
-        return {key: _filled(item, arrays) for key, item in value.items()}
+        for key, item in value.items():
+            value[key] = _filled(item, arrays)
+        return value
     if type(value) is list:
         items = (_filled(item, arrays) for item in value)
         return [item.as_lists() if type(item) is Numbers else item for item in items]

@@ -16,9 +16,11 @@ _BINARY_BODIES = {b"\x93NUMPY": "application/x-npy", b"PK\x03\x04": "application
 
 def parse_data(body: bytes, as_numbers: bool = False) -> Any:
     """Parses JSON that holds tensors. It accepts the NaN and Infinity tokens that Python's clients send."""
+    if len(body) <= _FEW_NUMBERS_BYTES:
+        return _parse_fast(body)
     if len(body) > 2 * PIECE_BYTES:
         return parse_in_pieces(body, _parse_fast, as_numbers=as_numbers)
-    if as_numbers and len(body) > _FEW_NUMBERS_BYTES and (document := parse_around_one_array(body, _parse_fast)):
+    if as_numbers and (document := parse_around_one_array(body, _parse_fast)):
         return document
     return _parse_fast(body)
 

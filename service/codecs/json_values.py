@@ -49,7 +49,7 @@ def is_shaped_data(data: Any) -> bool:
 def decode_value(data: Any, dtype: str, name: str) -> Value:
     """The value of the input `name`. Raises a ServiceError if the data does not fit the type exactly."""
     try:
-        return decode_unnamed(data, dtype)
+        return _tensor(data, dtype) if dtype in NUMPY_DTYPES else decode_unnamed(data, dtype)
     except ServiceError as error:
         raise error.within(f"input {quote(name)}") from None
 

@@ -13,21 +13,37 @@ from service.core.errors import NotAcceptable, quote
 from service.core.tensors import Signature, Value, widened
 
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+_BYTES_FOR_A_SEARCH = 1024
 _SPELLINGS = np.array([b'"NaN"', b'"Infinity"', b'"-Infinity"'], object)
 
 
 def encode_json(envelope: dict[str, Any], outputs: dict[str, Value]) -> bytes:
     """Returns the JSON of `envelope`, with the outputs added under "outputs"."""
-    return dump_strictly(
-        lambda convert: envelope | {"outputs": {name: convert(each) for name, each in outputs.items()}}
-    )
+    try:
+        # orjson asks for `_native` only where it cannot write a value itself.
+        if not has_null(encoded := orjson.dumps({**envelope, "outputs": outputs}, _native, _OPTIONS)):
+            return encoded
+    except orjson.JSONEncodeError:
+        pass
+    return _dump(envelope | {"outputs": {name: _spell_non_finite(each) for name, each in outputs.items()}})
 
 
 def dump_strictly(document: Callable[[Callable[[Value], Any]], Any]) -> bytes:
     """Serializes `document(convert)` as strict JSON. `document` must pass each model output through `convert`."""
     encoded = _dump(document(_native))
-    # orjson writes NaN and infinity as null; searching the text is cheaper than scanning every array.
-    return _dump(document(_spell_non_finite)) if b"null" in encoded else encoded
+    return _dump(document(_spell_non_finite)) if has_null(encoded) else encoded
+
+
+def has_null(text: bytes) -> bool:
+    """orjson writes NaN and infinity as null, and searching its text is cheaper than scanning every array."""
+    start = 0
+    # Among numbers, a search for one letter is a hundred times as fast as one for the word.
+    for _ in range(len(text) // _BYTES_FOR_A_SEARCH):
+        if not (start := text.find(b"u", start) + 1):
+            return False
+        if text[start - 2 : start + 2] == b"null":
+            return True
+    return text.find(b"null", start) >= 0
 
 
 def require_npz_outputs(names: tuple[str, ...], signature: Signature) -> None:

@@ -34,8 +34,9 @@ class PredictRequest:
         return (feeds_from_arrays if self.inputs_are_arrays else feeds_from_json)(self.inputs, signature)
 
     def output_names(self, signature: Signature) -> tuple[str, ...]:
-        known = signature.output_by_name
-        names = signature.output_names
+        if self.outputs is None and signature.has_only_supported_outputs:
+            return signature.output_names
+        known, names = signature.output_by_name, signature.output_names
         if self.outputs is not None:
             # A comma separates names, unless it is part of one.
             parts = ([name] if name in known else name.split(",") for name in self.outputs)
@@ -68,12 +69,10 @@ def parsed_bytes(body: bytes, media_type: str, max_bytes: int) -> int:
 
 def parse_request(body: bytes, media_type: str, query: bytes, max_bytes: int) -> PredictRequest:
     fields: dict[str, Any]
-    if media_type == NPY:
-        fields = {"inputs": read_npy(body)}
-    elif media_type == NPZ:
-        fields = {"inputs": read_npz(body, max_bytes)}
-    else:
-        fields = _json_fields(body)
+    if are_arrays := media_type in (NPY, NPZ):
+        fields = {"inputs": read_npy(body) if media_type == NPY else read_npz(body, max_bytes)}
+    elif type(fields := parse_data(body, True)) is not dict or not _BODY_FIELDS.issuperset(fields):
+        raise _not_a_request(fields)
     if query:
         _add_query(fields, query)
     model, outputs, timeout = fields.get("model"), fields.get("outputs"), fields.get("timeout_ms")
@@ -86,21 +85,18 @@ def parse_request(body: bytes, media_type: str, query: bytes, max_bytes: int) ->
     # Like every other field, null means absent; as a bare value it would be read as one NaN.
     inputs, sequence = fields.get("inputs"), fields.get("sequence")
     step = None if sequence is None else parse_step(sequence)
-    return PredictRequest({} if inputs is None else inputs, media_type in (NPY, NPZ), model, outputs, timeout, step)
+    return PredictRequest({} if inputs is None else inputs, are_arrays, model, outputs, timeout, step)
 
 
-def _json_fields(body: bytes) -> dict[str, Any]:
-    fields = parse_data(body, as_numbers=True)
-    if type(fields) is not dict:
-        raise Invalid("invalid_request", 'the body is not a JSON object; send {"inputs": ...}')
-    if not fields.keys() <= _BODY_FIELDS:
-        unknown = next(key for key in fields if key not in _BODY_FIELDS)
-        raise Invalid(
-            "invalid_request",
-            f"a prediction has no field {quote(unknown)} (the model's inputs go under 'inputs'); "
-            + suggest(unknown, sorted(_BODY_FIELDS)),
-        )
-    return fields
+def _not_a_request(document: Any) -> Invalid:
+    if type(document) is not dict:
+        return Invalid("invalid_request", 'the body is not a JSON object; send {"inputs": ...}')
+    unknown = next(key for key in document if key not in _BODY_FIELDS)
+    return Invalid(
+        "invalid_request",
+        f"a prediction has no field {quote(unknown)} (the model's inputs go under 'inputs'); "
+        + suggest(unknown, sorted(_BODY_FIELDS)),
+    )
 
 
 def _add_query(fields: dict[str, Any], query: bytes) -> None:

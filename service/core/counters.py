@@ -46,7 +46,7 @@ class Work:
         self.request_seconds = 0.0
         # When the last one ended, by time.time.
         self.last = 0.0
-        self.batches_by_rows = Counter[int]()
+        self.batches_by_rows = defaultdict[int, int](int)
         self.seconds_by_rows = defaultdict[int, float](float)
 
     def add(self, other: "Work") -> None:
@@ -55,8 +55,8 @@ class Work:
         self.rows += other.rows
         self.request_seconds += other.request_seconds
         self.last = max(self.last, other.last)
-        self.batches_by_rows.update(other.batches_by_rows)
         for rows, seconds in other.seconds_by_rows.items():
+            self.batches_by_rows[rows] += other.batches_by_rows[rows]
             self.seconds_by_rows[rows] += seconds
 
 

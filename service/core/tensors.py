@@ -154,6 +154,10 @@ class Signature:
         return tuple(self.output_by_name)
 
     @cached_property
+    def has_only_supported_outputs(self) -> bool:
+        return all(spec.is_supported for spec in self.outputs)
+
+    @cached_property
     def required(self) -> tuple[Spec, ...]:
         return tuple(spec for spec in self.inputs if spec.required)
 

@@ -97,7 +97,7 @@ class Prediction(ABC, Generic[_Reply]):
     sequence: SequenceStep | None
     # Predictions with the same key ask one model for the same outputs in the same form. None is for one whose
     # conversion or encoding may be slow, or that is a sequence's turn.
-    batch_key: Hashable | None
+    batch_key: Hashable | None = None
     body_bytes: int
     # Whether `feeds` is slow enough to need a thread.
     is_large = False

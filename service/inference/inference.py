@@ -81,13 +81,18 @@ class Inference:
                     self._answer_inline(servable, share[taken : taken + rows])
                     taken += rows
                 for prediction in share[taken:]:
-                    self._start(prediction)
+                    self._start(prediction, servable)
 
     def _answer_inline(self, servable: Servable, batch: list[Prediction[Any]]) -> None:
-        began, calls = time.perf_counter(), [prediction.call for prediction in batch]
-        starts = [call.started for call in calls]
+        began, calls, starts = time.perf_counter(), [], []
+        timeout_ms, are_waiting = servable.settings.timeout_ms, True
+        for prediction in batch:
+            calls.append(call := prediction.call)
+            starts.append(call.started)
+            if call.is_gone() or began > call.started + (prediction.timeout_ms or timeout_ms) / 1000:
+                are_waiting = False
         try:
-            replies = _inline_replies(servable, batch, min(starts), began)
+            replies = _inline_replies(servable, batch) if are_waiting else None
         except Exception as error:
             if not isinstance(error, ServiceError | RowsMismatch):
                 logs.error("an inline batch failed", error)
@@ -95,13 +100,13 @@ class Inference:
         if replies is None:
             # Each is handled alone, and so gets its own error.
             for prediction in batch:
-                self._start(prediction)
+                self._start(prediction, servable)
         else:
             self._complete(calls, replies, starts)
             servable.meter.queue_seconds.observe_spans(starts, began)
 
-    def _start(self, prediction: Prediction[Any]) -> None:
-        prediction.call.adopt(asyncio.create_task(self._settle(prediction.call, self._answer(prediction))))
+    def _start(self, prediction: Prediction[Any], servable: Servable | None = None) -> None:
+        prediction.call.adopt(asyncio.create_task(self._settle(prediction.call, self._answer(prediction, servable))))
 
     async def _settle(self, call: Call[Any], work: Coroutine[None, None, Any]) -> None:
         try:
@@ -113,13 +118,13 @@ class Inference:
         else:
             self._complete([call], [reply])
 
-    async def _answer(self, prediction: Prediction[Any]) -> Any:
+    async def _answer(self, prediction: Prediction[Any], servable: Servable | None) -> Any:
         try:
             if prediction.sequence is not None:
                 return await self._take_turn(prediction, prediction.sequence)
             call = prediction.call
             self.in_flight.hold(call, max(call.held, prediction.body_bytes))
-            servable = await self._router.acquire(call, prediction.model, prediction.timeout_ms)
+            servable = servable or await self._router.acquire(call, prediction.model, prediction.timeout_ms)
             return await self._predict(servable, prediction)
         except Exception as error:
             raise await prediction.explained(error) from error.__cause__
@@ -202,8 +207,8 @@ class Inference:
             if call.held:
                 self.in_flight.hold(call, 0)
             call.complete(reply)
-        meter = calls[0].meter or self._unattributed
-        meter.answered(calls[0].status, starts or [calls[0].started], time.perf_counter())
+        meter = call.meter or self._unattributed
+        meter.answered(call.status, starts or [call.started], time.perf_counter())
         for hook in self.hooks:
             hook(calls)
 
@@ -214,13 +219,8 @@ def _take_feeds(prediction: Prediction[Any], signature: Signature) -> Feeds:
     return feeds
 
 
-def _inline_replies(servable: Servable, batch: list[Prediction[Any]], oldest: float, now: float) -> list[Any] | None:
+def _inline_replies(servable: Servable, batch: list[Prediction[Any]]) -> list[Any] | None:
     first, signature = batch[0], servable.signature
-    if now > servable.deadline(oldest, None):
-        return None
-    for each in batch:
-        if each.call.is_gone() or (each.timeout_ms and now > servable.deadline(oldest, each.timeout_ms)):
-            return None
     names = first.output_names(signature)
     if len(batch) == 1:
         answer = servable.predict_inline(first.feeds(signature), names, [])

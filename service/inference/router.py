@@ -5,8 +5,7 @@ import contextlib
 import random
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Sequence
-from itertools import cycle
+from collections.abc import Awaitable, Mapping
 from typing import Any, Protocol, TypeVar
 
 from service.core.errors import NotFound, ServiceError, deadline_passed
@@ -40,24 +39,33 @@ class Router:
         return parse_ref((self._default_model or self._registry.only_model()) if model is None else model)
 
     def split(self, group: list[Prediction[Any]]) -> list[tuple[Servable | None, list[Prediction[Any]]]]:
-        """Groups predictions that share a ref by their version's servable, or under None if that is not loaded."""
-        calls = [prediction.call for prediction in group]
+        """Chooses for new predictions that share a ref, and groups them by servable. None is for one not loaded."""
         try:
             ref = self.ref(group[0].model)
-            state = self._choose(ref, calls)
+            state = self._registry.get(ref)
+            weights = state.weights(ref.selector)
         except ServiceError:
             return [(None, group)]
-        if len({call.version for call in calls}) == 1:
-            return [(_used(state.loaded.get(calls[0].version), ref, calls[-1]), group)]
-        shares = defaultdict[int, list[Prediction[Any]]](list)
-        for prediction in group:
-            shares[prediction.call.version].append(prediction)
-        return [(_used(state.loaded.get(version), ref, calls[-1]), share) for version, share in shares.items()]
+        shares: dict[int, list[Prediction[Any]]]
+        if len(weights) == 1:
+            shares = {next(iter(weights)): group}
+        else:
+            shares = defaultdict(list)
+            for prediction, version in zip(group, _draw(weights, len(group)), strict=True):
+                shares[version].append(prediction)
+        found = []
+        for version, share in shares.items():
+            name, meter = ref.name, self._metrics.meter(ref.name, version)
+            for prediction in share:
+                call = prediction.call
+                call.model, call.version, call.meter = name, version, meter
+            found.append((_used(state.loaded.get(version), ref, call), share))
+        return found
 
     def loaded(self, call: Call[Any], ref: Ref) -> Servable | None:
         """Chooses the call's version and returns its servable, or None if it is unknown or not loaded."""
         with contextlib.suppress(NotFound):
-            return self._choose(ref, [call]).loaded.get(call.version)
+            return self._choose(ref, call).loaded.get(call.version)
         return None
 
     async def acquire(self, call: Call[Any], model: str | None, timeout_ms: float | None) -> Servable:
@@ -84,16 +92,12 @@ class Router:
         _used(servable, Ref(name, version), call)
         return servable
 
-    def _choose(self, ref: Ref, calls: Sequence[Call[Any]]) -> ModelState:
-        state, name = self._registry.get(ref), ref.name
+    def _choose(self, ref: Ref, call: Call[Any]) -> ModelState:
+        state = self._registry.get(ref)
         weights = state.weights(ref.selector)
-        chosen = random.choices([*weights], [*weights.values()], k=len(calls)) if len(weights) > 1 else cycle(weights)
-        last = meter = None
-        for call, version in zip(calls, chosen, strict=False):
-            if call.version not in state.versions:
-                if version != last:
-                    last, meter = version, self._metrics.meter(name, version)
-                call.model, call.version, call.meter = name, version, meter
+        if call.version not in state.versions:
+            (version,) = _draw(weights, 1) if len(weights) > 1 else weights
+            call.model, call.version, call.meter = ref.name, version, self._metrics.meter(ref.name, version)
         return state
 
     async def _load(self, call: Call[Any], ref: Ref) -> Servable:
@@ -103,7 +107,7 @@ class Router:
             with contextlib.suppress(NotFound):
                 return await asyncio.shield(self._source.load(ref.name, call.version))
         await asyncio.shield(self._source.refresh(ref.name))
-        servable = self._choose(ref, [call]).loaded.get(call.version)
+        servable = self._choose(ref, call).loaded.get(call.version)
         return servable or await asyncio.shield(self._source.load(ref.name, call.version))
 
 
@@ -114,6 +118,10 @@ async def until(deadline: float | None, work: Awaitable[_Result]) -> _Result:
             return await work
     except TimeoutError:
         raise deadline_passed() from None
+
+
+def _draw(weights: Mapping[int, float], count: int) -> list[int]:
+    return random.choices([*weights], [*weights.values()], k=count)
 
 
 def _used(servable: Servable | None, ref: Ref, call: Call[Any]) -> Servable | None:

@@ -47,7 +47,8 @@ class ModelState:
         return aliased_versions(self.aliases)
 
     def weights(self, selector: int | str) -> Mapping[int, float]:
-        return select(self.record.name, self.versions, self.record.aliases, selector)
+        aliases = self.record.aliases
+        return (type(selector) is str and aliases.get(selector)) or select(self.name, self.versions, aliases, selector)
 
 
 def select(

@@ -32,7 +32,7 @@ class _Flow(FlowControl):
         self._pipeline = pipeline
 
     def resume_reading(self) -> None:
-        if self.read_paused and not self._pipeline:
+        if not self._pipeline:
             super().resume_reading()
 
 
@@ -117,7 +117,8 @@ class Connection(HttpToolsProtocol):
                 self._start_asgi_task(*self.pipeline.pop())
             elif self._part is _NOTHING:
                 self.pipelined_since = None
-            self.flow.resume_reading()
+            if self.flow.read_paused:
+                self.flow.resume_reading()
 
     def resume_writing(self) -> None:
         self._drains += 1

@@ -79,8 +79,8 @@ class _Prediction(Prediction[Reply]):
         self.call, self.request, self.is_large = call, request, is_large
         self.body_bytes = len(call.body)
         self.model, self.timeout_ms, self.sequence = request.model, request.timeout_ms, request.sequence
-        is_alone = is_large or request.sequence
-        self.batch_key = None if is_alone else (type(self), request.model, *(request.outputs or ()))
+        if not (is_large or request.sequence):
+            self.batch_key = (type(self), request.model, *(request.outputs or ()))
 
     @property
     def has_inputs(self) -> bool:

@@ -1,0 +1,13 @@
+import json
+
+import numpy as np
+import pytest
+
+from service.codecs.outputs import encode_json
+
+
+    for place in (0, 1, 2500, 4999):
+        scores = np.ones(5000, np.float32)
+        scores[place] = np.nan
+        found = json.loads(encode_json({"model": "u" * letters}, {"y": scores}))["outputs"]["y"]
+        assert found == [1] * place + ["NaN"] + [1] * (4999 - place)
