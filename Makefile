@@ -10,7 +10,7 @@ DESCRIPTORS := $(PROTO)/descriptors.binpb
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-clients test-docs soak test-large test-gpu-minilm gpu-report test-image test-compose test-kubernetes conformance lint bench bench-gpu bench-console bench-parse bench-edit bench-shortcuts bench-binary bench-trace bench-store bench-overload fuzz fuzz-merging batching-table proto lock reference
+.PHONY: run test test-clients test-docs soak test-large test-gpu-minilm gpu-report test-image test-compose test-kubernetes conformance lint bench bench-gpu bench-console bench-parse bench-edit bench-quantize bench-shortcuts bench-binary bench-trace bench-store bench-overload fuzz fuzz-merging batching-table proto lock reference
 
 # Serve the example model. Pass further flags as ARGS="--port 9000".
 run: .venv/runtime
@@ -120,6 +120,9 @@ bench-edit: .venv/development
 bench-store: .venv/development
 	$(BIN)/python -m benchmarks.store $(ARGS)
 
+bench-quantize: .venv/development
+	$(BIN)/python -m benchmarks.quantizing $(ARGS)
+
 bench-shortcuts: .venv/development
 	$(BIN)/python -m benchmarks.shortcuts
 
@@ -138,7 +141,7 @@ fuzz: .venv/development
 
 # Random graphs, merged and padded beside bare onnxruntime. FUZZ_GRAPHS sets their number, and FUZZ_SEED repeats a run.
 fuzz-merging: .venv/development
-	FUZZ_GRAPHS=$${FUZZ_GRAPHS:-2000} FUZZ_SEED=$${FUZZ_SEED:-$$$$000} $(BIN)/pytest -s tests/scheduling/test_random_graphs.py $(ARGS)
+	FUZZ_GRAPHS=$${FUZZ_GRAPHS:-2000} FUZZ_SEED=$${FUZZ_SEED:-$$$$000} $(BIN)/pytest -s tests/scheduling/test_random_graphs.py tests/scheduling/test_random_bodies.py $(ARGS)
 
 # Which of twenty common models merge and pad. ARGS="minilm bert" picks some. Their files stay in build/batching-models.
 batching-table: .venv/development build/torch/installed build/batching-table/installed

@@ -17,8 +17,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-# These measure a server's memory, and count as marked `fresh_interpreter`.
-_MEASURING_MEMORY = ("tests/inference/test_limits.py", "tests/models/test_hostile_requests.py")
 # Their few tests take long, so the run would end with one worker busy.
 _STARTED_FIRST = (
     "tests/soak/",
@@ -61,7 +59,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    is_fresh = item.get_closest_marker("fresh_interpreter") or item.nodeid.startswith(_MEASURING_MEMORY)
+    is_fresh = item.get_closest_marker("fresh_interpreter")
     with forking.fresh_interpreters() if is_fresh else contextlib.nullcontext():
         return (yield)
 

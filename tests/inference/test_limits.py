@@ -19,6 +19,8 @@ from tests.support.models import adding, onnx_text, parse
 from tests.support.server import Server, refusal, wait_until
 from tests.support.wire import Wire, head, post
 
+pytestmark = pytest.mark.fresh_interpreter
+
 FILLING = "g (int64[K] shape) => (float[] y) { y = ConstantOfShape <value = float[1] {1}> (shape) }"
 SUMMING = """g (int64[1] n) => (float y) {
     ones = ConstantOfShape <value = float[1] {1}> (n) y = ReduceMax <keepdims = 0> (ones) }"""

@@ -16,6 +16,8 @@ from tests.support.footprint import peak_mb, resident_mb, weighing
 from tests.support.models import onnx_text, parse
 from tests.support.server import ORTSERVE, refusal, wait_until
 
+pytestmark = pytest.mark.fresh_interpreter
+
 FILLING = onnx_text("g (int64[1] n) => (float y) { all = ConstantOfShape (n)  y = ReduceMax <keepdims = 0> (all) }")
 
 

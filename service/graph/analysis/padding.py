@@ -15,7 +15,8 @@ from service.graph.analysis.lengths.flow import follow_lengths
 from service.graph.analysis.lengths.masking import Masking
 from service.graph.analysis.lengths.weights import weight_extremes
 from service.graph.analysis.merging import Proven
-from service.graph.analysis.rounding import Rounding, Sharing
+from service.graph.analysis.rounding import Rounding
+from service.graph.analysis.rounding_runs import Sharing
 from service.graph.analysis.row_proof import RowProof
 from service.graph.analysis.rows.observed import NotProven, Observations
 from service.graph.probes import stack_rows

@@ -13,8 +13,7 @@ import numpy as np
 
 from service.core.tensors import Feeds, kind_of
 from service.graph.analysis.rounding_inputs import HUGE, Magnitudes, times
-from service.graph.analysis.rounding_runs import Agreement, Case, compare
-from service.graph.analysis.rounding_runs import Sharing as Sharing
+from service.graph.analysis.rounding_runs import Agreement, Case, Sharing, compare
 from service.graph.analysis.row_proof import Probed, RowProof
 from service.graph.analysis.rows.observed import NotProven
 from service.graph.probes import resized

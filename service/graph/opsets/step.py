@@ -12,7 +12,7 @@ from service.core.errors import quote
 from service.core.tensors import Tensor
 from service.graph.draft import bridge, splicing
 from service.graph.draft.builder import Builder
-from service.graph.opsets.supported import schema_of as schema_of
+from service.graph.opsets.supported import schema_of
 
 
 class Unconvertible(Exception):

@@ -11,7 +11,8 @@ from service.graph.draft.builder import Builder
 from service.graph.draft.draft import Draft
 from service.graph.draft.splicing import fixed_tensor, is_standard
 from service.graph.draft.structure import bodies, graphs, nodes
-from service.graph.opsets.step import formal, schema_of
+from service.graph.opsets.step import formal
+from service.graph.opsets.supported import schema_of
 
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
