@@ -77,7 +77,7 @@ gpu_path: plain            # plain allocates for each run, bound reuses buffers,
 sessions: auto             # The number of CPU sessions.
 threads: auto              # The number of threads in each CPU session.
 max_batch_rows: 64         # The most rows to merge into one run. A larger request is split if that is safe.
-max_wait_ms: 0             # How long a request may wait for others to merge with.
+max_wait_ms: auto          # How long a request may wait for others to merge with. auto waits only where that pays.
 max_queue_rows: 16384      # When this many rows are waiting, further requests get a 503.
 timeout_ms: 60000          # The deadline of a request that does not set its own.
 keep_versions: all         # How many of the newest versions to keep. A version with an alias is always kept.

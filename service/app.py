@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import ipaddress
+import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +12,7 @@ import uvloop
 from starlette.types import ASGIApp
 
 from service.catalog.analyses import Analyses
+from service.catalog.busy_sessions import follow_load
 from service.catalog.catalog import Catalog
 from service.catalog.compatibility import Compatibility
 from service.catalog.loader import Loader
@@ -43,6 +45,7 @@ from service.runtime.run_memory import RunMemory
 from service.runtime.session import Runtime
 from service.sandbox.launcher import Sandbox
 from service.scheduling.runner import Resources
+from service.scheduling.threads import RunThreads
 from service.store.store import open_store
 from service.telemetry.collection import Metrics
 from service.transport.asgi_app import AsgiApp, LazyApp
@@ -54,17 +57,18 @@ from service.workers.draining import DrainingServer
 from service.workers.lifecycle import Duties, Lifecycle
 from service.workers.watchdog import WatchedRuntime, WatchedSession
 
-# Threads start only as slots need them, so this is a bound and not a cost.
-_MOST_RUN_THREADS = 1024
 # Loads, disk writes and large bodies share these threads, and some of them block for a long time.
 _MOST_CHORE_THREADS = 64
 # Lets the predictions that waited for the start finish first. Building the control plane would compete for the GIL.
 _HEAD_START_SECONDS = 0.1
+# A thread needs the GIL between two runs. By default, a busy event loop would keep it waiting for 5 ms.
+_SWITCH_SECONDS = 0.0005
 
 
 def serve(config: Config, startup_files: Mapping[str, Path], context: WorkerContext) -> int:
     """Serves until a signal or a fault stops the server, and returns the exit status."""
     logs.hide([*config.admin_key, *config.predict_key])
+    sys.setswitchinterval(_SWITCH_SECONDS)
     runtime = OrtRuntime()
     if problem := runtime.hardware.unknown(config.provider):
         raise StartupError(problem)
@@ -93,10 +97,10 @@ class _Server:
         self._registry, self._metrics = registry, metrics
         analyses = Analyses(store, sandbox, runtime.version)
         shares = budgets(config, runtime.hardware, usable_memory())
-        loader = Loader(
+        self._loader = loader = Loader(
             store, sandbox, analyses, registry, runtime, shares, lifecycle.on_poisoned, lifecycle.watch.loading
         )
-        threads = ThreadPoolExecutor(_MOST_RUN_THREADS, "run")
+        threads = RunThreads()
         resources = Resources(threads, lifecycle.on_poisoned, config.max_queue_wait_s, mebibytes(config.max_output_mb))
         self._manager = manager = ModelManager(
             store,
@@ -229,7 +233,9 @@ class _Server:
         # What exists now lives as long as the process, and the collector need not walk it again.
         gc.freeze()
         await self._lifecycle.become_ready()
-        await self._watcher.run()
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._watcher.run())
+            group.create_task(follow_load(self._registry, self._loader))
 
     def _why_not_ready(self) -> str | None:
         if self._lifecycle.is_shutting_down:

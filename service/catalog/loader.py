@@ -25,13 +25,13 @@ from service.models.placement import cpu_layout, open_pool, planned_gpus, within
 from service.models.registry import Registry
 from service.runtime.devices import CPU
 from service.runtime.memory import resident_bytes, return_freed_memory
-from service.runtime.session import Runtime
+from service.runtime.session import Runtime, Session
 from service.sandbox.launcher import Sandbox
 from service.scheduling.pool import Pool
 from service.schemas.analysis import Analysis
 from service.schemas.jobs.job import Source
 from service.store.records import Content
-from service.store.store import Store
+from service.store.store import Blobs, Store
 
 # Memory growth below this during a load could be due to other models' requests.
 _NOISE_BYTES = 2**25
@@ -62,6 +62,7 @@ class Loader:
         self._background_lock = asyncio.Lock()
         self._loads_begun = 0
         self._has_freed = False
+        self._contents = weakref.WeakKeyDictionary[Pool, Content]()
 
     def used(self) -> Counter[str]:
         total = Counter[str]()
@@ -93,15 +94,32 @@ class Loader:
             check_state(settings.state, analysis.signature)
             size = await asyncio.to_thread(lambda: sum(files[each].stat().st_size for each in _loaded_files(content)))
             permit = self._background_lock if in_background else contextlib.nullcontext()
-            served = made[analysis.guarded] if analysis.guarded else files[content.runnable]
-            async with permit, blobs.for_sessions(served, content.weights.values()) as own:
-                source = Source(
-                    model=own[served.name],
-                    weights={digest: own[digest] for digest in content.weights.values()},
-                    samples=files.get(content.samples or ""),
-                )
+            async with permit, _source(blobs, content, analysis, files | made) as source:
                 pool = await self._fit(name, source, size, analysis, made.get(analysis.example or ""), settings)
+        self._contents[pool] = content
         return Opened(analysis, pool)
+
+    async def open_single_threaded(self, pool: Pool) -> Session | None:
+        """Opens one more CPU session for a loaded version, or returns None if the budget has no room for it."""
+        if self._excess(needed := {CPU: pool.loaded_bytes[CPU]}):
+            return None
+        self._loads_begun += 1
+        self._reserved.append(needed)
+        content = self._contents[pool]
+        try:
+            async with self._store.hold(lasting=False) as blobs:
+                files = await blobs.fetch(content.digests)
+                analysis, made = await self._analyses.with_files(content, blobs)
+                async with _source(blobs, content, analysis, files | made) as source:
+                    return await asyncio.to_thread(self._runtime.open_cpu, source.model, 1, analysis.node_count)
+        finally:
+            self._reserved.remove(needed)
+            self._note_freed()
+
+    def close_single_threaded(self, pool: Pool) -> None:
+        if pool.single_threaded is not None:
+            pool.single_threaded = None
+            self._note_freed()
 
     async def _fit(
         self, name: str, source: Source, size: int, analysis: Analysis, example: Path | None, settings: Settings
@@ -171,6 +189,10 @@ class Loader:
 
     def make_room(self, name: str, needed: Footprint | None = None, spared: Collection[int] = ()) -> None:
         """Unloads least recently used versions until `needed` fits, except this model's aliased or `spared` ones."""
+        for pool in sorted(self._pools(), key=lambda each: each.last_busy) if self._excess(needed or {}) else ():
+            # A second session only adds speed, so it goes before any version does.
+            if pool.single_threaded is not None and CPU in self._excess(needed or {}):
+                self.close_single_threaded(pool)
         if not (over := self._excess(needed or {})):
             return
         state = self._registry.find(name)
@@ -204,6 +226,15 @@ class Loader:
 
     def _pools(self) -> list[Pool]:
         return [servable.pool for each in self._registry for servable in each.loaded.values()]
+
+
+@contextlib.asynccontextmanager
+async def _source(blobs: Blobs, content: Content, analysis: Analysis, files: dict[str, Path]) -> AsyncIterator[Source]:
+    """Yields the files from which sessions are opened. `files` has the version's own and those of its analysis."""
+    served = files[analysis.guarded or content.runnable]
+    async with blobs.for_sessions(served, content.weights.values()) as own:
+        weights = {digest: own[digest] for digest in content.weights.values()}
+        yield Source(model=own[served.name], weights=weights, samples=files.get(content.samples or ""))
 
 
 def _read_example(file: Path, analysis: Analysis) -> Feeds:

@@ -55,6 +55,7 @@ Word = BeforeValidator(fold_case)
 Number = BeforeValidator(_refuse_boolean)
 _Count = Annotated[int, Field(ge=1, le=LARGEST_COUNT), Number]
 _Cores = Annotated[int, Field(ge=1, le=256), Number]
+_WaitMs = Annotated[float, Field(ge=0, le=LONGEST_WAIT_MS), Number]
 _DeviceIds = Annotated[list[Annotated[int, Field(ge=0), Number]], Field(min_length=1, max_length=64)]
 _ValueName = Annotated[str, Field(min_length=1, max_length=1024)]
 
@@ -85,8 +86,8 @@ class Settings(BaseModel):
         "auto", description="auto, off or force"
     )
     max_batch_rows: _Count = Field(64, description="a whole number from 1")
-    max_wait_ms: Annotated[float, Field(ge=0, le=LONGEST_WAIT_MS), Number] = Field(
-        0, description=f"a number from 0 to {LONGEST_WAIT_MS}"
+    max_wait_ms: Annotated[Literal["auto"] | _WaitMs, Word] = Field(
+        "auto", description=f"auto, or a number from 0 to {LONGEST_WAIT_MS}"
     )
     max_queue_rows: _Count = Field(16_384, description="a whole number from 1")
     timeout_ms: Annotated[float, Field(gt=0, le=LONGEST_TIMEOUT_MS), Number] = Field(

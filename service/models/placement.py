@@ -10,7 +10,7 @@ from service.core.settings import Settings
 from service.models.gpu_opening import GpuOpening, NoGpu
 from service.models.loading import Loading
 from service.runtime.devices import CPU, Device, Hardware
-from service.runtime.session import Session, SessionError
+from service.runtime.session import Session, SessionError, Spinning
 from service.scheduling.pool import Pool
 from service.scheduling.rows import cut
 
@@ -38,8 +38,7 @@ def cpu_layout(settings: Settings, cpus: int) -> CpuLayout:
     if settings.sessions != "auto":
         threads = max(1, cpus // settings.sessions) if settings.threads == "auto" else settings.threads
         return CpuLayout(settings.sessions, threads, 1)
-    # One session, and so one copy of the weights. A lone run spreads over its threads; under load each
-    # slot's own thread computes too, which comes to about one run on each core.
+    # One session, and so one copy of the weights, over whose threads a lone run spreads.
     if settings.threads in ("auto", 1):
         return CpuLayout(1, cpus if settings.threads == "auto" else 1, cpus)
     assert isinstance(settings.threads, int)
@@ -87,7 +86,10 @@ def open_pool(loading: Loading) -> Pool:
     """Opens and warms the version's sessions. It blocks, so call it on a thread."""
     opening = _Opening(loading)
     pool = opening.pool()
-    pool.threads = opening.threads
+    pool.threads, settings = opening.threads, loading.settings
+    is_ours_to_choose = settings.sessions == settings.threads == "auto"
+    # With random numbers, the two sessions could not be compared.
+    pool.may_go_single_threaded = is_ours_to_choose and not loading.analysis.draws_random_numbers
     return pool
 
 
@@ -143,7 +145,10 @@ class _Opening:
         return Pool(cpu_slots, gpu_slots, gpu_only=gpu_only, warnings=list(dict.fromkeys(gpus.warnings)))
 
     def _open_cpu(self, threads: int) -> Session:
-        return self._runtime.open_cpu(self._model, threads, self._loading.analysis.node_count)
+        # After a small model's short run, spinning would take more from the other models than it gains.
+        is_small = self._loading.model_bytes < _SMALL_MODEL_BYTES
+        spinning = Spinning.IN_A_RUN if is_small else Spinning.AFTER_A_RUN_TOO
+        return self._runtime.open_cpu(self._model, threads, self._analysis.node_count, spinning)
 
     def _cpu_slots(self) -> list[Session]:
         layout = cpu_layout(self._settings, self._runtime.hardware.cpus)

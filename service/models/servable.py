@@ -30,18 +30,18 @@ class Servable:
 
     @property
     def settings(self) -> Settings:
-        return self._scheduler.settings
+        return self._runner.settings
 
     def change_limits(self, settings: Settings) -> None:
         """Applies settings that differ only in the queue's limits. Any other change needs a new Servable."""
-        self._scheduler.settings = settings
+        self._runner.settings = settings
 
     @property
     def merges(self) -> bool:
         return self._runner.planner.merges
 
     def deadline(self, started: float, timeout_ms: float | None) -> float:
-        return started + (timeout_ms or self._scheduler.settings.timeout_ms) / 1000
+        return started + (timeout_ms or self._runner.settings.timeout_ms) / 1000
 
     def require_room(self) -> None:
         """Raises Unavailable if any request would be refused now."""
@@ -61,8 +61,7 @@ class Servable:
     @property
     def inline_rows(self) -> int:
         """How many rows are worth stacking on the first axis for `predict_inline` now. 0 unless the model is quick."""
-        settings = self._scheduler.settings
-        return 0 if settings.max_wait_ms else min(settings.max_batch_rows, self._scheduler.inline.most_rows)
+        return self._scheduler.inline.most_rows()
 
     def predict_inline(self, feeds: Feeds, outputs: tuple[str, ...], sizes: list[int]) -> Answer | None:
         """Answers at once, for stacked requests of these row counts, or for one request if `sizes` is empty.
@@ -71,4 +70,4 @@ class Servable:
         """
         if self._dimensions.may_drop(feeds):
             return None
-        return self._scheduler.inline.run_stacked(feeds, outputs, sizes, self._scheduler.settings.max_batch_rows)
+        return self._scheduler.inline.run_stacked(feeds, outputs, sizes)

@@ -16,13 +16,15 @@ from service.runtime.graph_size import has_more_nodes
 from service.runtime.narrow_values import NarrowSession
 from service.runtime.providers import provider_of
 from service.runtime.run_options import FATAL_ONLY, run_options
-from service.runtime.session import Cancellation, Fault, Node, SessionError, SessionSpec
+from service.runtime.session import Cancellation, Fault, Node, SessionError, SessionSpec, Spinning
 from service.schemas.gpu_copy import ON_CPU
 
 VERSION: str = ort.__version__
 
 # onnxruntime's search for repeated subexpressions is quadratic on a deep residual graph: minutes at 100,000 nodes.
 _MOST_NODES_DEDUPLICATED = 20_000
+# Long enough for a caller to get its answer and send the next request. By default, threads burn a core for much longer.
+_SPIN_MICROSECONDS = 2000
 _DTYPE_NAMES = {
     "float": "float32",
     "double": "float64",
@@ -58,15 +60,18 @@ class OrtSession:
         if provider.execution_provider not in self.native.get_providers():
             raise SessionError(Fault.DRIVER_ERROR, f"onnxruntime could not start its {provider.execution_provider}")
         signature = self.signature()
+        self._outputs = signature.output_names
         has_narrow = any(spec.dtype in NARROW_DTYPES for spec in signature.inputs + signature.outputs)
-        self._runner = NarrowSession(self.native, signature) if has_narrow else self.native
+        # The wrapper's checks, which only a GPU needs, take as long as a small model's run.
+        plain = self.native._sess if spec.device == HOST else self.native
+        self._runner = NarrowSession(self.native, signature) if has_narrow else plain
 
     def run(self, outputs: Sequence[str], feeds: Feeds, cancellation: Cancellation | None = None) -> list[Value]:
         return self.run_with(outputs, feeds, None if cancellation is None else run_options(cancellation))
 
     def run_with(self, outputs: Sequence[str], feeds: Feeds, options: Any) -> list[Value]:
         try:
-            results: list[Value] = self._runner.run(outputs, feeds, options)
+            results: list[Value] = self._runner.run(outputs or self._outputs, feeds, options)
         except Exception as error:
             raise self._provider.translate(error) from None
         return results
@@ -106,7 +111,12 @@ def session_options(spec: SessionSpec) -> Any:
     options.log_severity_level = FATAL_ONLY
     options.intra_op_num_threads = spec.threads
     options.inter_op_num_threads = 1
-    entries = {"intra_op.allow_spinning": "0", "record_ep_graph_assignment_info": "1", "load_model_format": "ONNX"}
+    entries = {"record_ep_graph_assignment_info": "1", "load_model_format": "ONNX"}
+    if spec.spinning is Spinning.NEVER:
+        entries["intra_op.allow_spinning"] = "0"
+    else:
+        entries["intra_op.spin_duration_us"] = str(_SPIN_MICROSECONDS)
+        entries["force_spinning_stop"] = str(int(spec.spinning is Spinning.IN_A_RUN))
     if spec.device != HOST:
         entries["layer_assignment_settings"] = f"cpu(={ON_CPU})"
     if spec.weights_folder is not None:

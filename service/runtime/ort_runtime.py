@@ -14,7 +14,7 @@ from service.runtime.gpu.launchers import GraphLauncher, Launcher, NodeLauncher
 from service.runtime.gpu.plain import PlainSession
 from service.runtime.onnxruntime_sessions import VERSION, OrtSession
 from service.runtime.run_memory import RunMemory
-from service.runtime.session import Fault, GpuSession, SessionError, SessionSpec, Tuning
+from service.runtime.session import Fault, GpuSession, SessionError, SessionSpec, Spinning, Tuning
 from service.schemas.gpu_copy import GpuCopy
 
 
@@ -27,9 +27,11 @@ class OrtRuntime:
     def hardware(self) -> Hardware:
         return providers.discover()
 
-    def open_cpu(self, model: Path, threads: int, node_count: int | None = None) -> OrtSession:
+    def open_cpu(
+        self, model: Path, threads: int, node_count: int | None = None, spinning: Spinning = Spinning.NEVER
+    ) -> OrtSession:
         # By path, which confines external weights to the model's folder.
-        spec = SessionSpec(model, threads=threads, node_count=node_count)
+        spec = SessionSpec(model, threads=threads, node_count=node_count, spinning=spinning)
         return CappedSession(spec, self.run_memory) if self.run_memory and model.is_file() else OrtSession(spec)
 
     def open_gpu(

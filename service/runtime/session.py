@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -60,6 +60,14 @@ class Cancellation:
             stop()
 
 
+class Spinning(Enum):
+    """When a session's idle threads stay awake for a moment, since waking them takes as long as many a node."""
+
+    NEVER = auto()
+    IN_A_RUN = auto()
+    AFTER_A_RUN_TOO = auto()
+
+
 @dataclass(frozen=True)
 class SessionSpec:
     """All that decides how a session is built, on any provider."""
@@ -84,6 +92,7 @@ class SessionSpec:
     optimized_file: Path | None = None
     # The main graph's node count. Without it, the model is read once more to count them.
     node_count: int | None = None
+    spinning: Spinning = Spinning.NEVER
 
 
 class Node(NamedTuple):
@@ -132,7 +141,9 @@ class Runtime(Protocol):
     @property
     def hardware(self) -> Hardware: ...
 
-    def open_cpu(self, model: Path, threads: int, node_count: int | None = None) -> Session: ...
+    def open_cpu(
+        self, model: Path, threads: int, node_count: int | None = None, spinning: Spinning = Spinning.NEVER
+    ) -> Session: ...
 
     def open_gpu(
         self, spec: SessionSpec, copy: GpuCopy, rows: IndependentRows | None = None, tuning: Tuning | None = None

@@ -21,7 +21,7 @@ class Audit(NamedTuple):
 
 
 class Auditor:
-    """`judge` may be called on any thread, and the rest on the event loop."""
+    """`earn` and `settle` are for the event loop, and the rest for any thread."""
 
     def __init__(self, analysis: Analysis, settings: Settings, share: float) -> None:
         names, in_float16 = analysis.signature.output_names, analysis.float16_outputs
@@ -38,7 +38,7 @@ class Auditor:
 
     def choose(self, requests: int) -> int | None:
         """Returns the index of the request to audit, if an audit is due. The caller must then call `settle`."""
-        if self._credit < 0 or self._is_auditing or requests < 2:
+        if self._credit < 0 or self._is_auditing:
             return None
         self._is_auditing = True
         return random.randrange(requests)

@@ -17,22 +17,18 @@ class Deadlines:
     def __init__(self, queue: Queue, threads: ThreadExecutor) -> None:
         self._queue, self._threads = queue, threads
         self._loop = asyncio.get_running_loop()
-        # These get timers only in `watch`, since most inline runs answer them before a timer is needed.
         self.new_jobs: list[Job] = []
         self._is_sweep_planned = False
 
-    def is_wanted(self, job: Job, now: float) -> bool:
-        """Whether the job should still run. One that has expired or lost its caller is ended here."""
-        if job.result.done() or job.is_gone():
-            self._queue.settle(job, CallerGone())
-        elif now > job.deadline:
-            self._queue.settle(job, deadline_passed())
-        return not job.result.done()
+    def end(self, job: Job) -> None:
+        """Ends a job that is no longer wanted."""
+        self._queue.settle(job, CallerGone() if job.is_gone() else deadline_passed())
 
     def watch(self) -> None:
+        """Call it after adding to `new_jobs`. A job gets its timer only once the next sweep would come too late."""
         now = time.perf_counter()
         for job in self.new_jobs:
-            if not job.result.done():
+            if job.deadline < now + 2 * _SWEEP_SECONDS and job.timer is None and not job.result.done():
                 job.timer = self._loop.call_later(job.deadline - now, self._expire, job)
         self.new_jobs.clear()
         if not self._is_sweep_planned and (self._threads.running or self._queue):
@@ -42,9 +38,12 @@ class Deadlines:
 
     def sweep(self) -> None:
         self._is_sweep_planned = False
-        running = (piece.job for batch in self._threads.running.values() for piece in batch.pieces)
-        for job in [job for job in chain(running, self._queue) if job.is_gone()]:
-            self._queue.settle(job, CallerGone())
+        with self._queue.lock:
+            running = (piece.job for batch in self._threads.running for piece in batch.pieces)
+            self.new_jobs += chain(running, self._queue)
+        for job in self.new_jobs:
+            if job.is_gone():
+                self.end(job)
         self._threads.stop_unwanted()
         self.watch()
 

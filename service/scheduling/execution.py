@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -23,12 +22,6 @@ class Answer:
     outputs: list[Value]
     devices: tuple[str, ...]
     fallback: Fallback | None = None
-
-
-class Run(NamedTuple):
-    device: str
-    rows: int
-    seconds: float
 
 
 @dataclass(frozen=True)
@@ -60,9 +53,11 @@ def device_unavailable(reason: str) -> Unavailable:
     return Unavailable("device_unavailable", f"{reason}; try again, or set `device` to auto")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Execution:
     slot: Session
+    # The slot's own session, or the pool's single-threaded one. An audit uses the slot's, and so compares the two.
+    session: Session
     _rules: Rules
     _outputs: Sequence[str]
     _divisible: bool
@@ -70,8 +65,8 @@ class Execution:
     # The index of the request to run again alone, and the result of that audit.
     audited: int | None
     audit: Audit | None = None
-    # These exclude audits. `cpu_seconds` also excludes time spent waiting for the GIL.
-    runs: list[Run] = field(default_factory=list)
+    # Each run's device, rows and seconds. All exclude audits, and `cpu_seconds` also the wait for the GIL.
+    runs: list[tuple[str, int, float]] = field(default_factory=list)
     seconds: float = 0
     cpu_seconds: float = 0
     # An error after which the slot's device is unusable.
@@ -89,7 +84,7 @@ class Execution:
         merged = row_ops.stack(even, self._rules.row_inputs)
         try:
             devices = (self.slot.device,)
-            outputs = self._run(self.slot, merged, sum(sizes))
+            outputs = self._run(self.session, merged, sum(sizes))
             parts = row_ops.unstack(outputs, self._rules.axes_of(self._outputs), sizes)
             if padding and min(lengths) < longest:
                 parts = [
@@ -111,7 +106,7 @@ class Execution:
     def answer_stacked(self, feeds: Feeds, rows: int, sizes: Sequence[int]) -> list[Value] | None:
         """Runs stacked requests with these row counts, or one request if `sizes` is empty. None if anything fails."""
         try:
-            outputs = self._run(self.slot, feeds, rows)
+            outputs = self._run(self.session, feeds, rows)
             if sizes:
                 row_ops.require_rows(outputs, [0] * len(outputs), rows)
         except (SessionError, row_ops.RowsMismatch):
@@ -140,7 +135,7 @@ class Execution:
 
     def _alone(self, feeds: Feeds, rows: int) -> Answer | ServiceError:
         try:
-            return Answer(self._run(self.slot, feeds, rows), (self.slot.device,))
+            return Answer(self._run(self.session, feeds, rows), (self.slot.device,))
         except SessionError as error:
             if error.fault is Fault.OUT_OF_MEMORY and rows > 1 and self._divisible:
                 return self._in_halves(feeds, rows)
@@ -190,8 +185,8 @@ class Execution:
             raise
         finally:
             self.cpu_seconds += time.thread_time() - spent
-            self.runs.append(run := Run(session.device, rows, time.perf_counter() - started))
-            self.seconds += run.seconds
+            self.runs.append((session.device, rows, seconds := time.perf_counter() - started))
+            self.seconds += seconds
 
 
 def _run_failed(error: SessionError) -> ServiceError:

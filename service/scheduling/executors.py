@@ -3,23 +3,19 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import Protocol
 
 from service.codecs.limits import output_bytes
 from service.core.tensors import Feeds
 from service.runtime.devices import CPU
-from service.runtime.session import Cancellation
+from service.runtime.session import Cancellation, Session
 from service.scheduling.cost import Backlog, input_size
 from service.scheduling.execution import Answer, Execution
-from service.scheduling.queue import Piece
-from service.scheduling.rows import cut
+from service.scheduling.queue import Piece, Queue
+from service.scheduling.rows import count_rows, cut
 from service.scheduling.runner import Runner
-
-Results: TypeAlias = Sequence[Answer | Exception]
-# Gets each piece's result, on the event loop.
-Deliver: TypeAlias = Callable[[Piece, Answer | Exception], None]
 
 # Encoding larger outputs would block the event loop for too long.
 _MOST_INLINE_BYTES = 2**18
@@ -30,34 +26,59 @@ _PACING_SECONDS, _PACED_RESULTS = 1, 2
 class Batch:
     """Pieces that share a run."""
 
-    def __init__(self, pieces: list[Piece], row_inputs: dict[str, int]) -> None:
-        self.pieces, self.rows = pieces, [piece.rows for piece in pieces]
+    execution: Execution
+    results: Sequence[Answer | Exception]
+
+    def __init__(self, pieces: list[Piece], row_inputs: dict[str, int], taken: float) -> None:
+        self.pieces, self.rows, self.taken = pieces, [piece.rows for piece in pieces], taken
         self.feeds = [
             job.feeds if rows == job.rows else cut(job.feeds, row_inputs, start, start + rows)
             for job, start, rows in pieces
         ]
         lengths = [piece.job.length for piece in pieces]
-        longest, total = lengths.index(max(lengths)), sum(self.rows)
+        longest, self.total_rows = lengths.index(max(lengths)), sum(self.rows)
         # The size and the positions that the batch will have after padding.
-        self.size = input_size(self.feeds[longest]) * max(1, total) // max(1, self.rows[longest])
-        self.positions = lengths[longest] * total
+        self.size = input_size(self.feeds[longest]) * max(1, self.total_rows) // max(1, self.rows[longest])
+        self.positions = lengths[longest] * self.total_rows
+        # Whether it should keep to one core.
+        self.is_busy = False
 
-    def begin(self, runner: Runner, cancellation: Cancellation | None) -> Execution:
-        first = self.pieces[0].job
-        return runner.begin(first.outputs, len(self.pieces), first.divisible, cancellation)
+    def begin(self, runner: Runner, slot: Session, cancellation: Cancellation | None) -> None:
+        first, session = self.pieces[0].job, (self.is_busy and runner.pool.single_threaded) or slot
+        self.execution = runner.begin(slot, session, first.outputs, len(self.pieces), first.divisible, cancellation)
 
-    def run(self, execution: Execution) -> Results:
+    def report_start(self, runner: Runner) -> None:
+        arrivals = [piece.job.arrived for piece in self.pieces if not piece.start]
+        runner.meter.queue_seconds.observe_spans(arrivals, self.taken)
+
+    def run(self) -> None:
         try:
-            return execution.answer(self.feeds, self.rows)
+            self.results = self.execution.answer(self.feeds, self.rows)
         except Exception as error:
             # A bug must still free the slot and reach the callers.
-            return [error] * len(self.pieces)
+            self.results = [error] * len(self.pieces)
 
-    def end(self, runner: Runner, execution: Execution, results: Results) -> None:
-        runner.end(execution, self.size, self.positions, type(results[0]) is Answer)
+    def end(self, runner: Runner) -> None:
+        execution, results = self.execution, self.results
+        runner.end(execution, self.size, type(results[0]) is Answer)
         if answered := [piece for piece, result in zip(self.pieces, results, strict=True) if type(result) is Answer]:
             requests, rows = sum(not piece.start for piece in answered), sum(piece.rows for piece in answered)
             runner.meter.computed(len(answered), requests, rows, execution.seconds)
+
+
+class Source(Protocol):
+    """Where batches come from, and where their results go."""
+
+    def deliver(self, piece: Piece, result: Answer | Exception) -> None:
+        """Called on the event loop."""
+
+    def follow(self, ended: Batch) -> Batch | None:
+        """Takes the batch that the same slot should run next, if any. Called on its thread, under the queue's lock."""
+
+
+class Executor(Protocol):
+    def start(self, batch: Batch, source: Source) -> None:
+        """Runs the batch on a free slot of the pool, and delivers each piece's result."""
 
 
 class InlineExecutor:
@@ -69,82 +90,122 @@ class InlineExecutor:
         # The input size and the output bytes of one row, as measured by the last inline run.
         self._row_size = self._row_bytes = 1
 
-    def start(self, batch: Batch, deliver: Deliver) -> None:
-        self._runner.resources.last_inline_run = time.perf_counter()
-        execution = batch.begin(self._runner, None)
-        batch.end(self._runner, execution, results := batch.run(execution))
-        if isinstance(first := results[0], Answer):
+    def start(self, batch: Batch, source: Source) -> None:
+        runner = self._runner
+        runner.resources.last_inline_run = batch.taken
+        batch.begin(runner, runner.pool.next_slot, None)
+        batch.report_start(runner)
+        batch.run()
+        batch.end(runner)
+        self._row_size = max(1, batch.size // max(1, batch.total_rows))
+        if isinstance(first := batch.results[0], Answer):
             self._row_bytes = max(1, sum(map(output_bytes, first.outputs)) // max(1, batch.rows[0]))
-        for piece, result in zip(batch.pieces, results, strict=True):
-            deliver(piece, result)
+        for piece, result in zip(batch.pieces, batch.results, strict=True):
+            source.deliver(piece, result)
 
-    @property
     def most_rows(self) -> int:
         """How many rows are worth stacking for `run_stacked` now, if any."""
         runner = self._runner
-        if not (runner.pool.on_cpu and runner.pool.has_free_slot and runner.cost.is_short(1)):
+        settings, by_cost = runner.settings, runner.short_runs.most_size // self._row_size
+        if not (by_cost and runner.pool.on_cpu and runner.pool.has_free_slot and settings.max_wait_ms in ("auto", 0)):
             return 0
-        by_cost = runner.cost.most_short // self._row_size if runner.planner.stacks_on_first_axis else 1
-        return min(max(1, by_cost), self._most_bytes // self._row_bytes)
+        most = settings.max_batch_rows if runner.planner.stacks_on_first_axis else 1
+        return min(most, by_cost, self._most_bytes // self._row_bytes)
 
-    def run_stacked(self, feeds: Feeds, outputs: tuple[str, ...], sizes: list[int], max_rows: int) -> Answer | None:
+    def run_stacked(self, feeds: Feeds, outputs: tuple[str, ...], sizes: list[int]) -> Answer | None:
         """Runs requests of these row counts, or one if `sizes` is empty. None if they must be queued instead."""
         runner, requests, size = self._runner, len(sizes) or 1, input_size(feeds)
-        plan = runner.planner.plan(feeds, outputs, max_rows, 1)
-        self._row_size = max(1, size // max(1, plan.rows))
-        may_share = plan.group is not None and plan.rows <= max_rows
-        if plan.piece_rows < plan.rows or (sizes and not may_share) or not runner.cost.is_short(size):
+        # A single row is neither merged nor split, so it needs no plan.
+        if (rows := count_rows(feeds, runner.rules.row_inputs)) != 1 or sizes:
+            plan = runner.planner.plan(feeds, outputs, max_rows := runner.settings.max_batch_rows, 1)
+            if plan.piece_rows < (rows := plan.rows) or (sizes and (plan.group is None or rows > max_rows)):
+                return None
+        self._row_size = size // (rows or 1) or 1
+        if not 0 < size <= runner.short_runs.most_size:
             return None
         runner.resources.last_inline_run = time.perf_counter()
-        execution, results = runner.begin(outputs, requests, plan.divisible), None
+        slot, results = runner.pool.next_slot, None
+        execution = runner.begin(slot, slot, outputs, requests, False)
         try:
-            results = execution.answer_stacked(feeds, plan.rows, sizes)
+            results = execution.answer_stacked(feeds, rows, sizes)
         finally:
-            runner.end(execution, size, plan.rows * plan.length, results is not None)
+            runner.end(execution, size, results is not None)
         if results is None:
             return None
         size = sum(map(output_bytes, results))
-        self._row_bytes = max(1, size // max(1, plan.rows))
+        self._row_bytes = size // (rows or 1) or 1
         if size > self._most_bytes:
             return None
-        runner.meter.computed(requests, requests, plan.rows, execution.seconds)
+        runner.meter.computed(requests, requests, rows, execution.seconds)
         return Answer(results, (CPU,))
 
 
 class ThreadExecutor:
+    """A thread keeps its slot for as long as batches are ready, so that it never waits for the event loop."""
+
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._loop = asyncio.get_running_loop()
-        self.running: dict[Cancellation, Batch] = {}
+        # Under the queue's lock.
+        self.running: dict[Batch, Cancellation] = {}
         self.backlog = Backlog()
 
-    def start(self, batch: Batch, deliver: Deliver, timeout_seconds: float) -> None:
-        self.running[cancellation := Cancellation(timeout_seconds)] = batch
-        execution = batch.begin(self._runner, cancellation)
-        work = self._loop.run_in_executor(self._runner.resources.threads, batch.run, execution)
-        work.add_done_callback(partial(self._end, execution, cancellation, deliver))
+    def start(self, batch: Batch, source: Source) -> None:
+        with Queue.lock:
+            self._begin(batch, self._runner.pool.acquire())
+        batch.report_start(self._runner)
+        self._runner.resources.threads.start(partial(self._work, batch, source))
 
     def stop_unwanted(self) -> None:
         """Stops each run whose requests have all expired or left, at its next node."""
-        for cancellation, batch in self.running.items():
-            if not cancellation.requested and all(piece.job.result.done() for piece in batch.pieces):
-                cancellation.request()
+        with Queue.lock:
+            for batch, cancellation in self.running.items():
+                if not cancellation.requested and all(piece.job.result.done() for piece in batch.pieces):
+                    cancellation.request()
 
-    def _end(
-        self, execution: Execution, cancellation: Cancellation, deliver: Deliver, work: asyncio.Future[Results]
-    ) -> None:
-        batch = self.running.pop(cancellation)
-        if not cancellation.requested:
-            self.backlog.observe(len(batch.pieces), execution.seconds, len(self.running) + 1)
-        batch.end(self._runner, execution, results := work.result())
-        self._deliver_paced(deque(zip(batch.pieces, results, strict=True)), deliver)
-        for scheduler in self._runner.pool.schedulers:
+    def _begin(self, batch: Batch, slot: Session) -> None:
+        self.running[batch] = cancellation = Cancellation(self._runner.settings.timeout_ms / 1000)
+        batch.begin(self._runner, slot, cancellation)
+
+    def _work(self, batch: Batch | None, source: Source) -> None:
+        while batch is not None:
+            batch.run()
+            ended, batch = batch, None
+            try:
+                with Queue.lock:
+                    self._measure(ended)
+                    del self.running[ended]
+                    if (batch := source.follow(ended)) is not None:
+                        self._begin(batch, ended.execution.slot)
+            finally:
+                self._runner.resources.threads.call_on_loop(partial(self._end, ended, batch, source))
+
+    def _measure(self, batch: Batch) -> None:
+        execution, pool = batch.execution, self._runner.pool
+        if not self.running[batch].requested:
+            self.backlog.observe(len(batch.pieces), execution.seconds, len(self.running))
+        if type(batch.results[0]) is Answer and len(execution.runs) == 1 and batch.positions:
+            has_spread = pool.shares_threads and execution.session is execution.slot
+            cores = max(1, pool.slots / max(1, pool.cpu_runs)) if has_spread else 1
+            self._runner.fit.observe(batch.positions, execution.seconds, cores)
+
+    def _end(self, batch: Batch, following: Batch | None, source: Source) -> None:
+        runner, execution = self._runner, batch.execution
+        batch.end(runner)
+        if batch.is_busy and type(batch.results[0]) is Answer:
+            runner.pool.note_busy(execution.seconds, batch.feeds[0])
+        if following is None:
+            runner.pool.release(execution.slot)
+        else:
+            following.report_start(runner)
+        self._deliver_paced(deque(zip(batch.pieces, batch.results, strict=True)), source)
+        for scheduler in runner.pool.schedulers:
             scheduler.dispatch()
 
-    def _deliver_paced(self, results: deque[tuple[Piece, Answer | Exception]], deliver: Deliver) -> None:
+    def _deliver_paced(self, results: deque[tuple[Piece, Answer | Exception]], source: Source) -> None:
         """Encoding a whole batch's replies at once would delay the callers of quick models."""
         has_quick_callers = time.perf_counter() - self._runner.resources.last_inline_run < _PACING_SECONDS
         for _ in range(min(len(results), _PACED_RESULTS) if has_quick_callers else len(results)):
-            deliver(*results.popleft())
+            source.deliver(*results.popleft())
         if results:
-            self._loop.call_soon(self._deliver_paced, results, deliver)
+            self._loop.call_soon(self._deliver_paced, results, source)

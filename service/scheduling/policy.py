@@ -16,6 +16,8 @@ class BatchLimits(NamedTuple):
     max_positions: float = math.inf
     # The share of a run that may be padding.
     max_waste: float = 0
+    # So many positions may be padding even beyond that share, up to half of the run.
+    cheap_padding: float = 0
     # With fewer rows in the queue, nothing runs.
     min_queued_rows: float = 0
     # A job that arrived after this waits for a full batch.
@@ -52,7 +54,8 @@ def _nearest_in_length(queue: Queue, first: Job, limits: BatchLimits) -> list[Jo
     for job in sorted(others, key=lambda job: abs(job.length - first.length)):
         padded = (rows + job.rows) * max(longest, job.length)
         fits = rows + job.rows <= limits.max_rows and padded <= limits.max_positions
-        if fits and real + job.rows * job.length >= padded * (1 - limits.max_waste):
+        waste = padded - real - job.rows * job.length
+        if fits and waste <= max(padded * limits.max_waste, min(limits.cheap_padding, padded / 2)):
             jobs.append(job)
             rows, longest, real = rows + job.rows, max(longest, job.length), real + job.rows * job.length
     return jobs

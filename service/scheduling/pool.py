@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Protocol
 from weakref import WeakSet
 
+from service.core.tensors import Feeds
 from service.runtime.devices import CPU
 from service.runtime.session import GpuSession, Session
 
-# By device, over all the versions of this process, since they share its cards. Only the event loop touches it.
+# By device, over all the versions of this process, since they share its cores and cards. Only the event loop writes it.
 _runs_in_flight = Counter[str]()
 
 
@@ -61,11 +62,19 @@ class Pool:
         # Bytes by device: what the loaded sessions take, and what they count as at least.
         self.loaded_bytes: dict[str, int] = {}
         self.reserved_bytes: dict[str, int] = {}
+        # Whether a second CPU session, with one thread, may be opened for busy times. Each slot then has its own core.
+        self.may_go_single_threaded = False
+        self.single_threaded: Session | None = None
+        # The runs that wanted that session: their seconds, when the last one ended, and a request on which to check it.
+        self.busy_seconds, self.last_busy = 0.0, 0.0
+        self.busy_request: Feeds | None = None
 
     @property
     def footprint(self) -> dict[str, int]:
         """Bytes by device, with the working memory and the bound buffers that GPU sessions hold now."""
         total = dict(self.loaded_bytes)
+        if self.single_threaded is not None:
+            total[CPU] *= 2
         for slot in self._gpu_slots:
             total[slot.device] = total.get(slot.device, 0) + slot.held_bytes
         return {device: max(size, self.reserved_bytes.get(device, 0)) for device, size in total.items()}
@@ -80,9 +89,26 @@ class Pool:
         return bool(self._free)
 
     @property
-    def can_spare_last_slot(self) -> bool:
-        """Whether one slot is free, and the runs on the others can spread over its core."""
-        return len(self._free) == 1 and self.on_cpu and self.session_count == 1 and self.threads > 0
+    def next_slot(self) -> Session:
+        """A free slot's session, for a run that ends before anything else can take the slot."""
+        return self._free[0]
+
+    @property
+    def slots(self) -> int:
+        return len(self._slots)
+
+    @property
+    def shares_threads(self) -> bool:
+        """Whether several slots share the threads of one CPU session."""
+        return self.on_cpu and self.threads > 0 and self.session_count == 1 and len(self._slots) > 1
+
+    @property
+    def cpu_runs(self) -> int:
+        """The runs that are under way on this process's cores, of all versions."""
+        return _runs_in_flight[CPU]
+
+    def has(self, slot: Session) -> bool:
+        return slot in self._slots
 
     @property
     def devices(self) -> list[str]:
@@ -97,22 +123,25 @@ class Pool:
         rescued = f"the CPU has taken over {self._rescues} runs, the last because {self._last_rescue}"
         return [*self._warnings, rescued] if self._rescues else self._warnings
 
+    def note_busy(self, seconds: float, request: Feeds) -> None:
+        self.last_busy = time.perf_counter()
+        if self.may_go_single_threaded and self.single_threaded is None:
+            self.busy_seconds += seconds
+            self.busy_request = request
+
     def note_rescue(self, fallback: Fallback) -> None:
         self._rescues += 1
         self._last_rescue = fallback.reason
 
     def acquire(self) -> Session:
         """Takes a slot on the least busy device. Among equals, it takes the one that has been free the longest."""
-        if self.on_cpu:
-            return self._free.popleft()
-        slot = min(self._free, key=lambda each: _runs_in_flight[each.device])
+        slot = self._free[0] if self.on_cpu else min(self._free, key=lambda each: _runs_in_flight[each.device])
         self._free.remove(slot)
         _runs_in_flight[slot.device] += 1
         return slot
 
     def release(self, slot: Session) -> None:
-        if slot.device != CPU:
-            _runs_in_flight[slot.device] -= 1
+        _runs_in_flight[slot.device] -= 1
         if slot in self._slots:
             self._free.append(slot)
 

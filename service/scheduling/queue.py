@@ -1,6 +1,7 @@
-"""The requests that wait for one version. Used on the event loop only."""
+"""The requests that wait for one version."""
 
 import asyncio
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -36,6 +37,9 @@ class Job:
     parts: dict[int, Answer] = field(default_factory=dict)
     parts_bytes: int = 0
 
+    def is_wanted(self, now: float) -> bool:
+        return now <= self.deadline and not self.result.done() and not self.is_gone()
+
 
 class Piece(NamedTuple):
     """The rows of a job that go into one run."""
@@ -46,6 +50,11 @@ class Piece(NamedTuple):
 
 
 class Queue:
+    """Threads take batches from it too. Whoever reads it must hold `lock`, and only the event loop settles jobs."""
+
+    # One for all queues, since a draining version shares its pool and its gauges with its successor.
+    lock = threading.RLock()
+
     def __init__(self, meter: VersionMeter) -> None:
         self.rows = 0
         # What counts against the limit: see `add`.
@@ -97,7 +106,8 @@ class Queue:
 
     def settle(self, job: Job, result: Answer | Exception) -> None:
         """Ends a job, be it queued or running. Only its first result counts."""
-        self._discard(job)
+        with self.lock:
+            self._discard(job)
         if job.timer is not None:
             job.timer.cancel()
         if job.result.done():

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -10,12 +9,13 @@ from typing import Protocol
 from service.core import logs
 from service.core.counters import VersionMeter
 from service.core.settings import Settings
-from service.runtime.session import Cancellation, Fault, SessionError
+from service.runtime.session import Cancellation, Fault, Session, SessionError
 from service.scheduling.audits import AUDIT_SHARE, Auditor
-from service.scheduling.cost import CpuCost
+from service.scheduling.cost import CostFit, ShortRuns
 from service.scheduling.execution import Execution, Rules
 from service.scheduling.planning import Planner
 from service.scheduling.pool import Fallback, Pool
+from service.scheduling.threads import RunThreads
 from service.schemas.analysis import Analysis, Shapes
 
 
@@ -31,7 +31,7 @@ class MergeChecks(Protocol):
 
 @dataclass
 class Resources:
-    threads: Executor
+    threads: RunThreads
     # Called when a provider can no longer work in this process.
     on_poisoned: Callable[[], None]
     max_queue_wait_s: float = math.inf
@@ -44,13 +44,13 @@ class Resources:
 
 @dataclass(eq=False)
 class Runner:
-    """Used on the event loop only. Every `begin` is followed by an `end`."""
+    """Every `begin` is followed by an `end`. Threads may `begin`, and the rest is for the event loop."""
 
     _model: str
     _version: int
     analysis: Analysis
     pool: Pool
-    # As they were at the load. The scheduler has the current limits.
+    # The queue's limits in them may be replaced at any time. The others are read only once.
     settings: Settings
     meter: VersionMeter
     resources: Resources
@@ -59,7 +59,7 @@ class Runner:
         analysis, pool, checks = self.analysis, self.pool, self.resources.merge_checks
         prover = partial(checks.prove_shapes, self._model, self._version, analysis) if checks else None
         self.planner = plan = Planner(analysis, self.settings, prover)
-        self.cost = CpuCost(analysis.steady_cost, plan.lengths_vary)
+        self.short_runs, self.fit = ShortRuns(analysis.steady_cost), CostFit()
         # With batching forced, the user has accepted that merged answers may differ, so nothing is audited.
         share = self.resources.audit_share if self.settings.batching == "auto" else 0
         self._auditor = Auditor(analysis, self.settings, share)
@@ -68,24 +68,28 @@ class Runner:
             self.report_fallback(pool.fallback)
 
     def begin(
-        self, outputs: tuple[str, ...], requests: int, divisible: bool, cancellation: Cancellation | None = None
+        self,
+        slot: Session,
+        session: Session,
+        outputs: tuple[str, ...],
+        requests: int,
+        divisible: bool,
+        cancellation: Cancellation | None = None,
     ) -> Execution:
-        """Takes a free slot of the pool, for a batch of so many requests."""
-        audited = self._auditor.choose(requests)
-        return Execution(self.pool.acquire(), self.rules, outputs, divisible, cancellation, audited)
+        audited = self._auditor.choose(requests) if requests > 1 else None
+        return Execution(slot, session, self.rules, outputs, divisible, cancellation, audited)
 
-    def end(self, execution: Execution, size: int, positions: int, has_answered: bool) -> None:
-        """`size` is the batch's `input_size`, and `positions` its rows times their length."""
+    def end(self, execution: Execution, size: int, has_answered: bool) -> None:
+        """`size` is the batch's `input_size`."""
         if execution.fatal is not None:
             self._lose_device(execution.slot.device, execution.fatal)
-        self.pool.release(execution.slot)
         for run in execution.runs:
             self.meter.ran(*run)
         self._auditor.earn(execution.seconds)
         if execution.audited is not None:
             self._settle_audit(execution)
         if self.pool.on_cpu:
-            self.cost.observe(size, positions, execution.cpu_seconds, has_answered)
+            self.short_runs.observe(size, execution.cpu_seconds, has_answered)
 
     def report_fallback(self, fallback: Fallback) -> None:
         self.meter.fallbacks[fallback.kind] += 1
@@ -104,6 +108,8 @@ class Runner:
                 "merging stopped", model=self._model, version=self._version, device=device, reason=audit.mismatch
             )
             self.planner.stop_merging()
+            # The number of threads may be the cause too.
+            self.pool.may_go_single_threaded, self.pool.single_threaded = False, None
             if self.resources.merge_checks is not None:
                 self.resources.merge_checks.stop_merging(self._model, self._version)
 
@@ -112,5 +118,6 @@ class Runner:
         fallback = Fallback(error.fault.value, f"{device} failed ({error})")
         for lost in self.pool.devices if error.fault is Fault.STICKY_ERROR else [device]:
             self.pool.lose(lost, fallback)
+        self.fit = CostFit()
         if error.fault is Fault.STICKY_ERROR:
             self.resources.on_poisoned()

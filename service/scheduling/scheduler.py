@@ -1,36 +1,35 @@
-"""Moves one version's requests from its queue to its pool. By default, a free slot takes them without waiting."""
+"""Moves one version's requests from its queue to its pool."""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable
 
 from service.codecs.limits import least_total_bytes, output_bytes, output_too_large
 from service.core.errors import Unavailable
 from service.core.tensors import Feeds
+from service.scheduling import tuning
+from service.scheduling.cost import Returns
 from service.scheduling.deadlines import Deadlines
 from service.scheduling.execution import Answer, device_unavailable, join_answers
-from service.scheduling.executors import Batch, InlineExecutor, ThreadExecutor
-from service.scheduling.policy import BatchLimits, next_batch
+from service.scheduling.executors import Batch, Executor, InlineExecutor, ThreadExecutor
+from service.scheduling.policy import next_batch
 from service.scheduling.queue import Job, Piece, Queue
 from service.scheduling.runner import Runner
 
 # How long inline runs may keep the event loop before it reads its sockets again.
 _MOST_BLOCKING_SECONDS = 0.002
-# The share of a run that may be padding. A GPU has width to spare, and gains more from fewer runs.
-_MOST_WASTE_ON_CPU, _MOST_WASTE_ON_GPU = 0.1, 0.5
 
 
 class Scheduler:
-    """Used on the event loop only."""
+    """Used on the event loop only, but for `follow`."""
 
     def __init__(self, runner: Runner) -> None:
-        self.settings = runner.settings
         self._runner, self._pool = runner, runner.pool
         self._loop = asyncio.get_running_loop()
         self._queue = Queue(runner.meter)
         self.inline, self._threads = InlineExecutor(runner), ThreadExecutor(runner)
         self._deadlines = Deadlines(self._queue, self._threads)
+        self._returns = Returns()
         self._pool.schedulers.add(self)
         self._is_scheduled = False
         self._wait_timer: asyncio.TimerHandle | None = None
@@ -39,24 +38,29 @@ class Scheduler:
         self, feeds: Feeds, outputs: tuple[str, ...], deadline: float, is_gone: Callable[[], bool]
     ) -> asyncio.Future[Answer]:
         """Queues a request, or raises Unavailable if there is no room. `deadline` is by time.perf_counter."""
-        plan = self._runner.planner.plan(feeds, outputs, self.settings.max_batch_rows, self._pool.session_count)
-        job = Job(feeds, outputs, *plan, time.perf_counter(), deadline, is_gone, self._loop.create_future())
-        if self._threads.running:
-            self.require_room()
-        if not self._queue.add(job, self.settings.max_queue_rows):
-            raise _queue_full()
+        settings = self._runner.settings
+        plan = self._runner.planner.plan(feeds, outputs, settings.max_batch_rows, self._pool.session_count)
+        job = Job(feeds, outputs, *plan, now := time.perf_counter(), deadline, is_gone, self._loop.create_future())
+        with self._queue.lock:
+            if self._threads.running:
+                self.require_room()
+            if not self._queue.add(job, settings.max_queue_rows):
+                raise _queue_full()
+            self._returns.arrived(now)
         self._deadlines.new_jobs.append(job)
         self._schedule()
         return job.result
 
     def require_room(self) -> None:
         """Raises Unavailable if the queue would refuse any request at all."""
-        queue = self._queue
-        if queue.load >= self.settings.max_queue_rows:
+        queue, settings = self._queue, self._runner.settings
+        if queue.load >= settings.max_queue_rows:
             raise _queue_full()
         # If the wait outlasted the callers' timeouts, the slots would compute answers that nobody reads.
-        limit = min(self._runner.resources.max_queue_wait_s, self.settings.timeout_ms / 2000)
-        if queue and self._threads.backlog.exceeds(limit, queue.pieces, time.perf_counter() - queue.oldest.arrived):
+        limit = min(self._runner.resources.max_queue_wait_s, settings.timeout_ms / 2000)
+        with queue.lock:
+            waited = time.perf_counter() - queue.oldest.arrived if queue else 0
+        if self._threads.backlog.exceeds(limit, queue.pieces, waited):
             raise Unavailable(
                 "queue_full",
                 f"the model's queue holds over {limit:g} s of work; try again shortly, "
@@ -70,52 +74,91 @@ class Scheduler:
             self._loop.call_soon(self.dispatch)
 
     def dispatch(self) -> None:
-        self._is_scheduled, queue, began = False, self._queue, time.perf_counter()
-        while queue and self._pool.failure is not None:
-            queue.settle(queue.oldest, device_unavailable(self._pool.failure))
-        while queue and self._pool.has_free_slot:
+        self._is_scheduled, queue, pool, began = False, self._queue, self._pool, time.perf_counter()
+        if self._wait_timer is not None:
+            self._wait_timer.cancel()
+        if pool.failure is not None:
+            with queue.lock:
+                for job in list(queue):
+                    queue.settle(job, device_unavailable(pool.failure))
+        while queue and pool.has_free_slot:
             if (now := time.perf_counter()) - began > _MOST_BLOCKING_SECONDS:
                 self._schedule()
                 break
-            if not (pieces := next_batch(queue, limits := self._limits(now))):
-                self._wake_after(queue.oldest.arrived - limits.arrived_by)
-                break
-            for piece in pieces:
-                queue.take(piece)
-            if wanted := [piece for piece in pieces if self._deadlines.is_wanted(piece.job, now)]:
-                self._start(wanted, now)
+            with queue.lock:
+                if not (pieces := self._choose(now)):
+                    self._wake_later(now)
+                    break
+                wanted = [piece for piece in pieces if piece.job.is_wanted(now)]
+                for job in {piece.job for piece in pieces}.difference(piece.job for piece in wanted):
+                    self._deadlines.end(job)
+                batch = self._take(wanted, pool.cpu_runs + 1, now) if wanted else None
+            if batch is not None:
+                is_short = pool.on_cpu and 0 < batch.size <= self._runner.short_runs.most_size
+                executor: Executor = self.inline if is_short else self._threads
+                executor.start(batch, self)
         self._deadlines.watch()
 
-    def _limits(self, now: float) -> BatchLimits:
-        settings, cost, running = self.settings, self._runner.cost, self._threads.running.values()
-        # While large batches run, hold the last slot back: a lone request would pay for a whole pass over the weights.
-        is_worth_waiting = running and cost.is_mostly_fixed and self._pool.can_spare_last_slot
-        return BatchLimits(
-            # Jobs that were queued before an audit stopped the merging are still in their groups.
-            max_rows=settings.max_batch_rows if self._runner.planner.merges else 0,
-            # Setting `max_wait_ms` asks for full batches, so the cap on positions does not apply.
-            max_positions=math.inf if settings.max_wait_ms else cost.useful_positions,
-            max_waste=_MOST_WASTE_ON_CPU if self._pool.on_cpu else _MOST_WASTE_ON_GPU,
-            min_queued_rows=min(len(batch.pieces) for batch in running) / 2 if is_worth_waiting else 0,
-            arrived_by=now - settings.max_wait_ms / 1000,
+    def follow(self, ended: Batch) -> Batch | None:
+        now, pool, execution = time.perf_counter(), self._pool, ended.execution
+        self._returns.answered(sum(start + rows == job.rows for job, start, rows in ended.pieces), now)
+        # The event loop chooses among several slots or versions, and acts on a lost device or an audit.
+        has_news = execution.fatal is not None or execution.audit is not None or not pool.has(execution.slot)
+        if has_news or pool.has_free_slot or len(pool.schedulers) > 1:
+            return None
+        pieces = self._choose(now)
+        are_wanted = pieces and all(piece.job.is_wanted(now) for piece in pieces)
+        return self._take(pieces, pool.cpu_runs, now) if are_wanted else None
+
+    def _choose(self, now: float) -> list[Piece]:
+        runner, queue = self._runner, self._queue
+        if not queue:
+            return []
+        # Jobs that were queued before an audit stopped the merging are still in their groups.
+        rows = runner.settings.max_batch_rows if runner.planner.merges else 0
+        wait, cost, lengths_vary = runner.settings.max_wait_ms, runner.fit.cost, runner.planner.lengths_vary
+        return next_batch(queue, tuning.batch_limits(queue, self._load(now), cost, rows, wait, lengths_vary, now))
+
+    def _load(self, now: float) -> tuning.Load:
+        pool, running = self._pool, self._threads.running
+        if pool.on_cpu:
+            is_filled = pool.shares_threads and any(each.execution.session is each.execution.slot for each in running)
+        else:
+            is_filled = len(running) >= len(pool.devices)
+        return tuning.Load(
+            pool.on_cpu,
+            pool.slots,
+            len(running),
+            sum(batch.total_rows for batch in running),
+            is_filled,
+            not pool.shares_threads or pool.single_threaded is not None,
+            self._returns.expected(now),
+            self._returns.gap,
+            self._returns.come_in_bursts,
         )
 
-    def _wake_after(self, seconds: float) -> None:
-        """Dispatches again after `seconds`. If that is not positive, the end of a running batch will dispatch."""
-        if self._wait_timer is not None:
-            self._wait_timer.cancel()
-        if seconds > 0:
-            self._wait_timer = self._loop.call_later(max(seconds, 0.001), self._schedule)
+    def _take(self, pieces: list[Piece], cpu_runs: int, now: float) -> Batch:
+        for piece in pieces:
+            self._queue.take(piece)
+        batch = Batch(pieces, self._runner.rules.row_inputs, now)
+        if self._pool.shares_threads:
+            waiting = self._queue.rows + self._returns.expected(now)
+            batch.is_busy = tuning.is_busy(self._pool.slots, cpu_runs, batch.total_rows, waiting)
+        return batch
 
-    def _start(self, pieces: list[Piece], now: float) -> None:
-        self._runner.meter.queue_seconds.observe_spans([each.job.arrived for each in pieces if not each.start], now)
-        batch = Batch(pieces, self._runner.rules.row_inputs)
-        if self._runner.cost.is_short(batch.size):
-            self.inline.start(batch, self._deliver)
+    def _wake_later(self, now: float) -> None:
+        """Dispatches again when the wait for more requests is over. An arrival or the end of a run does so sooner."""
+        if not self._queue:
+            return
+        wait_ms, oldest = self._runner.settings.max_wait_ms, self._queue.oldest
+        if wait_ms != "auto":
+            until = oldest.arrived + wait_ms / 1000
         else:
-            self._threads.start(batch, self._deliver, self.settings.timeout_ms / 1000)
+            until = oldest.arrived + tuning.longest_wait(self._runner.fit.cost, oldest.length)
+            until = min(until, self._returns.until) if self._returns.expected(now) else until
+        self._wait_timer = self._loop.call_later(max(until - now, 0.001), self._schedule)
 
-    def _deliver(self, piece: Piece, result: Answer | Exception) -> None:
+    def deliver(self, piece: Piece, result: Answer | Exception) -> None:
         if isinstance(result, Answer) and result.fallback is not None:
             self._pool.note_rescue(result.fallback)
             self._runner.report_fallback(result.fallback)

@@ -26,6 +26,7 @@ from service.runtime.session import (
     Session,
     SessionError,
     SessionSpec,
+    Spinning,
     Tuning,
 )
 from service.schemas.gpu_copy import GpuCopy
@@ -160,8 +161,10 @@ class WatchedRuntime:
         whole, index, workers = self._runtime.hardware, self._context.index, self._context.workers
         return replace(whole, cpus=max(1, len(range(index, whole.cpus, workers))), worker=index, workers=workers)
 
-    def open_cpu(self, model: Path, threads: int, node_count: int | None = None) -> Session:
-        return WatchedSession(self._watch, model.name, self._runtime.open_cpu, model, threads, node_count)
+    def open_cpu(
+        self, model: Path, threads: int, node_count: int | None = None, spinning: Spinning = Spinning.NEVER
+    ) -> Session:
+        return WatchedSession(self._watch, model.name, self._runtime.open_cpu, model, threads, node_count, spinning)
 
     def open_gpu(
         self, spec: SessionSpec, copy: GpuCopy, rows: IndependentRows | None = None, tuning: Tuning | None = None

@@ -35,6 +35,8 @@ def chosen(plans, **limits):
         ([job()] * 3, {"arrived_by": 0}, {0: 1, 1: 1, 2: 1}),
         ([job(), job(2, "b"), job(2, "b")], {"arrived_by": -1}, {1: 2, 2: 2}),
         ([job(length=n, padded=True) for n in (10, 30, 11, 9)], {"max_waste": 0.1}, {0: 1, 2: 1, 3: 1}),
+        ([job(length=n, padded=True) for n in (10, 30, 90)], {"cheap_padding": 20}, {0: 1, 1: 1}),
+        ([job(3, length=1, padded=True), job(length=9, padded=True)], {"cheap_padding": 99}, {0: 3}),
     ],
     ids=[
         "the oldest and those of its group that fit, in order",
@@ -48,6 +50,8 @@ def chosen(plans, **limits):
         "an old job waits no longer",
         "a full batch passes a job that waits",
         "near lengths are padded together",
+        "far lengths too if that costs less than another run",
+        "but never more than half of a run",
     ],
 )
 def test_the_next_batch(plans, limits, batch):

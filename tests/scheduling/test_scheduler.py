@@ -5,7 +5,6 @@ import gc
 import threading
 import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,11 +13,14 @@ from service.core.counters import VersionMeter
 from service.core.errors import CallerGone, DeadlinePassed, Invalid, Unavailable
 from service.core.settings import Settings
 from service.runtime.ort_runtime import OrtRuntime
+from service.scheduling.cost import Cost
 from service.scheduling.pool import Pool
 from service.scheduling.runner import Resources, Runner
 from service.scheduling.scheduler import Scheduler
+from service.scheduling.threads import RunThreads
 from tests.graph.analysis.validating import validate
 from tests.support.models import parse
+from tests.support.server import wait_until
 
 SCALED = "g (float[N,W] x, float t) => (float[N,W] y) { y = Mul (x, t) }"
 
@@ -46,9 +48,7 @@ class Rig:
     def __init__(self, folder, graph=SCALED, max_queue_wait_s=10, slots=1, **settings):
         analysis, file = validate(folder, parse(graph))
         self.session, self.meter = Gated(OrtRuntime().open_cpu(file, 1)), VersionMeter()
-        resources = Resources(
-            ThreadPoolExecutor(slots), on_poisoned=pytest.fail, audit_share=0, max_queue_wait_s=max_queue_wait_s
-        )
+        resources = Resources(RunThreads(), on_poisoned=pytest.fail, audit_share=0, max_queue_wait_s=max_queue_wait_s)
         pool = Pool([self.session] * slots)
         self.runner = Runner("m", 1, analysis, pool, Settings(**settings), self.meter, resources)
         self.scheduler = Scheduler(self.runner)
@@ -89,16 +89,17 @@ async def test_a_free_slot_takes_what_has_gathered_up_to_the_limit(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("lone_row_seconds", "pool_threads", "rows_of_runs"),
-    [(0.01, 1, [6, 3]), (0.001, 1, [6, 1, 2]), (0.01, 0, [6, 1, 2])],
+    ("lone_row_seconds", "pool_threads", "max_wait_ms", "rows_of_runs"),
+    [(0.01, 1, "auto", [6, 3]), (0.0007, 1, "auto", [6, 1, 2]), (0.01, 0, "auto", [6, 1, 2]), (0.01, 1, 0, [6, 1, 2])],
 )
 async def test_the_last_slot_gathers_half_a_batch_only_where_that_is_cheaper(
-    tmp_path, lone_row_seconds, pool_threads, rows_of_runs
+    tmp_path, monkeypatch, lone_row_seconds, pool_threads, max_wait_ms, rows_of_runs
 ):
-    rig = Rig(tmp_path, slots=2)
+    monkeypatch.setattr("service.scheduling.tuning.longest_wait", lambda *_: 60)
+    rig = Rig(tmp_path, slots=2, max_wait_ms=max_wait_ms)
     rig.runner.pool.threads = pool_threads
     for rows, seconds in ((1, lone_row_seconds), (32, 0.02)):
-        rig.runner.cost.observe(rows, rows, seconds, answered=True)
+        rig.runner.fit.observe(rows, seconds)
     rig.session.gate.clear()
     waiting = []
     for callers in (6, 1, 1, 1):
@@ -110,9 +111,31 @@ async def test_the_last_slot_gathers_half_a_batch_only_where_that_is_cheaper(
     assert sorted(rows for rows, _ in rig.session.shapes) == sorted(rows_of_runs)
 
 
-async def test_a_caller_that_finds_no_company_runs_when_the_batch_ends(tmp_path):
+async def test_a_thread_takes_its_next_batch_while_the_event_loop_is_blocked(tmp_path):
+    rig = Rig(tmp_path, max_batch_rows=2)
+    await rig.occupy()
+    waiting = [rig.submit([[value]]) for value in range(6)]
+    rig.session.gate.set()
+    wait_until(lambda: rig.session.shapes == [(2, 1)] * 3, "three more runs")
+    assert await rig.release(*waiting) == [[[2 * value]] for value in range(6)]
+    assert (rig.meter.work.batches, rig.meter.queue_rows, sum(rig.meter.queue_seconds.counts)) == (4, 0, 7)
+
+
+async def test_only_runs_that_have_company_use_the_single_threaded_session(tmp_path):
+    rig = Rig(tmp_path, slots=2, batching="off")
+    rig.runner.short_runs.observe = lambda *_: None
+    rig.runner.pool.threads = 1
+    rig.runner.pool.single_threaded = single = Gated(rig.session._session)
+    await rig.submit([[1]])
+    assert (len(rig.session.shapes), len(single.shapes)) == (1, 0)
+    await asyncio.gather(rig.submit([[1]]), rig.submit([[1]]))
+    assert (len(rig.session.shapes), bool(single.shapes)) in [(1, True), (2, True)]
+
+
+async def test_a_caller_that_finds_no_company_runs_when_the_batch_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr("service.scheduling.tuning.longest_wait", lambda *_: 60)
     rig = Rig(tmp_path, slots=2)
-    rig.runner.pool.threads, rig.runner.cost.is_mostly_fixed = 1, True
+    rig.runner.pool.threads, rig.runner.fit.cost = 1, Cost(0.01, 0.0001)
     rig.session.gate.clear()
     batch = [rig.submit([[1]]) for _ in range(6)]
     await asyncio.sleep(0)
@@ -122,6 +145,18 @@ async def test_a_caller_that_finds_no_company_runs_when_the_batch_ends(tmp_path)
     rig.session.gate.set()
     *_, answer = await asyncio.gather(*batch, lone)
     assert answer.outputs[0].item() == 8
+
+
+async def test_a_caller_that_finds_no_company_does_not_wait_for_a_long_run(tmp_path):
+    rig = Rig(tmp_path, slots=2)
+    rig.runner.pool.threads, rig.runner.fit.cost = 1, Cost(0.01, 0.0001)
+    rig.session.gate.clear()
+    waiting = [rig.submit([[1]]) for _ in range(6)]
+    await asyncio.sleep(0)
+    waiting.append(rig.submit([[4]]))
+    await asyncio.to_thread(wait_until, lambda: len(rig.session.shapes) == 2, "the second run")
+    rig.session.gate.set()
+    assert (await asyncio.gather(*waiting))[-1].outputs[0].item() == 8
 
 
 async def test_groups_follow_shape_and_shared_inputs_and_the_oldest_goes_first(tmp_path):

@@ -67,7 +67,8 @@ class View:
             config.pop("dynamic_batching", None)
             config["sequence_batching"] = {"state": [self._state(*pair) for pair in settings.state.items()]}
         elif self._is_batched and ("dynamic_batching" in stated or Planner(self.analysis, settings).merges):
-            delay = {"max_queue_delay_microseconds": round(settings.max_wait_ms * 1000)}
+            wait_ms = 0 if settings.max_wait_ms == "auto" else settings.max_wait_ms
+            delay = {"max_queue_delay_microseconds": round(wait_ms * 1000)}
             config["dynamic_batching"] = stated.get("dynamic_batching", {}) | delay
         return config
 
