@@ -6,6 +6,8 @@ import pytest
 from service.codecs.outputs import encode_json
 
 
+@pytest.mark.parametrize("letters", [0, 3, 5000])
+def test_a_nan_is_found_at_any_place_of_a_long_answer(letters):
     for place in (0, 1, 2500, 4999):
         scores = np.ones(5000, np.float32)
         scores[place] = np.nan
