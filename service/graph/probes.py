@@ -10,7 +10,7 @@ import numpy as np
 from service.core.tensors import NUMPY_DTYPES, Feeds, Signature, Spec, Tensor, Value, kind_of
 from service.graph.analysis.row_axes import RowsFirstSession, other_row_axes, rows_first, to_first_axis
 from service.runtime.cpus import usable_cpus
-from service.runtime.session import Session, SessionError
+from service.runtime.session import Fault, Session, SessionError
 
 # Indices and masks accept few values, so ranges are tried in turn; all ones would hide too much.
 _INTEGER_RANGES = ((0, 100), (0, 10), (0, 3), (0, 2), (1, 8), (1, 2), (0, 1))
@@ -58,6 +58,11 @@ def resized(feeds: Feeds, shapes: Mapping[str, Sequence[int]]) -> Feeds:
 
 class NoProbes(Exception):
     """No input could be found that the model answers."""
+
+
+def lacked_memory(error: NoProbes | SessionError) -> bool:
+    """Whether a proof ran out of memory on inputs that the model answers, so that other inputs would not help."""
+    return isinstance(error, SessionError) and error.fault is Fault.OUT_OF_MEMORY
 
 
 class Prober:

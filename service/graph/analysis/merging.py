@@ -1,6 +1,6 @@
 """Decides whether requests may share a run. docs/proofs.md gives the checks and their reasons."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,12 +13,12 @@ from service.graph.analysis.bodies.names import with_unique_names
 from service.graph.analysis.bodies.steering import Steering, variants
 from service.graph.analysis.rounding import Rounding, describe_range
 from service.graph.analysis.row_axes import other_row_axes
-from service.graph.analysis.row_proof import FailsTogether, RowProof, always_fails
+from service.graph.analysis.row_proof import FailsTogether, Probed, RowProof, always_fails
 from service.graph.analysis.rows.nans import inputs_to_keep_finite
 from service.graph.analysis.rows.observed import NotProven
-from service.graph.analysis.rows.remedies import FREE_THE_BATCH
+from service.graph.analysis.rows.remedies import FREE_THE_BATCH, RAISE_MEMORY
 from service.graph.files import Model
-from service.graph.probes import NoProbes, Prober, probe_threads
+from service.graph.probes import NoProbes, Prober, lacked_memory, probe_threads
 from service.graph.sources import read_samples, weights_folder
 from service.graph.traits import has_training_dropout
 from service.runtime.onnxruntime_sessions import open_as_served
@@ -60,6 +60,7 @@ class _Findings(NamedTuple):
     most_row_size: int | None
     # The reason, if the proof does not hold at all sizes.
     equal_sizes: list[list[tuple[str, int]]] | str
+    resizable: Sequence[str]
 
 
 def unproven(signature: Signature) -> Analysis:
@@ -85,9 +86,12 @@ def decide_on_merging(
         analysis.reason = "; ".join(filter(None, (str(not_proven), not_proven.remedy)))
     except (NoProbes, SessionError) as error:
         analysis.reason = f"the probes failed: {error}"
-        if all(spec.is_tensor and spec.is_supported for spec in analysis.signature.required):
+        hint = UNMERGED_HINT
+        if lacked_memory(error):
+            analysis.reason, hint = f"{analysis.reason}; {RAISE_MEMORY}", f"it is served unmerged; {RAISE_MEMORY}"
+        elif all(spec.is_tensor and spec.is_supported for spec in analysis.signature.required):
             analysis.reason += "; upload real inputs as `samples`"
-        analysis.warnings.append(f"the model's probes failed ({error}), so {UNMERGED_HINT}")
+        analysis.warnings.append(f"the model's probes failed ({error}), so {hint}")
     else:
         analysis.mergeable, analysis.reason = True, proven.reason
         return proven
@@ -220,10 +224,10 @@ def _prove(analysis: Analysis, all_variants: Iterable[_Variant]) -> Proven:
         analysis.most_row_size = most
         reasons.append(f"rows of over {most} values may round too differently, so they run alone")
     analysis.row_axes = RowAxes(inputs=variant.proof.axes, outputs=found.output_axes)
-    return Proven("; ".join(reasons), variant.proof, rounding, _why_unpaddable(variant, analysis))
+    return Proven("; ".join(reasons), variant.proof, rounding, _why_unpaddable(variant, found, analysis))
 
 
-def _why_unpaddable(variant: _Variant, analysis: Analysis) -> str | None:
+def _why_unpaddable(variant: _Variant, found: _Findings, analysis: Analysis) -> str | None:
     flat = variant.proof.flat
     if flat.loops:
         return f"padding is not followed through {walk.label(next(iter(flat.loops.values())).node)}"
@@ -231,20 +235,24 @@ def _why_unpaddable(variant: _Variant, analysis: Analysis) -> str | None:
         return "padding is not followed through an If whose branch a request chooses"
     if flat.branches and analysis.equal_sizes is None:
         return "at other lengths, the body of the If that runs may be another"
+    if found.resizable:
+        # That proof reads every size but the length from its probes.
+        return (
+            f"an input's values may set the shape of {found.resizable[0][-80:]!r}; "
+            "export the model with a constant for that input"
+        )
     return None
 
 
 def _examine(proof: RowProof, signature: Signature) -> tuple[_Findings, Rounding]:
     probed, example = proof.follow(proof.rows), proof.rows[0]
-    proof.require_own_values(proof.rows, probed)
+    are_loops_identical = proof.require_own_values(proof.rows, probed)
     layouts = probed.layouts
     finite = inputs_to_keep_finite(proof.flat, example, layouts, probed.observations)
     rounding = Rounding(proof, probed)
-    if (rounded := rounding.of_merging()) and proof.flat.loops:
-        # Differences in rounding can grow with each iteration, so no request may ask for more than were probed.
-        for name in Steering(proof.model).of_trip_counts().intersection(example):
-            if example[name].dtype.kind != "O":
-                rounded[name] = [float(np.abs(widened(example[name]).astype(float)).max(initial=0))]
+    rounded = rounding.of_merging()
+    if proof.flat.loops and (rounded or rounding.differs or not are_loops_identical):
+        rounded |= _probed_trip_counts(proof, probed)
     largest = _narrowest([rounded, {name: [_LARGEST_WITHOUT_OVERFLOW] for name in finite}])
     try:
         equal_sizes: list[list[tuple[str, int]]] | str = proof.equal_sizes(probed, signature)
@@ -252,7 +260,17 @@ def _examine(proof: RowProof, signature: Signature) -> tuple[_Findings, Rounding
         equal_sizes = str(not_proven)
     elsewhere = {name: layouts[name].axis for name in proof.prober.outputs if layouts[name].axis}
     count = len(layouts) - len(probed.numbered)
-    return _Findings(count, elsewhere, rounded, largest, rounding.most_row_size, equal_sizes), rounding
+    most_row_size = rounding.most_row_size
+    return _Findings(count, elsewhere, rounded, largest, most_row_size, equal_sizes, probed.resizable), rounding
+
+
+def _probed_trip_counts(proof: RowProof, probed: Probed) -> dict[str, list[float]]:
+    """Differences in rounding can grow with each iteration, so no request may ask for more than were probed."""
+    shared = {name: value for name, value in proof.rows[0].items() if name not in proof.axes}
+    steering = Steering(proof.model, probed.resizable)
+    steering.require_rising_trip_counts(shared)
+    values = {name: widened(shared[name]) for name in steering.of_trip_counts().intersection(shared)}
+    return {name: [float(np.abs(value.astype(float)).max(initial=0))] for name, value in values.items()}
 
 
 def _narrowest(limits: Iterable[Mapping[str, list[float]]]) -> dict[str, list[float]]:

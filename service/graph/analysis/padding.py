@@ -19,8 +19,9 @@ from service.graph.analysis.rounding import Rounding
 from service.graph.analysis.rounding_runs import Sharing
 from service.graph.analysis.row_proof import RowProof
 from service.graph.analysis.rows.observed import NotProven, Observations
+from service.graph.files import Model
 from service.graph.probes import stack_rows
-from service.graph.walk import operator
+from service.graph.walk import attribute, operator
 from service.runtime.agreement import agree, first_disagreement
 from service.runtime.padding import is_paddable, length_of, pad, unpad
 from service.runtime.session import SessionError
@@ -43,6 +44,7 @@ _MOST_CANDIDATES = 8
 _DRAWS = 4
 # With the padding after it, this mask shows every case: on and off, before and after each other.
 _PROBED_MASK = "11011"
+_PAST_INPUTS = (4, 5)
 _NO_MASK = (
     "no input acts as a mask that keeps padding out of the answer; "
     "export the model with a mask as an input, and apply it wherever positions are combined"
@@ -72,6 +74,11 @@ def length_axes(signature: Signature) -> dict[str, list[int]]:
 
 def prove_paddable(analysis: Analysis, proven: Proven, weights_folder: Path) -> Padding:
     """Returns how a mergeable model's requests may be padded. Raises NotProven if padding may not be safe."""
+    if cache_input := _cache_input(proven.proof.model, analysis.signature):
+        raise NotProven(
+            f"the input {cache_input[-80:]!r} is a cache of keys and values, to which new positions are appended; "
+            "export the model with `use_cache=False`"
+        )
     axes = _one_length_axis_each(analysis)
     extremes = cache(lambda: weight_extremes(proven.proof.model, weights_folder))
     failures = []
@@ -115,6 +122,25 @@ def _plausible(proof: RowProof, signature: Signature, axes: dict[str, int]) -> I
             yield unmasked, True
         # That probe also fails on a causal model if its mask happens to start with a position that is off.
         yield from ((candidate, is_causal) for candidate in harmless)
+
+
+def _cache_input(model: Model, signature: Signature) -> str | None:
+    """Finds an input with heads that a Concat extends along its length, or that Attention takes as its past."""
+    free = length_axes(signature)
+    ranks = {name: len(signature.input_by_name[name].shape or ()) for name in free}
+    origins = {name: name for name in free if ranks[name] > 3}
+    for node in model.graph.node:
+        kind = operator(node)
+        for at, name in enumerate(node.input):
+            if (origin := origins.get(name)) is None:
+                continue
+            is_joined = kind == "Concat" and attribute(node, "axis") % ranks[origin] in free[origin]
+            if (is_joined and at < len(node.input) - 1) or (kind == "Attention" and at in _PAST_INPUTS):
+                return origin
+            # transformers first appends the cache to an empty one.
+            if is_joined or kind in ("Identity", "Cast"):
+                origins[node.output[0]] = origin
+    return None
 
 
 def _one_length_axis_each(analysis: Analysis) -> dict[str, int]:

@@ -45,6 +45,8 @@ class Rounding:
         self._example = Case(row, probed.layouts, _AS_THEY_ARE, self._rows_for(row))
         # Set by `of_merging`, if longer rows round too much even where their numbers are small.
         self.most_row_size: int | None = None
+        # Set by `of_merging`, if any bit differs. A model that takes only ids has no limit even then.
+        self.differs = False
         self._long_sizes: set[int] = set()
 
     def of_merging(self) -> dict[str, list[float]]:
@@ -57,6 +59,7 @@ class Rounding:
             cases += self._cases(self._other_sizes(), _AS_THEY_ARE)
         if on_samples is Agreement.IDENTICAL and self._is_identical(cases):
             return {}
+        self.differs = True
         if self._example.rows == _MOST_ROWS:
             self._inputs.measure_units()
         cases = self._short_enough(cases)

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -45,6 +46,8 @@ class Probed:
     # The values among them that hold row numbers.
     numbered: set[str]
     observations: Observations
+    # The values whose shapes may depend on the values of an input without rows, or on an iteration.
+    resizable: Sequence[str] = ()
 
 
 class RowProof:
@@ -80,27 +83,43 @@ class RowProof:
         probed = Probed(*follow_rows(self.flat, self.axes, shared_inputs, observations), observations)
         if shared_inputs or self.flat.loops:
             # The values of inputs without rows can set sizes too, and so can the number of an iteration.
-            self._follow_sizes(probed, {name: {} for name in rows[0]})
+            shapes = self._follow_sizes(probed, {name: {} for name in rows[0]}).shapes
+            resizable = [name for name, shape in shapes.items() if not all(size.per_row.is_constant for size in shape)]
+            return replace(probed, resizable=resizable)
         return probed
 
-    def require_own_values(self, rows: Sequence[Feeds], probed: Probed) -> None:
+    def require_own_values(self, rows: Sequence[Feeds], probed: Probed) -> bool:
+        """Raises NotProven if a row's results change beside others. Returns whether loops agree to the last bit."""
+        is_identical = True
+        for batch in _BATCHES:
+            is_identical &= self._compare_values(rows, batch, probed)
+        return is_identical
+
+    def _compare_values(self, rows: Sequence[Feeds], batch: Sequence[int], probed: Probed) -> bool:
+        """Never holds the values of more rows than the batch has, since those of one can take a gigabyte."""
         prober, layouts = self.prober, probed.layouts
         names = [name for name in layouts if name not in probed.numbered]
-        alone = {row: (self.values(names, rows[row]), prober.run(rows[row])) for row in _COMPARED_ROWS}
-        for batch in _BATCHES:
-            feeds = stack_rows([rows[row] for row in batch], prober.signature.row_inputs)
-            together, served = self.values(names, feeds), _run_together(prober, feeds)
-            for row, (values, answer) in alone.items():
-                place = (batch.index(row), len(batch))
-                for name, value in values.items():
-                    # Rounding follows the size of a whole intermediate value, not of each element.
-                    merged = layouts[name].take_row(together[name], *place)
-                    if not agree(value, merged, self.tolerances[name], scaled=True):
-                        raise _changed("the value", name)
-                # The outputs as they will be served, with onnxruntime's fusions, and to the promised tolerance.
-                outputs = [layouts[n].take_row(each, *place) for n, each in zip(prober.outputs, served, strict=True)]
-                if output := first_disagreement(prober.outputs, answer, outputs, self.tolerances):
-                    raise _changed("the output", output)
+        iterated = {name for loop in self.flat.loops.values() for name in loop.values}
+        places = {row: (batch.index(row), len(batch)) for row in _COMPARED_ROWS}
+        feeds = stack_rows([rows[row] for row in batch], prober.signature.row_inputs)
+        together, served = self.values(names, feeds), _run_together(prober, feeds)
+        merged: dict[tuple[int, str], Value] = {}
+        for name in names:
+            value = together.pop(name)
+            merged |= {(row, name): copy(layouts[name].take_row(value, *place)) for row, place in places.items()}
+        is_identical = True
+        for row, place in places.items():
+            for name, value in self.values(names, rows[row]).items():
+                found = merged.pop((row, name))
+                # Rounding follows the size of a whole intermediate value, not of each element.
+                if not agree(value, found, self.tolerances[name], scaled=True):
+                    raise _changed("the value", name)
+                is_identical &= name not in iterated or agree(value, found, 0)
+            # The outputs as they will be served, with onnxruntime's fusions, and to the promised tolerance.
+            outputs = [layouts[n].take_row(each, *place) for n, each in zip(prober.outputs, served, strict=True)]
+            if output := first_disagreement(prober.outputs, prober.run(rows[row]), outputs, self.tolerances):
+                raise _changed("the output", output)
+        return is_identical
 
     def rows_at(self, shapes: Shapes) -> list[Feeds]:
         """Returns the three rows, with these shapes for the required inputs."""

@@ -15,10 +15,11 @@ from service.graph.analysis.merging import Proven, decide_on_merging, unproven
 from service.graph.analysis.output_sizes import least_output_sizes
 from service.graph.analysis.padding import describe_padding, length_axes, prove_paddable
 from service.graph.analysis.rows.observed import NotProven
+from service.graph.analysis.rows.remedies import RAISE_MEMORY
 from service.graph.analysis.sample_checks import check_samples
 from service.graph.files import Model
 from service.graph.opsets.downgrade import StandIns, downgrade_warning, for_runtime
-from service.graph.probes import LOOP_PROBE_SECONDS, NoProbes, Prober, probe_threads
+from service.graph.probes import LOOP_PROBE_SECONDS, NoProbes, Prober, lacked_memory, probe_threads
 from service.graph.skeleton import skeleton_of
 from service.graph.sources import read_linked, read_samples, save, unfit_samples, weights_folder
 from service.runtime.faults import tidy
@@ -114,6 +115,7 @@ class _Validation:
             analysis.padding_reason = f"not paddable: {not_proven}"
         except (NoProbes, SessionError) as error:
             analysis.padding_reason = f"not paddable: the probes failed: {error}"
+            analysis.padding_reason += f"; {RAISE_MEMORY}" if lacked_memory(error) else ""
 
     def _prepare(self) -> tuple[Model, Path, dict[str, str]]:
         """Returns the model in a form that onnxruntime loads, its file, and its weights' digests."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from tests.graph.analysis.validating import validate
 from tests.scheduling.merged import Merged
@@ -305,6 +306,36 @@ def test_rounding_is_probed_in_a_rare_branch(tmp_path, monkeypatch):
     )
     assert analysis.largest["x"] == [8]
     assert analysis.largest["k"][0] < 100
+
+
+def chaotic(count):
+    """Magnifies the last bit in each iteration. Its matrix is computed, so many CPUs multiply one row differently."""
+    step = "nil = Sub (i, i) added = Cast <to = 1> (nil) v = Add (large, added) p = MatMul (h, v) g = Tanh (p)"
+    model = parse(f"""g (int64[N] ids, int64 k) => (y) <bool yes = {{1}}, int64 one = {{1}}, int64 most = {{300}}> {{
+        first = Gather (table, ids) steps = Range (one, k, one)
+        count = {count} y = {loop("count", step)} }}""")
+    random = np.random.default_rng(0)
+    for name, value in (("table", random.normal(0, 1, (4, 300))), ("large", random.normal(0, 0.1, (300, 300)))):
+        model.graph.initializer.append(numpy_helper.from_array(value.astype(np.float32), name))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("count", "probed", "sent"),
+    [("Max (k, one)", 3, 300), ("Identity (k)", 0, 300), ("Sub (most, k)", 297, 0), ("Size (steps)", 3, 300)],
+)
+async def test_rounding_does_not_grow_over_more_iterations_than_were_probed(tmp_path, count, probed, sent):
+    merged = Merged(tmp_path, chaotic(count), {"ids": np.arange(3), "k": np.array(probed)})
+    await merged.runs_for([{"ids": np.array([each]), "k": np.array(sent)} for each in range(4)])
+
+
+@pytest.mark.parametrize(("count", "is_mergeable"), [("Max (k, one)", True), ("Sub (most, k)", False)])
+def test_a_limit_bounds_only_a_trip_count_that_rises_with_its_input(tmp_path, monkeypatch, count, is_mergeable):
+    monkeypatch.setattr("service.graph.analysis.rounding.Rounding.of_merging", lambda _: {"ids": [8.0]})
+    model = chaotic(count)
+    analysis, _ = validate(tmp_path, model, {"ids": np.arange(3), "k": np.array(3 if is_mergeable else 297)})
+    assert analysis.mergeable == is_mergeable, analysis.reason
+    assert analysis.largest["k"] == [3] if is_mergeable else "the trip count itself" in analysis.reason
 
 
 def test_combinations_of_branches_have_a_limit(tmp_path):

@@ -4,6 +4,7 @@ import numpy as np
 import onnx.parser
 import pytest
 
+from service.runtime.session import Fault, SessionError
 from tests.graph.analysis.validating import validate
 from tests.support.models import bare_session, parse
 
@@ -280,6 +281,17 @@ def test_samples_open_a_model_that_made_up_inputs_cannot_run(tmp_path):
     assert "upload real inputs as `samples`" in without.reason
     assert any("`samples`" in warning for warning in without.warnings)
     assert validate(tmp_path, model, {"x": np.array(["red", "blue"])})[0].mergeable
+
+
+def test_a_proof_that_runs_out_of_memory_asks_for_more_and_not_for_samples(tmp_path, monkeypatch):
+    def values(*_):
+        raise SessionError(Fault.OUT_OF_MEMORY, "out of memory")
+
+    monkeypatch.setattr("service.graph.analysis.row_proof.RowProof.values", values)
+    analysis, _ = validate(tmp_path, parse(graph("y = Relu (x)")))
+    assert not analysis.mergeable
+    assert "raise `admission_memory_mb`" in analysis.reason
+    assert "samples" not in " ".join([analysis.reason, *analysis.warnings])
 
 
 def test_samples_that_the_model_fails_on_are_reported_and_passed_over(tmp_path):

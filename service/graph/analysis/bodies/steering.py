@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import numpy as np
 import onnx
 
+from service.core.tensors import Feeds
 from service.graph.analysis.bodies.names import all_names
 from service.graph.analysis.rows.observed import NotProven
 from service.graph.files import Model
@@ -25,12 +26,16 @@ from service.graph.walk import (
 # Each combination costs a whole proof.
 MOST_VARIANTS = 16
 _FORCED = "ortserve.forced"
+# Their results never fall as an operand rises.
+_RISING = frozenset({"Identity", "Cast", "Squeeze", "Unsqueeze", "Reshape", "Max", "Min", "Clip", "Add"})
 
 
 class Steering:
     """Follows the contents of values, but not their shapes, back to where they came from."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, resizable: Iterable[str] = ()) -> None:
+        """The shapes of the `resizable` values are followed too."""
+        self._resizable = set(resizable)
         self._nodes = list(_needed_at_any_depth(model.graph))
         self._sources = defaultdict[str, list[str]](list)
         # The inputs of bodies that change from one iteration to the next.
@@ -49,6 +54,23 @@ class Steering:
     def of_trip_counts(self) -> set[str]:
         """The values on which some Loop's trip count depends."""
         return self.origins(name for node in self._nodes if operator(node) == "Loop" for name in _controls(node))
+
+    def require_rising_trip_counts(self, inputs: Feeds) -> None:
+        """Raises NotProven if a smaller number in one of these inputs may make some Loop or Scan run longer."""
+        numbers = [name for name, value in inputs.items() if value.dtype.kind != "O"]
+        rising = {node.output[0]: node for node in self._nodes if operator(node) in _RISING}
+        for node in self._nodes:
+            if operator(node) == "Loop":
+                terms = _terms(node.input[0], rising)
+                others = {*terms.difference(rising, numbers), *_controls(node)[bool(node.input[0]) :]}
+            else:
+                others = self._resizable.intersection(node.input[-1:] if operator(node) == "Scan" else ())
+            if found := self.origins(others).intersection(inputs):
+                raise NotProven(
+                    f"merging rounds differently, which can grow with each iteration of {label(node)}, "
+                    f"and no limit on {min(found)[-80:]!r} bounds their number",
+                    "make that input the trip count itself, or export the model with a constant for it",
+                )
 
     def require_apart_from(self, row_inputs: Collection[str]) -> None:
         for node in self._nodes:
@@ -75,7 +97,7 @@ class Steering:
                     self._sources[name].append(source)
             for name in node.output:
                 self._sources[name] += _controls(node)
-        elif kind not in ("Shape", "Size"):
+        elif kind not in ("Shape", "Size") or node.input[0] in self._resizable:
             for name in node.output:
                 self._sources[name] += reads(node)
         self._sources.pop("", None)
@@ -119,6 +141,16 @@ def _controls(node: onnx.NodeProto) -> list[str]:
     if operator(node) == "Loop":
         return [name for name in (*node.input[:2], attribute(node, "body").output[0].name) if name]
     return list(node.input) if operator(node) == "If" else []
+
+
+def _terms(name: str, producers: Mapping[str, onnx.NodeProto]) -> set[str]:
+    """The value, and all that it follows from through these nodes."""
+    found, pending = set[str](), [name]
+    while pending:
+        if (name := pending.pop()) not in found:
+            found.add(name)
+            pending += producers[name].input if name in producers else ()
+    return found
 
 
 def _needed_at_any_depth(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:

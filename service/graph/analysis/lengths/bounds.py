@@ -158,7 +158,8 @@ def _within_type(found: Bounds, dtype: np.dtype[Any]) -> Bounds:
         whole = of_type(dtype)
         if not (whole.low <= found.low and found.high <= whole.high and found.size < _LARGEST_EXACT):
             return whole
-        return replace(found, low=math.floor(found.low), high=math.ceil(found.high))
+        # Once rounded, weights no longer add up to 1, and a norm no longer bounds its source.
+        return Bounds(math.floor(found.low), math.ceil(found.high), found.scale)
     if math.isnan(found.low) or math.isnan(found.high):
         return ANY
     # float64 gets float32's limit too, so that a zero weight times any value is still zero.

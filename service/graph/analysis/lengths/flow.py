@@ -182,6 +182,11 @@ class _Flow:
         for index, name in enumerate(step.node.input):
             if name in self.degrees and (index != extent or not np.isin(self.degrees[name], (0, 1)).all()):
                 raise refusals.leak(step)
+        if step.operator == "Slice" and step.has(2) and (ends := self.degrees.get(step.node.input[2])) is not None:
+            # An end beyond a fixed axis cuts nothing in the probes, but it may at another length.
+            cut = {axis for axis, degree in zip(counts.sliced_axes(step), ends, strict=True) if degree}
+            if not cut.issubset(self._length_axes(step)):
+                raise refusals.leak(step)
 
     def _length_axes(self, step: Step) -> list[int]:
         """Returns the output axes that are as long as the input. Raises if another axis changes with the length."""

@@ -5,6 +5,7 @@ from service.graph.analysis.rows.observed import Step
 
 FREE_THE_BATCH = "apply the edit `dynamic_batch`"
 KEEP_ROWS_FIRST = "give it one entry for each row on its first axis, or drop it with the edit `set_outputs`"
+RAISE_MEMORY = "raise `admission_memory_mb`, and upload the model again"
 TRUST_OPERATOR = "if you know that it does, set `batching` to force"
 
 _QUANTIZE_AGAIN = "its scale depends on the whole batch, so `quantize` the original with another method than dynamic"

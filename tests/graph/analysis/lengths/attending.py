@@ -60,7 +60,7 @@ async def runs_of(folder, graph, *masks):
 def padding_changes(graph_file, request, length):
     session, own = bare_session(graph_file, 1), request["a"].shape[1]
     (alone,) = session.run(None, request)
-    (padded,) = session.run(None, {name: np.pad(value, ((0, 0), (0, length - own))) for name, value in request.items()})
+    (padded,) = session.run(None, request | {name: np.pad(request[name], ((0, 0), (0, length - own))) for name in "ab"})
     return not np.allclose(padded[tuple(map(slice, alone.shape))], alone, rtol=1e-4, atol=1e-4)
 
 

@@ -1,6 +1,8 @@
 """Causal and windowed attention, in which a query may see no real key, and which may have no mask."""
 
+import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 from tests.graph.analysis.lengths.attending import (
     KEY_IS_ON,
@@ -14,6 +16,7 @@ from tests.graph.analysis.lengths.attending import (
 )
 from tests.graph.analysis.masked import tokens
 from tests.graph.analysis.validating import validate
+from tests.support.models import parse
 
 pytestmark = pytest.mark.anyio
 
@@ -126,3 +129,38 @@ async def test_a_window_pads_only_requests_whose_mask_is_all_on(tmp_path):
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_a_near_miss_is_not_padded(tmp_path, name):
     refusal(tmp_path, NEAR_MISSES[name], "1" * 99 if name.startswith("a shift") else "1" * 105, 110)
+
+
+def test_a_size_that_an_input_sets_is_not_taken_for_a_constant(tmp_path):
+    ahead = "extra = Range (long_, k, one_)  ahead = Size (extra)  reach = Add (query, ahead)"
+    graph = model(attention(f"{ahead}  allowed = LessOrEqual (key, reach)"))
+    graph.graph.input.append(helper.make_tensor_value_info("k", TensorProto.INT64, []))
+    analysis, file = validate(tmp_path, graph)
+    assert padding_changes(file, tokens("1" * 30) | {"k": np.array(103)}, 32)
+    assert (analysis.mergeable, analysis.padding) == (True, None), analysis.reason
+    assert "a constant for that input" in analysis.padding_reason
+
+
+def test_the_length_may_not_cut_another_axis_where_no_probe_shows_it(tmp_path):
+    graph = model("""l = Unsqueeze (length, zero)  cut = Slice (e, zero, l, two)  sum = ReduceSum (cut, two)
+        so_far = CumSum (sum, one_)  is_rare = Less (a, zero_)  rare = Unsqueeze (is_rare, two)
+        y = Where (rare, so_far, e)""")
+    analysis, file = validate(tmp_path, graph)
+    assert padding_changes(file, tokens("111") | {"a": np.full((1, 3), -1)}, 4)
+    assert (analysis.mergeable, analysis.padding) == (True, None), analysis.reason
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "present = Concat <axis = -2> (past, x)  y = Attention (x, present, present)",
+        "all = Concat <axis = 2> (past)  present = Concat <axis = 2> (all, x)  y = Attention (x, present, present)",
+        'y, present, values = Attention (x, x, x, "", past, past)',
+    ],
+)
+def test_a_cache_is_named_as_the_cause(tmp_path, nodes):
+    graph = parse(f"g (float[N,2,L,4] x, float[N,2,P,4] past) => (y, present) {{ {nodes} }}", opset=23)
+    analysis, _ = validate(tmp_path, graph)
+    assert (analysis.mergeable, analysis.padding) == (True, None), analysis.reason
+    assert "'past' is a cache" in analysis.padding_reason
+    assert "`use_cache=False`" in analysis.padding_reason

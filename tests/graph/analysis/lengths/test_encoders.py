@@ -99,6 +99,17 @@ NEAR_MISSES = {
         "1" * 105,
         110,
     ),
+    "rounded weights, whose sum sinks below the mask": (
+        model(
+            f"""{KEY_IS_ON}  deep = Constant <value_float = -200.0> ()  bias = Where (key_on, nought, low)
+            map = Softmax (bias)  counts = Cast <to = 9> (map)  ones = Cast <to = 1> (counts)
+            size = Abs (e)  below = Neg (size)  sum = MatMul (ones, below)  query_on = Unsqueeze (on, two)
+            kept = Where (query_on, sum, deep)  y = ReduceMax <keepdims = 0> (kept, one)""",
+            "float[N,4] y",
+        ),
+        "1" * 400,
+        410,
+    ),
     "a quantized sum over late positions": (
         per_token("""late = Greater (query, long_)  weighed = Where (late, unit, m)  kept = Mul (h, weighed)
             y = ReduceSum <keepdims = 0> (kept, one)"""),
