@@ -98,8 +98,8 @@ lint: .venv/development
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# ortserve beside its peers; ARGS="--help" shows how to pick a part. Needs wrk, Linux on x86-64, and Python 3.11 or 3.12.
-bench: .venv/development build/peers/installed
+# ortserve beside its peers; ARGS="--help" shows how to pick a part. Needs wrk, h2load, Linux on x86-64, and Python 3.11 or 3.12.
+bench: .venv/development build/peers/installed build/torch/installed build/batching-table/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The benchmarks of gpu-report alone. ARGS="--parts peers" needs `make build/peers/installed` and wrk.

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import onnxruntime
 
-from benchmarks import chart, contest, neighbours, report, scale, starts
+from benchmarks import chart, contest, neighbours, overload, protocols, report, scale, starts
 from benchmarks.figures import Figures
 from benchmarks.run import MODELS, Run
 from benchmarks.servers import PEERS, PEERS_PYTHON, ROOT
 from benchmarks.tuning import Winners
 
-_PARTS = ("peers", "neighbours", "connections", "models", "start")
+_PARTS = ("peers", "neighbours", "connections", "models", "start", "protocols", "overload")
 _SERVERS = ("ortserve", *PEERS)
 _OUTPUT = ROOT / "build/bench"
 
@@ -46,6 +46,11 @@ def _check_peers_environment() -> None:
         raise SystemExit(f"the peers have onnxruntime {theirs} and ortserve {onnxruntime.__version__}; run make lock")
 
 
+def _overload(run: Run) -> None:
+    for row in overload.measure(run.case("minilm").workload, run.folder):
+        run.record("overload", cells=["minilm", *row])
+
+
 def _measure(arguments: argparse.Namespace) -> Figures:
     parts = arguments.parts or (["peers"] if arguments.models or arguments.servers else _PARTS)
     models, servers = arguments.models or list(MODELS), arguments.servers or list(_SERVERS)
@@ -59,6 +64,8 @@ def _measure(arguments: argparse.Namespace) -> Figures:
         "connections": scale.measure_connections,
         "models": scale.measure_models,
         "start": starts.measure,
+        "protocols": protocols.measure,
+        "overload": _overload,
     }
     with tempfile.TemporaryDirectory() as folder:
         run = Run(models, servers, arguments.rounds, arguments.seconds, arguments.device, Path(folder), results)

@@ -1,9 +1,10 @@
-"""How each server is asked for a prediction in JSON."""
+"""How each server is asked for a prediction."""
 
 import json
 from typing import Any
 
 DATATYPES = {"float32": "FP32", "int64": "INT64"}
+JSON_LENGTH = "Inference-Header-Content-Length"
 PATHS = {
     "ortserve": "/predict",
     "mosec": "/inference",
@@ -21,6 +22,17 @@ def request_body(server: str, row: dict[str, Any], model: str = "model") -> byte
     if server == "ortserve":
         fields = {"model": model} | fields
     return json.dumps(fields, separators=(",", ":")).encode()
+
+
+def binary_request(row: dict[str, Any]) -> tuple[bytes, dict[str, str]]:
+    """The body and headers for /v2, with binary tensors both ways."""
+    inputs = [
+        {"name": name, "datatype": DATATYPES[array.dtype.name], "shape": array.shape}
+        | {"parameters": {"binary_data_size": array.nbytes}}
+        for name, array in row.items()
+    ]
+    text = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+    return b"".join([text, *(array.tobytes() for array in row.values())]), {JSON_LENGTH: str(len(text))}
 
 
 def _tensor(server: str, name: str, array: Any) -> dict[str, Any]:

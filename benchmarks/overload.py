@@ -23,10 +23,10 @@ from benchmarks.dialects import request_body
 from benchmarks.servers import Server, start_ortserve
 from benchmarks.workloads import WORKLOADS, Workload
 
-_CONNECTIONS = (64, 256)
+_CONNECTIONS, _MULTIPLE, _SECONDS = (64, 256), 10, 20
 # The default of max_queue_wait_s: the queue holds this many seconds of work.
 _QUEUE_SECONDS = 10
-_COLUMNS = (
+COLUMNS = (
     *("Model", "Load", "Capacity/s, before and after", "Offered/s", "200/s", "Share of capacity", "503/s"),
     *("Other statuses and faults", "p99 of 200, s", "p99 of 503, s", "Server, MiB"),
     *("Server's CPU before, during and after", "Generator's CPU"),
@@ -63,7 +63,11 @@ def _row(load: str, tally: Tally, baselines: list[Tally], resident_mib: float) -
     ]
 
 
-def measure(workload: Workload, folder: Path, multiple: float, seconds: float) -> list[list[str]]:
+def measure(
+    workload: Workload, folder: Path, multiple: float = _MULTIPLE, seconds: float = _SECONDS
+) -> list[list[str]]:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     body = request_body("ortserve", workload.row)
     cpus = sorted(os.sched_getaffinity(0))
     half = max(1, len(cpus) // 2)
@@ -88,14 +92,12 @@ def measure(workload: Workload, folder: Path, multiple: float, seconds: float) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=["minilm"])
-    parser.add_argument("--multiple", type=float, default=10, help="the offered rate, in capacities")
-    parser.add_argument("--seconds", type=float, default=20, help="the length of each measured load")
+    parser.add_argument("--multiple", type=float, default=_MULTIPLE, help="the offered rate, in capacities")
+    parser.add_argument("--seconds", type=float, default=_SECONDS, help="the length of each measured load")
     arguments = parser.parse_args()
     if not hasattr(os, "sched_setaffinity"):
         raise SystemExit("the benchmark needs Linux, to give the server CPUs of its own")
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    print(f"| {' | '.join(_COLUMNS)} |\n{'|---' * len(_COLUMNS)}|")
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     for name in arguments.models:
         print(f"measuring {name}", file=sys.stderr)
         with tempfile.TemporaryDirectory() as folder:
@@ -104,4 +106,5 @@ def main() -> None:
                 print(f"| {name} | {' | '.join(row)} |", flush=True)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,14 +1,11 @@
 """The MLP's rate through /v2 and gRPC, beside /predict's and that of a gRPC server that only returns a fixed reply."""
 
 import asyncio
-import json
 import re
 import shutil
-import socket
 import struct
 import subprocess
 import sys
-import urllib.request
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -20,12 +17,10 @@ import uvloop
 
 from benchmarks import dialects, wrk
 from benchmarks.run import Run
-from benchmarks.servers import Example, Server
+from benchmarks.servers import KEY, Example, Server, free_port, start_ortserve
 from service.codecs.oip.schema import INFERENCE_SERVICE, message
 
-_KEY = "a-key-for-the-benchmark"
-_HEADERS = {"Authorization": f"Bearer {_KEY}"}
-_JSON_LENGTH = "Inference-Header-Content-Length"
+_HEADERS = {"Authorization": f"Bearer {KEY}"}
 _METHOD = f"/{INFERENCE_SERVICE}/ModelInfer"
 _CONNECTIONS, _MOST_ROUNDS, _SECONDS, _GRPC_CALLS = 64, 3, 2, 8000
 _PATIENCE_SECONDS = 60
@@ -36,13 +31,13 @@ def measure(run: Run) -> None:
         return
     if shutil.which("h2load") is None:
         raise SystemExit("the benchmark needs h2load; install it (apt-get install nghttp2-client)")
-    case, (port, grpc_port, fixed_port) = run.case("mlp"), _free_ports(3)
-    command = [sys.executable, "-m", "service", "serve", f"model={case.workload.file}", "--device", run.device]
-    command += ["--port", str(port), "--grpc-port", str(grpc_port), "--store", str(run.folder / "protocols")]
-    url, example = f"http://127.0.0.1:{port}/v2/models/model/infer", case.examples[0]
-    with Server("ortserve", port, command, {"ORTSERVE_PREDICT_KEY": _KEY}) as server:
+    case, grpc_port, fixed_port = run.case("mlp"), free_port(), free_port()
+    models, example, flags = {"model": case.workload.file}, case.examples[0], ["--grpc-port", str(grpc_port)]
+    with start_ortserve(models, run.folder / "protocols", run.device, flags=flags) as server:
+        url = f"http://127.0.0.1:{server.port}{dialects.PATHS['triton']}"
         server.check(case.examples)
-        for ask in (partial(_ask_http, url, False), partial(_ask_http, url, True), partial(_ask_grpc, grpc_port)):
+        server.check_binary(case.examples)
+        for ask in (partial(_ask_json, server), partial(_ask_grpc, grpc_port)):
             _check(ask, case.examples)
         request = _grpc_request(example)
         reply = _call_grpc(grpc_port, request)
@@ -51,8 +46,8 @@ def measure(run: Run) -> None:
             _call_grpc(fixed_port, request)
             (frame := run.folder / "protocols.frame").write_bytes(_framed(request))
             loads = {
-                "/v2, JSON": partial(_load_http, url, *_http_request(example, False)),
-                "/v2, binary tensors": partial(_load_http, url, *_http_request(example, True)),
+                "/v2, JSON": lambda: wrk.load(url, [_json_request(example)], _HEADERS, _CONNECTIONS, _SECONDS).rate,
+                "/v2, binary tensors": lambda: server.binary_load(example.row, _CONNECTIONS, _SECONDS).rate,
                 "unary gRPC": partial(_load_grpc, grpc_port, frame, reply),
                 "unary gRPC, a server with a fixed reply": partial(_load_grpc, fixed_port, frame, reply),
             }
@@ -62,14 +57,6 @@ def measure(run: Run) -> None:
                     run.record("protocol", work=work, rate=load(), usual=usual)
 
 
-def _free_ports(count: int) -> list[int]:
-    probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [probe.getsockname()[1] for probe in probes]
-    for probe in probes:
-        probe.close()
-    return ports
-
-
 def _check(ask, examples: Sequence[Example]) -> None:
     """Asks for all at once, so that they share batches."""
     with ThreadPoolExecutor(len(examples)) as callers:
@@ -77,34 +64,17 @@ def _check(ask, examples: Sequence[Example]) -> None:
             np.testing.assert_allclose(answer, example.outputs["y"].ravel(), 1e-4, 1e-6)
 
 
-def _tensor(example: Example) -> dict[str, object]:
-    return {"name": "x", "datatype": "FP32", "shape": example.row["x"].shape}
+def _json_request(example: Example) -> bytes:
+    return dialects.request_body("triton", example.row)
 
 
-def _http_request(example: Example, is_binary: bool) -> tuple[bytes, dict[str, str]]:
-    if not is_binary:
-        return dialects.request_body("triton", example.row), _HEADERS
-    raw = example.row["x"].tobytes()
-    inputs = [_tensor(example) | {"parameters": {"binary_data_size": len(raw)}}]
-    text = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
-    return text + raw, _HEADERS | {_JSON_LENGTH: str(len(text))}
-
-
-def _ask_http(url: str, is_binary: bool, example: Example) -> Sequence[float]:
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(urllib.request.Request(url, *_http_request(example, is_binary))) as reply:
-        body = reply.read()
-    if is_binary:
-        return np.frombuffer(body[int(reply.headers[_JSON_LENGTH]) :], np.float32)
-    return dialects.outputs_of(body)["y"]
-
-
-def _load_http(url: str, body: bytes, headers: dict[str, str]) -> float:
-    return wrk.load(url, [body], headers, _CONNECTIONS, _SECONDS).rate
+def _ask_json(server: Server, example: Example) -> Sequence[float]:
+    return dialects.outputs_of(server.call(dialects.PATHS["triton"], _json_request(example))[1])["y"]
 
 
 def _grpc_request(example: Example) -> bytes:
-    fields = {"inputs": [_tensor(example)], "raw_input_contents": [example.row["x"].tobytes()]}
+    tensor = {"name": "x", "datatype": "FP32", "shape": example.row["x"].shape}
+    fields = {"inputs": [tensor], "raw_input_contents": [example.row["x"].tobytes()]}
     return message("ModelInferRequest")(model_name="model", **fields).SerializeToString()
 
 

@@ -32,7 +32,7 @@ def _padded(sentences: list[Feeds]) -> Feeds:
     }
 
 
-def _quantized(model: Path, method: str, samples: Path | None, target: Path) -> Path:
+def quantized(model: Path, method: str, samples: Path | None, target: Path) -> Path:
     edits = target.with_suffix(".json")
     edits.write_text(json.dumps([{"op": "quantize", "method": method}]))
     command: list[str | Path] = [Path(sys.executable).with_name("ortserve"), "edit", model, edits, "-o", target]
@@ -76,7 +76,7 @@ def main() -> None:
         files = {"float32": original}
         for method, has_samples in _FORMS:
             label = f"`{method}`, with samples" if has_samples else f"`{method}`"
-            files[label] = _quantized(
+            files[label] = quantized(
                 original, method, samples if has_samples else None, Path(folder, f"{len(files)}.onnx")
             )
         sizes = [file.stat().st_size / 2**20 for file in files.values()]

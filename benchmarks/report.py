@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from benchmarks import targets
+from benchmarks import overload
 from benchmarks.figures import LABELS, Figures, number
+from benchmarks.run import SENTENCES
 
 _WORK = "Model, connections"
 
@@ -15,6 +16,7 @@ def print_tables(figures: Figures) -> None:
     _by_server("Memory after the load, MiB", loads, lambda of: number(of.median("mib")))
     _by_server("The peers' fastest configurations", figures.where(part="winner"), _configuration)
     _shares_of_bare(figures)
+    _per_token(figures)
     _spreads(
         "The MLP at one connection, beside heavy work",
         figures.where(part="neighbour").by("heavy"),
@@ -24,8 +26,10 @@ def print_tables(figures: Figures) -> None:
     _spreads("Requests a second at scale", scaled, {"scaled": "With many", "usual": "With few"})
     starts = {LABELS[name]: rounds for name, rounds in figures.where(part="start").by("server").items()}
     _spreads("Start to the first MLP answer", starts, {"seconds": "Seconds", "mib": "MiB"})
-    verdicts = [(*cells, "met" if is_met else "**not met**") for *cells, is_met in targets.judged(figures)]
-    _table("Targets", ["Work", "Target", "Measured", ""], verdicts)
+    protocols = figures.where(part="protocol").by("work").items()
+    rows = [[work, of.spread("rate"), f"{of.median('rate') / of.median('usual'):.0%}"] for work, of in protocols]
+    _table("The MLP at 64 connections", ["Protocol", "Requests a second", "Share of /predict's"], rows)
+    _table("Overload", overload.COLUMNS, figures.where(part="overload").values("cells"))
 
 
 def _table(title: str, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -37,10 +41,23 @@ def _rates(loads: Figures) -> None:
     names, rows = list(loads.by("server")), []
     for work, group in loads.by("model", "connections").items():
         servers = group.by("server")
-        peer = targets.best_peer(servers)
-        multiple = f"{servers['ortserve'].median('rate') / servers[peer].median('rate'):.2f}" if peer else ""
+        best = _best_peer_rate(group)
+        multiple = f"{servers['ortserve'].median('rate') / best:.2f}" if best and "ortserve" in servers else ""
         rows.append([work, *(servers[name].spread("rate") if name in servers else "" for name in names), multiple])
     _table("Requests a second, median (range)", [_WORK, *(LABELS[name] for name in names), "Times the best peer"], rows)
+
+
+def _best_peer_rate(loads: Figures) -> float:
+    return max((rounds.median("rate") for name, rounds in loads.by("server").items() if name != "ortserve"), default=0)
+
+
+def _per_token(figures: Figures) -> None:
+    rows = [
+        [model, ours.spread("rate"), f"{ours.median('rate') / best:.2f}"]
+        for model, ours in figures.where(part="per_token").by("model").items()
+        if (best := _best_peer_rate(figures.where(part="load", model=model)))
+    ]
+    _table("After per_token", ["Model", "Requests a second", "Times the best peer on float32"], rows)
 
 
 def _by_server(title: str, figures: Figures, cell: Callable[[Figures], str]) -> None:
@@ -54,19 +71,23 @@ def _by_server(title: str, figures: Figures, cell: Callable[[Figures], str]) -> 
 
 def _configuration(winner: Figures) -> str:
     record = winner.records[0]
-    batch = f"{'padded ' if record['model'] == 'sentences' else ''}batch {record['batch']}"
+    batch = f"{'padded ' if record['model'] in SENTENCES else ''}batch {record['batch']}"
     words = [batch if record["batch"] > 1 else "unbatched"]
     words += [f"{record[field]} {field}" for field in ("workers", "threads") if record[field] > 1]
     return ", ".join(words + ["thread pool"] * record["pooled"])
 
 
 def _shares_of_bare(figures: Figures) -> None:
-    rows = [
-        [model, bare.spread("rate"), f"{bare.median('rows'):.0f}", f"{ours.median('rate') / bare.median('rate'):.1%}"]
-        for model, bare in figures.where(part="bare").by("model").items()
-        if (ours := figures.where(part="load", model=model, connections=64, server="ortserve"))
-    ]
-    _table("Bare onnxruntime", ["Model", "Rows a second", "Best batch", "ortserve's share at 64 connections"], rows)
+    loads = {
+        "JSON, 64 connections": figures.where(part="load", connections=64, server="ortserve"),
+        **{f"Binary, {count}": of for count, of in figures.where(part="binary").by("connections").items()},
+    }
+    rows = []
+    for model, bare in figures.where(part="bare").by("model").items():
+        own = (each.where(model=model) for each in loads.values())
+        shares = [f"{ours.median('rate') / bare.median('rate'):.1%}" if ours else "" for ours in own]
+        rows.append([model, bare.spread("rate"), f"{bare.median('rows'):.0f}", *shares])
+    _table("ortserve's share of bare onnxruntime", ["Model", "Rows a second", "Best batch", *loads], rows)
 
 
 def _spreads(title: str, groups: dict[str, Figures], heads: dict[str, str]) -> None:

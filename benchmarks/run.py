@@ -12,10 +12,13 @@ from typing import Any
 import numpy as np
 
 from benchmarks import bare, sentences
+from benchmarks.batching_table.files import model_file
 from benchmarks.servers import Example, Server, start_ortserve
 from benchmarks.workloads import WORKLOADS, Workload
 
-MODELS = (*WORKLOADS, "sentences")
+# Real sentences for MiniLM, as its downloaded file and as PyTorch exports it now.
+SENTENCES = ("sentences", "exported")
+MODELS = (*WORKLOADS, *SENTENCES)
 _CHECKED_ROWS = 24
 
 
@@ -43,12 +46,14 @@ class Run:
     _started: float = field(default_factory=time.monotonic)
 
     def seconds_for(self, model: str) -> int:
-        return self.seconds or (4 if model in ("minilm", "sentences") else 3)
+        return self.seconds or (4 if model in ("minilm", *SENTENCES) else 3)
 
     def case(self, model: str) -> Case:
         if model not in self._cases:
-            workload = WORKLOADS["minilm" if model == "sentences" else model](self.folder / f"{model}.onnx")
-            if model == "sentences":
+            workload = WORKLOADS["minilm" if model in SENTENCES else model](self.folder / f"{model}.onnx")
+            if model == "exported":
+                workload = Workload(model_file("minilm"), workload.row)
+            if model in SENTENCES:
                 rows = sentences.tokenized()
                 checked = rows[:_CHECKED_ROWS]
             else:

@@ -25,7 +25,8 @@ ROOT = Path(__file__).parents[1]
 PEERS_PYTHON = ROOT / "build/peers/bin/python"
 PEERS = ("mosec", "triton", "mlserver", "fastapi")
 
-_KEY = "a-key-for-the-benchmark"
+KEY = "a-key-for-the-benchmark"
+_INFER = dialects.PATHS["triton"]
 _START_SECONDS = 600
 _POLL_SECONDS = 0.003
 _CHECKING_CALLERS = 16
@@ -86,9 +87,9 @@ class Server:
         for region in Path("/dev/shm").glob(f"benchmark_{self.port}_*"):
             region.unlink()
 
-    def call(self, path: str, body: bytes | None = None) -> tuple[int, bytes]:
+    def call(self, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None) -> tuple[int, bytes]:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, _START_SECONDS)) as connection:
-            connection.request("GET" if body is None else "POST", path, body, self._headers)
+            connection.request("GET" if body is None else "POST", path, body, {**self._headers, **(headers or {})})
             reply = connection.getresponse()
             return reply.status, reply.read()
 
@@ -125,11 +126,22 @@ class Server:
                 raise SystemExit(f"{self.name} answered {status}: {reply[:300]!r}")
             outputs = dialects.outputs_of(reply)
             for name, expected in example.outputs.items():
-                message = f"{self.name} gave a wrong {name}"
-                # Relative to the output's size, since a softmax over 1,000 classes is small throughout.
-                margin = 1e-4 * np.abs(expected).max()
-                np.testing.assert_allclose(np.ravel(outputs[name]), expected.ravel(), 1e-4, margin, err_msg=message)
+                _require_close(outputs[name], expected, f"{self.name} gave a wrong {name}")
         self.wait_until_idle()
+
+    def check_binary(self, examples: Sequence[Example]) -> None:
+        """For a model with one output, through /v2."""
+        with ThreadPoolExecutor(_CHECKING_CALLERS) as callers:
+            replies = list(callers.map(lambda each: self.call(_INFER, *dialects.binary_request(each.row)), examples))
+        for example, (_, reply) in zip(examples, replies, strict=True):
+            (expected,) = example.outputs.values()
+            _require_close(np.frombuffer(reply[-expected.nbytes :], expected.dtype), expected, "a wrong binary answer")
+
+    def binary_load(self, row: dict[str, Any], connections: int, seconds: int) -> wrk.Load:
+        body, headers = dialects.binary_request(row)
+        load = wrk.load(f"http://127.0.0.1:{self.port}{_INFER}", [body], self._headers | headers, connections, seconds)
+        self.wait_until_idle()
+        return load
 
     def load(self, bodies: Sequence[bytes], connections: int, seconds: int) -> wrk.Load:
         return wrk.load(self.url, bodies, self._headers, connections, seconds)
@@ -146,10 +158,15 @@ class Server:
         return processes.resident_mib(self.process.pid)
 
 
+def _require_close(found: Any, expected: Any, message: str) -> None:
+    # Relative to the output's size, since a softmax over 1,000 classes is small throughout.
+    np.testing.assert_allclose(np.ravel(found), expected.ravel(), 1e-4, 1e-4 * np.abs(expected).max(), err_msg=message)
+
+
 _given_ports: set[int] = set()
 
 
-def _free_port() -> int:
+def free_port() -> int:
     """Never the same twice, since a server that is still starting has not yet taken its own."""
     while True:
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -159,13 +176,15 @@ def _free_port() -> int:
             return port
 
 
-def start_ortserve(models: Mapping[str, Path], store: Path, device: str = "cpu", keyed: bool = True) -> Server:
-    port = _free_port()
+def start_ortserve(
+    models: Mapping[str, Path], store: Path, device: str = "cpu", keyed: bool = True, flags: Sequence[str] = ()
+) -> Server:
+    port = free_port()
     command = [sys.executable, "-m", "service", "serve", *(f"{name}={file}" for name, file in models.items())]
-    command += ["--port", str(port), "--store", str(store)]
+    command += ["--port", str(port), "--store", str(store), *flags]
     # The default would take a card where there is one, and the peers would not.
     command += ["--device", device]
-    return Server("ortserve", port, command, {"ORTSERVE_PREDICT_KEY": _KEY} if keyed else {})
+    return Server("ortserve", port, command, {"ORTSERVE_PREDICT_KEY": KEY} if keyed else {})
 
 
 def start_peer(name: str, file: Path, example: Example, tuning: Tuning, folder: Path, device: str) -> Server:
@@ -174,7 +193,7 @@ def start_peer(name: str, file: Path, example: Example, tuning: Tuning, folder: 
         for arrays in (example.row, example.outputs)
     )
     own_folder = tempfile.mkdtemp(dir=folder)
-    asked = plan.Plan(str(file), device, _free_port(), _free_port(), own_folder, inputs, outputs, **tuning._asdict())
+    asked = plan.Plan(str(file), device, free_port(), free_port(), own_folder, inputs, outputs, **tuning._asdict())
     variables = {plan.VARIABLE: json.dumps(asked._asdict())}
     if device == "gpu":
         # The same CUDA libraries as ortserve's, where pip installed those.

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from benchmarks.run import SENTENCES
 from benchmarks.servers import Tuning
 from service.runtime.cpus import usable_cpus
 
@@ -16,10 +17,10 @@ def candidates(peer: str, model: str, connections: int) -> list[Tuning]:
     else:
         tried = {
             "dense": [Tuning(64, threads=cpus), Tuning(32, threads=cpus), Tuning(32, workers=cpus)],
-            "minilm": [Tuning(16, threads=cpus), Tuning(16, workers=cpus), Tuning(4, workers=cpus)],
+            "minilm": [Tuning(16, threads=cpus), Tuning(8, workers=cpus), Tuning(4, workers=cpus)],
             # Unbatched, and padded.
-            "sentences": [Tuning(workers=cpus), Tuning(2, workers=cpus), Tuning(8, workers=cpus)],
-        }.get(model, [Tuning(64), Tuning(32), Tuning(32, workers=cpus)])
+            "sentences": [Tuning(batch, workers=cpus) for batch in (1, 2, 4)],
+        }.get("sentences" if model in SENTENCES else model, [Tuning(64), Tuning(32), Tuning(32, workers=cpus)])
     return list(dict.fromkeys(tried))
 
 

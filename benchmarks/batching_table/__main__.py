@@ -1,31 +1,11 @@
 """Prints which common models merge and which pad, as the table in docs/batching.md."""
 
 import argparse
-import os
-import subprocess
-import sys
-from pathlib import Path
 from typing import Any
 
 from benchmarks.batching_table.check import checked_batching
+from benchmarks.batching_table.files import model_file
 from benchmarks.batching_table.models import MODELS
-from benchmarks.servers import ROOT
-
-_FILES = ROOT / "build/batching-models"
-_PACKAGES = (ROOT / "build/batching-table", ROOT / "build/torch")
-
-
-def _file(name: str) -> Path:
-    file, partial = _FILES / f"{name}.onnx", _FILES / f"{name}.partial.onnx"
-    if not file.exists():
-        _FILES.mkdir(parents=True, exist_ok=True)
-        command = [sys.executable, "-m", "benchmarks.batching_table.export", name, str(partial)]
-        variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, _PACKAGES)), "HF_HUB_DISABLE_TELEMETRY": "1"}
-        done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
-        if done.returncode:
-            raise SystemExit(f"{name} could not be exported:\n{done.stderr[-3000:]}")
-        partial.rename(file)
-    return file
 
 
 def _cells(batching: dict[str, Any]) -> list[str]:
@@ -47,7 +27,12 @@ def main() -> None:
     print("| Model | Export | Merges | Pads | Why not |\n|---|---|---|---|---|")
     for name in names:
         title, source, requests = MODELS[name]
-        print("|", " | ".join([title, str(source), *_cells(checked_batching(_file(name), requests))]), "|", flush=True)
+        print(
+            "|",
+            " | ".join([title, str(source), *_cells(checked_batching(model_file(name), requests))]),
+            "|",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
