@@ -11,21 +11,22 @@ import numpy as np
 
 from service.codecs.limits import output_bytes, output_too_large
 from service.codecs.sequence import SequenceStep
-from service.core import logs
 from service.core.counters import VersionMeter
-from service.core.errors import Invalid, ServiceError, Unavailable, shut_down
+from service.core.errors import Invalid, Unavailable, shut_down
 from service.core.tensors import Feeds, Signature
 from service.inference.call import Call, Prediction
 from service.inference.in_flight import PIECE_BYTES, InFlightBytes
+from service.inference.inline import InlineBatch, answer_inline
 from service.inference.router import Router, until
 from service.inference.sequences import Sequences
 from service.inference.shedding import Shedding
 from service.models.servable import Servable
 from service.scheduling.execution import Answer
-from service.scheduling.rows import RowsMismatch
 
 # Gets calls that have just been answered, all by one version and with one status. It must not block or raise.
 Hook: TypeAlias = Callable[[Sequence[Call[Any]]], None]
+# The replies of so many inline batches wait for the last of them.
+_BATCHES_AT_ONCE = 8
 
 
 class Inference:
@@ -72,38 +73,31 @@ class Inference:
             call.adopt(asyncio.create_task(self._settle(call, self._lose_turn(call, error, *turn))))
 
     def _flush(self) -> None:
-        groups, self._waiting = self._waiting, defaultdict(list)
+        groups, self._waiting, batches = self._waiting, defaultdict(list), []
         for group in groups.values():
             for servable, share in self._router.split(group):
-                taken = 0
-                while taken < len(share) and servable is not None and (rows := servable.inline_rows):
-                    # This assumes one row for each request. If they have more and overfill the batch, they are queued.
-                    self._answer_inline(servable, share[taken : taken + rows])
-                    taken += rows
-                for prediction in share[taken:]:
-                    self._start(prediction, servable)
+                if servable is None or not (rows := servable.inline_rows):
+                    for prediction in share:
+                        self._start(prediction, servable)
+                    continue
+                # This assumes one row for each request. If they have more and overfill the batch, they are queued.
+                for start in range(0, len(share), rows):
+                    batches.append(InlineBatch(servable, share[start : start + rows]))
+                    if len(batches) == _BATCHES_AT_ONCE:
+                        self._answer_inline(batches)
+                        batches = []
+        self._answer_inline(batches)
 
-    def _answer_inline(self, servable: Servable, batch: list[Prediction[Any]]) -> None:
-        began, calls, starts = time.perf_counter(), [], []
-        timeout_ms, are_waiting = servable.settings.timeout_ms, True
-        for prediction in batch:
-            calls.append(call := prediction.call)
-            starts.append(call.started)
-            if call.is_gone() or began > call.started + (prediction.timeout_ms or timeout_ms) / 1000:
-                are_waiting = False
-        try:
-            replies = _inline_replies(servable, batch) if are_waiting else None
-        except Exception as error:
-            if not isinstance(error, ServiceError | RowsMismatch):
-                logs.error("an inline batch failed", error)
-            replies = None
-        if replies is None:
+    def _answer_inline(self, batches: list[InlineBatch]) -> None:
+        answer_inline(batches)
+        for batch in batches:
+            if batch.replies is not None:
+                self._complete(batch.calls, batch.replies, batch.starts)
+                batch.servable.meter.queue_seconds.observe_spans(batch.starts, batch.began)
+                continue
             # Each is handled alone, and so gets its own error.
-            for prediction in batch:
-                self._start(prediction, servable)
-        else:
-            self._complete(calls, replies, starts)
-            servable.meter.queue_seconds.observe_spans(starts, began)
+            for prediction in batch.predictions:
+                self._start(prediction, batch.servable)
 
     def _start(self, prediction: Prediction[Any], servable: Servable | None = None) -> None:
         prediction.call.adopt(asyncio.create_task(self._settle(prediction.call, self._answer(prediction, servable))))
@@ -217,14 +211,3 @@ def _take_feeds(prediction: Prediction[Any], signature: Signature) -> Feeds:
     feeds = prediction.feeds(signature)
     prediction.discard_inputs()
     return feeds
-
-
-def _inline_replies(servable: Servable, batch: list[Prediction[Any]]) -> list[Any] | None:
-    first, signature = batch[0], servable.signature
-    names = first.output_names(signature)
-    if len(batch) == 1:
-        answer = servable.predict_inline(first.feeds(signature), names, [])
-        return None if answer is None else [first.encode(signature, names, answer, None)]
-    feeds, sizes = first.stacked_feeds(batch, signature)
-    answer = servable.predict_inline(feeds, names, sizes)
-    return None if answer is None else first.encode_each(batch, signature, names, answer, sizes)

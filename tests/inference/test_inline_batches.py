@@ -113,7 +113,7 @@ def test_a_canary_is_drawn_for_each_request(own):
     assert {(reply["version"], *reply["outputs"]["y"]) for reply in replies} == {(1, 1), (2, 2)}
 
 
-def test_a_canary_that_no_convoy_answers_keeps_its_share(own):
+def test_a_canary_that_no_inline_batch_answers_keeps_its_share(own):
     own.publish("uneven", adding(1))
     own.publish("uneven", onnx_text("g (float[N] x) => (float[M] y) { y = Unique (x) }"))
     own.http.put("/models/uneven/aliases/live", json={"weights": {"1": 0.5, "2": 0.5}}).raise_for_status()

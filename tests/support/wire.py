@@ -7,8 +7,9 @@ import os
 import signal
 import socket
 from http.client import HTTPResponse
+from pathlib import Path
 
-from tests.support.server import PATIENCE_SECONDS
+from tests.support.server import PATIENCE_SECONDS, wait_until
 
 
 def head(target, *headers, method="POST"):
@@ -86,6 +87,9 @@ def at_once(server, requests):
             wire.reply()
         os.kill(server.worker_pid, signal.SIGSTOP)
         try:
+            # The signal takes a moment, in which the first request could be read alone.
+            status = Path(f"/proc/{server.worker_pid}/stat")
+            wait_until(lambda: status.read_text().rpartition(")")[2].split()[0] == "T", "the server to stop")
             for wire, each in zip(wires, requests, strict=True):
                 wire.send(each)
         finally:
