@@ -25,7 +25,7 @@ from service.models.placement import cpu_layout, open_pool, planned_gpus, within
 from service.models.registry import Registry
 from service.runtime.devices import CPU
 from service.runtime.memory import resident_bytes, return_freed_memory
-from service.runtime.session import Runtime, Session
+from service.runtime.session import Runtime
 from service.sandbox.launcher import Sandbox
 from service.scheduling.pool import Pool
 from service.schemas.analysis import Analysis
@@ -68,6 +68,7 @@ class Loader:
         total = Counter[str]()
         for pool in self._pools():
             total.update(pool.footprint)
+            total[CPU] += pool.second_session_bytes
         return total
 
     @contextlib.asynccontextmanager
@@ -99,26 +100,29 @@ class Loader:
         self._contents[pool] = content
         return Opened(analysis, pool)
 
-    async def open_single_threaded(self, pool: Pool) -> Session | None:
-        """Opens one more CPU session for a loaded version, or returns None if the budget has no room for it."""
-        if self._excess(needed := {CPU: pool.loaded_bytes[CPU]}):
-            return None
+    async def open_single_threaded(self, pool: Pool) -> bool:
+        """Opens a loaded version's second CPU session, unless the budget has no room for it."""
+        if self._excess_with_second_sessions(needed := {CPU: pool.loaded_bytes[CPU]}):
+            return False
+        # It reserves nothing, but the growth of a load beside it must not be measured.
         self._loads_begun += 1
-        self._reserved.append(needed)
-        content = self._contents[pool]
+        self._reserved.append({})
         try:
             async with self._store.hold(lasting=False) as blobs:
-                files = await blobs.fetch(content.digests)
+                files = await blobs.fetch((content := self._contents[pool]).digests)
                 analysis, made = await self._analyses.with_files(content, blobs)
                 async with _source(blobs, content, analysis, files | made) as source:
-                    return await asyncio.to_thread(self._runtime.open_cpu, source.model, 1, analysis.node_count)
+                    session = await asyncio.to_thread(self._runtime.open_cpu, source.model, 1, analysis.node_count)
         finally:
-            self._reserved.remove(needed)
+            self._reserved.remove({})
             self._note_freed()
+        if fits := not self._excess_with_second_sessions(needed):
+            pool.single_threaded.session = session
+        return fits
 
     def close_single_threaded(self, pool: Pool) -> None:
-        if pool.single_threaded is not None:
-            pool.single_threaded = None
+        if pool.single_threaded.session is not None:
+            pool.single_threaded.session = None
             self._note_freed()
 
     async def _fit(
@@ -189,9 +193,10 @@ class Loader:
 
     def make_room(self, name: str, needed: Footprint | None = None, spared: Collection[int] = ()) -> None:
         """Unloads least recently used versions until `needed` fits, except this model's aliased or `spared` ones."""
-        for pool in sorted(self._pools(), key=lambda each: each.last_busy) if self._excess(needed or {}) else ():
-            # A second session only adds speed, so it goes before any version does.
-            if pool.single_threaded is not None and CPU in self._excess(needed or {}):
+        # A second session only adds speed, so it goes before any version does.
+        with_second = [pool for pool in self._pools() if pool.second_session_bytes]
+        for pool in sorted(with_second, key=lambda each: each.single_threaded.last_wanted):
+            if self._excess_with_second_sessions(needed or {}):
                 self.close_single_threaded(pool)
         if not (over := self._excess(needed or {})):
             return
@@ -219,6 +224,9 @@ class Loader:
     def _excess(self, needed: Footprint) -> dict[str, int]:
         loaded = (pool.footprint for pool in self._pools())
         return budget.excess(self.budgets, [needed, *self._reserved, *loaded])
+
+    def _excess_with_second_sessions(self, needed: Footprint) -> bool:
+        return CPU in self._excess({CPU: needed.get(CPU, 0) + sum(pool.second_session_bytes for pool in self._pools())})
 
     def _estimate(self, size: int, settings: Settings) -> dict[str, int]:
         gpus = (gpu.label for gpu in planned_gpus(settings, self.hardware))

@@ -87,9 +87,8 @@ def open_pool(loading: Loading) -> Pool:
     opening = _Opening(loading)
     pool = opening.pool()
     pool.threads, settings = opening.threads, loading.settings
-    is_ours_to_choose = settings.sessions == settings.threads == "auto"
-    # With random numbers, the two sessions could not be compared.
-    pool.may_go_single_threaded = is_ours_to_choose and not loading.analysis.draws_random_numbers
+    if settings.sessions == settings.threads == "auto":
+        pool.single_threaded.not_before = 0
     return pool
 
 
@@ -146,8 +145,10 @@ class _Opening:
 
     def _open_cpu(self, threads: int) -> Session:
         # After a small model's short run, spinning would take more from the other models than it gains.
-        is_small = self._loading.model_bytes < _SMALL_MODEL_BYTES
-        spinning = Spinning.IN_A_RUN if is_small else Spinning.AFTER_A_RUN_TOO
+        spinning = Spinning.IN_A_RUN if self._loading.model_bytes < _SMALL_MODEL_BYTES else Spinning.AFTER_A_RUN_TOO
+        # A model that is not merged gets no second session, and its runs must then share the threads under load.
+        if not (self._analysis.mergeable and self._settings.batching == "auto"):
+            spinning = Spinning.NEVER
         return self._runtime.open_cpu(self._model, threads, self._analysis.node_count, spinning)
 
     def _cpu_slots(self) -> list[Session]:

@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 
 from service.core.tensors import Feeds, has_equal_sizes, widened
+from service.scheduling.rows import of_one_row
 from service.schemas.analysis import Analysis, Shapes
 
 # Returns a result for each entry. A shorter list means that the next entry crashed the sandbox.
@@ -52,7 +53,7 @@ class Coverage:
         """Whether the shapes are proven. Those seen twice are proven in the background, and run alone until then."""
         if self._equal_sizes is not None and has_equal_sizes(feeds, self._equal_sizes):
             return True
-        shapes = tuple(_of_one_row(feeds[name].shape, axis) for name, axis in self._row_axes)
+        shapes = tuple(of_one_row(feeds[name].shape, axis) for name, axis in self._row_axes)
         if (is_proven := self._proven.get(shapes)) is not None:
             return is_proven
         if shapes not in self._seen_once:
@@ -78,7 +79,3 @@ class Coverage:
                 await asyncio.sleep(_PAUSE * (time.monotonic() - started))
         finally:
             self._proving = None
-
-
-def _of_one_row(shape: tuple[int, ...], axis: int | None) -> tuple[int, ...]:
-    return shape if axis is None else (*shape[:axis], 1, *shape[axis + 1 :])

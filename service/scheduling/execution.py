@@ -65,6 +65,8 @@ class Execution:
     # The index of the request to run again alone, and the result of that audit.
     audited: int | None
     audit: Audit | None = None
+    # The session whose answer failed the audit.
+    suspect: Session | None = None
     # Each run's device, rows and seconds. All exclude audits, and `cpu_seconds` also the wait for the GIL.
     runs: list[tuple[str, int, float]] = field(default_factory=list)
     seconds: float = 0
@@ -76,7 +78,11 @@ class Execution:
 
     def answer(self, requests: Sequence[Feeds], sizes: Sequence[int]) -> Sequence[Answer | ServiceError]:
         if len(requests) == 1:
-            return [self._alone(requests[0], sizes[0])]
+            answer = self._alone(requests[0], sizes[0])
+            is_audited = self.audited is not None and self.audit is None and self.session is not self.slot
+            if is_audited and type(answer) is Answer and not self._passes_audit(requests[0], answer.outputs):
+                answer = self._alone(requests[0], sizes[0])
+            return [answer]
         padding = self._rules.padding
         lengths = [length_of(feeds, padding) for feeds in requests] if padding else []
         longest = max(lengths, default=0)
@@ -131,6 +137,8 @@ class Execution:
         finally:
             self.runs, self.seconds, self.cpu_seconds = counted
         self.audit = Audit(time.perf_counter() - started, mismatch)
+        if mismatch is not None:
+            self.suspect, self.session = self.session, self.slot
         return mismatch is None
 
     def _alone(self, feeds: Feeds, rows: int) -> Answer | ServiceError:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -14,8 +14,9 @@ from service.runtime.session import Cancellation, Session
 from service.scheduling.cost import Backlog, input_size
 from service.scheduling.execution import Answer, Execution
 from service.scheduling.queue import Piece, Queue
-from service.scheduling.rows import count_rows, cut
+from service.scheduling.rows import count_rows, cut, of_one_row
 from service.scheduling.runner import Runner
+from service.scheduling.threads import Work
 
 # Encoding larger outputs would block the event loop for too long.
 _MOST_INLINE_BYTES = 2**18
@@ -36,7 +37,8 @@ class Batch:
             for job, start, rows in pieces
         ]
         lengths = [piece.job.length for piece in pieces]
-        longest, self.total_rows = lengths.index(max(lengths)), sum(self.rows)
+        self._longest = longest = lengths.index(max(lengths))
+        self.total_rows = sum(self.rows)
         # The size and the positions that the batch will have after padding.
         self.size = input_size(self.feeds[longest]) * max(1, self.total_rows) // max(1, self.rows[longest])
         self.positions = lengths[longest] * self.total_rows
@@ -44,8 +46,17 @@ class Batch:
         self.is_busy = False
 
     def begin(self, runner: Runner, slot: Session, cancellation: Cancellation | None) -> None:
-        first, session = self.pieces[0].job, (self.is_busy and runner.pool.single_threaded) or slot
-        self.execution = runner.begin(slot, session, first.outputs, len(self.pieces), first.divisible, cancellation)
+        first, single = self.pieces[0].job, runner.pool.single_threaded
+        session = single.session_for(shape := self._row_shape(runner)) if self.is_busy else None
+        self.execution = runner.begin(
+            slot, session or slot, first.outputs, len(self.pieces), first.divisible, cancellation
+        )
+        if session is not None and single.must_compare(shape):
+            self.execution.audited = self._longest
+
+    def _row_shape(self, runner: Runner) -> Hashable:
+        feeds, axes = self.feeds[self._longest], runner.rules.row_inputs
+        return self.pieces[0].job.outputs, *(of_one_row(feeds[name].shape, axes.get(name)) for name in sorted(feeds))
 
     def report_start(self, runner: Runner) -> None:
         arrivals = [piece.job.arrived for piece in self.pieces if not piece.start]
@@ -61,6 +72,11 @@ class Batch:
     def end(self, runner: Runner) -> None:
         execution, results = self.execution, self.results
         runner.end(execution, self.size, type(results[0]) is Answer)
+        if self.is_busy:
+            single = runner.pool.single_threaded
+            single.wanted_seconds, single.last_wanted = single.wanted_seconds + execution.seconds, self.taken
+            if execution.session is not execution.slot and execution.audit and not execution.audit.mismatch:
+                single.note_agreement(self._row_shape(runner))
         if answered := [piece for piece, result in zip(self.pieces, results, strict=True) if type(result) is Answer]:
             requests, rows = sum(not piece.start for piece in answered), sum(piece.rows for piece in answered)
             runner.meter.computed(len(answered), requests, rows, execution.seconds)
@@ -167,18 +183,18 @@ class ThreadExecutor:
         self.running[batch] = cancellation = Cancellation(self._runner.settings.timeout_ms / 1000)
         batch.begin(self._runner, slot, cancellation)
 
-    def _work(self, batch: Batch | None, source: Source) -> None:
-        while batch is not None:
-            batch.run()
-            ended, batch = batch, None
-            try:
-                with Queue.lock:
-                    self._measure(ended)
-                    del self.running[ended]
-                    if (batch := source.follow(ended)) is not None:
-                        self._begin(batch, ended.execution.slot)
-            finally:
-                self._runner.resources.threads.call_on_loop(partial(self._end, ended, batch, source))
+    def _work(self, batch: Batch, source: Source) -> Work | None:
+        batch.run()
+        following = None
+        try:
+            with Queue.lock:
+                self._measure(batch)
+                del self.running[batch]
+                if (following := source.follow(batch)) is not None:
+                    self._begin(following, batch.execution.slot)
+        finally:
+            self._runner.resources.threads.call_on_loop(partial(self._end, batch, following, source))
+        return None if following is None else partial(self._work, following, source)
 
     def _measure(self, batch: Batch) -> None:
         execution, pool = batch.execution, self._runner.pool
@@ -192,8 +208,6 @@ class ThreadExecutor:
     def _end(self, batch: Batch, following: Batch | None, source: Source) -> None:
         runner, execution = self._runner, batch.execution
         batch.end(runner)
-        if batch.is_busy and type(batch.results[0]) is Answer:
-            runner.pool.note_busy(execution.seconds, batch.feeds[0])
         if following is None:
             runner.pool.release(execution.slot)
         else:

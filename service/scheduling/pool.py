@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Protocol
 from weakref import WeakSet
 
-from service.core.tensors import Feeds
 from service.runtime.devices import CPU
 from service.runtime.session import GpuSession, Session
+from service.scheduling.single_threaded import SingleThreaded
 
 # By device, over all the versions of this process, since they share its cores and cards. Only the event loop writes it.
 _runs_in_flight = Counter[str]()
@@ -62,22 +62,20 @@ class Pool:
         # Bytes by device: what the loaded sessions take, and what they count as at least.
         self.loaded_bytes: dict[str, int] = {}
         self.reserved_bytes: dict[str, int] = {}
-        # Whether a second CPU session, with one thread, may be opened for busy times. Each slot then has its own core.
-        self.may_go_single_threaded = False
-        self.single_threaded: Session | None = None
-        # The runs that wanted that session: their seconds, when the last one ended, and a request on which to check it.
-        self.busy_seconds, self.last_busy = 0.0, 0.0
-        self.busy_request: Feeds | None = None
+        self.single_threaded = SingleThreaded()
 
     @property
     def footprint(self) -> dict[str, int]:
         """Bytes by device, with the working memory and the bound buffers that GPU sessions hold now."""
         total = dict(self.loaded_bytes)
-        if self.single_threaded is not None:
-            total[CPU] *= 2
         for slot in self._gpu_slots:
             total[slot.device] = total.get(slot.device, 0) + slot.held_bytes
         return {device: max(size, self.reserved_bytes.get(device, 0)) for device, size in total.items()}
+
+    @property
+    def second_session_bytes(self) -> int:
+        """It is not part of `footprint`, since it is closed whenever its room is needed."""
+        return 0 if self.single_threaded.session is None else self.loaded_bytes[CPU]
 
     def release_memory(self) -> None:
         """Frees the GPU sessions' working memory. It blocks, and may be called on any thread."""
@@ -122,12 +120,6 @@ class Pool:
     def warnings(self) -> list[str]:
         rescued = f"the CPU has taken over {self._rescues} runs, the last because {self._last_rescue}"
         return [*self._warnings, rescued] if self._rescues else self._warnings
-
-    def note_busy(self, seconds: float, request: Feeds) -> None:
-        self.last_busy = time.perf_counter()
-        if self.may_go_single_threaded and self.single_threaded is None:
-            self.busy_seconds += seconds
-            self.busy_request = request
 
     def note_rescue(self, fallback: Fallback) -> None:
         self._rescues += 1

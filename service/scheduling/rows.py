@@ -26,6 +26,10 @@ def count_rows(feeds: Feeds, row_inputs: Mapping[str, int]) -> int | None:
     return rows
 
 
+def of_one_row(shape: tuple[int, ...], axis: int | None) -> tuple[int, ...]:
+    return shape if axis is None else (*shape[:axis], 1, *shape[axis + 1 :])
+
+
 def group_key(feeds: Feeds, row_inputs: Mapping[str, int], shared_inputs: Sequence[str]) -> Hashable | None:
     """Returns a key that is equal for requests that can be stacked, or None if this one must run alone."""
     key: list[Hashable] = []

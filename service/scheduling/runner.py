@@ -76,7 +76,7 @@ class Runner:
         divisible: bool,
         cancellation: Cancellation | None = None,
     ) -> Execution:
-        audited = self._auditor.choose(requests) if requests > 1 else None
+        audited = self._auditor.choose(requests) if requests > 1 or session is not slot else None
         return Execution(slot, session, self.rules, outputs, divisible, cancellation, audited)
 
     def end(self, execution: Execution, size: int, has_answered: bool) -> None:
@@ -98,6 +98,13 @@ class Runner:
         )
 
     def _settle_audit(self, execution: Execution) -> None:
+        if execution.suspect not in (None, execution.slot):
+            # If merging is at fault and not the threads, the next audit will show that.
+            self._auditor.settle(None)
+            self.pool.single_threaded.forbid()
+            reason = "the model's answer depends on the number of threads"
+            logs.warning("no second session", model=self._model, version=self._version, reason=reason)
+            return
         self._auditor.settle(audit := execution.audit)
         if audit is None:
             return
@@ -108,8 +115,6 @@ class Runner:
                 "merging stopped", model=self._model, version=self._version, device=device, reason=audit.mismatch
             )
             self.planner.stop_merging()
-            # The number of threads may be the cause too.
-            self.pool.may_go_single_threaded, self.pool.single_threaded = False, None
             if self.resources.merge_checks is not None:
                 self.resources.merge_checks.stop_merging(self._model, self._version)
 

@@ -131,7 +131,7 @@ class Scheduler:
             len(running),
             sum(batch.total_rows for batch in running),
             is_filled,
-            not pool.shares_threads or pool.single_threaded is not None,
+            not pool.shares_threads or pool.single_threaded.session is not None,
             self._returns.expected(now),
             self._returns.gap,
             self._returns.come_in_bursts,
@@ -141,7 +141,8 @@ class Scheduler:
         for piece in pieces:
             self._queue.take(piece)
         batch = Batch(pieces, self._runner.rules.row_inputs, now)
-        if self._pool.shares_threads:
+        # Only requests that may be merged are known to stand a change in rounding.
+        if self._pool.shares_threads and pieces[0].job.divisible and self._runner.settings.batching == "auto":
             waiting = self._queue.rows + self._returns.expected(now)
             batch.is_busy = tuning.is_busy(self._pool.slots, cpu_runs, batch.total_rows, waiting)
         return batch

@@ -56,17 +56,22 @@ def batch_limits(
     slope, length = cost.per_position, max(1, oldest.length)
     most = max(_FEW_POSITIONS if lengths_vary else _FEW_ROWS, (_LONG_RUN_SECONDS - cost.fixed) / slope)
     most = most if load.on_cpu else sys.maxsize
-    may_wait = max_wait_ms and oldest.group is not None and now < oldest.arrived + longest_wait(cost, length)
+    enough = min(max_rows, most // length, _rows_worth_awaiting(queue, load, cost, length)) if max_wait_ms else 0
     return BatchLimits(
         max_rows=min(max_rows, _share(queue, load, cost, length)) if load.has_separate_slots else max_rows,
         max_positions=most,
         max_waste=waste,
         # Padding that costs less than another run's fixed part is worth its waste.
         cheap_padding=0 if cost.untried else cost.fixed / slope,
-        min_queued_rows=min(max_rows, most // length, _rows_worth_awaiting(queue, load, cost, length))
-        if may_wait
-        else 0,
+        min_queued_rows=enough if queue.rows >= enough or _may_wait(queue, cost, now) else 0,
     )
+
+
+def _may_wait(queue: Queue, cost: Cost, now: float) -> bool:
+    oldest = queue.oldest
+    until = oldest.arrived + (longest := longest_wait(cost, oldest.length))
+    # Each must have time for its run after the wait, even if that is several times as slow as usual.
+    return now < until and all(job.group is not None and job.deadline > until + longest for job in queue)
 
 
 def longest_wait(cost: Cost, length: int) -> float:

@@ -6,25 +6,24 @@ from types import SimpleNamespace
 import numpy as np
 
 from service.catalog import busy_sessions
-from service.runtime.ort_runtime import OrtRuntime
+from service.core.errors import Unavailable
 from service.scheduling.pool import Pool
-from tests.graph.analysis.validating import validate
 from tests.support.load import answered_together
-from tests.support.models import onnx_text, parse
+from tests.support.models import onnx_text
 from tests.support.server import wait_until
 
 # It takes some milliseconds a row, and has next to no weights.
-SLOW = """g (float[1,1] x) => (float[1,1] y) <int64[2] wide = {1, 1000000}, int64[1] last = {1}> {
-    e = Expand (x, wide) s = Sin (e) y = ReduceMax (s, last) }"""
-ROWS = [[[row / 32]] for row in range(32)]
+SLOW = """g (int64[N,1] x) => (float[N,1] y)
+    <int64[2] wide = {1, 1000000}, int64[1] last = {1}, float[3] t = {1, 2, 3}> {
+    g = Gather (t, x) e = Expand (g, wide) s = Sin (e) y = ReduceMin (s, last) }"""
+ROWS = [[[row % 3]] * 4 for row in range(32)]
 # What a session of so small a file counts as.
 SESSION_MB = 0.26
 
 
 def keep_busy(server):
-    expected = np.sin(ROWS)[:, 0]
-    found = [outputs["y"][0] for outputs in answered_together(server, "slow", ROWS)]
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+    found = [outputs["y"] for outputs in answered_together(server, "slow", ROWS)]
+    np.testing.assert_allclose(found, np.sin(np.add(ROWS, 1)), atol=1e-4)
     return server.events("second session opened")
 
 
@@ -42,38 +41,38 @@ def test_it_opens_under_load_and_is_closed_before_any_version_is_unloaded(start_
 
 
 class Rig:
-    """Stands in for the registry and the loader, around real sessions."""
+    """Stands in for the registry and the loader."""
 
-    def __init__(self, folder, second):
-        files = []
-        for name, graph in (("first", SLOW), ("second", second)):
-            (folder / name).mkdir()
-            analysis, file = validate(folder / name, parse(graph))
-            files.append(file)
-        self.pool, self._second = Pool([OrtRuntime().open_cpu(files[0], 2)] * 2), files[1]
-        self.pool.may_go_single_threaded = True
-        self._states = [SimpleNamespace(name="m", loaded={1: SimpleNamespace(pool=self.pool, analysis=analysis)})]
+    def __init__(self):
+        self.pool, self.error = Pool(["the first session"]), None
+        self.pool.single_threaded.not_before = 0
 
     async def open_single_threaded(self, pool):
-        return OrtRuntime().open_cpu(self._second, 1)
+        if self.error:
+            raise self.error
+        pool.single_threaded.session = "the second"
+        return True
 
     def close_single_threaded(self, pool):
-        pool.single_threaded = None
+        pool.single_threaded.session = None
 
-    def has_it_after(self, busy_seconds):
+    def has_it_after(self, busy_seconds, now):
+        single = self.pool.single_threaded
         if busy_seconds:
-            self.pool.note_busy(busy_seconds, {"x": np.ones((1, 1), np.float32)})
-        asyncio.run(busy_sessions.adjust(self._states, self))
-        return self.pool.single_threaded is not None
+            single.wanted_seconds, single.last_wanted = busy_seconds, now
+        states = [SimpleNamespace(name="m", loaded={1: SimpleNamespace(pool=self.pool)})]
+        asyncio.run(busy_sessions.adjust(states, self, now))
+        return single.session is not None
 
 
-def test_a_moment_of_load_opens_none_and_a_long_pause_closes_it(tmp_path):
-    rig = Rig(tmp_path, SLOW)
-    assert [rig.has_it_after(seconds) for seconds in (0.01, 1, 0)] == [False, True, True]
-    rig.pool.last_busy -= 301
-    assert not rig.has_it_after(0)
+def test_a_moment_of_load_opens_none_and_a_long_pause_closes_it():
+    rig = Rig()
+    assert [rig.has_it_after(*each) for each in ((0.01, 1), (1, 2), (0, 300), (0, 303))] == [False, True, True, False]
 
 
-def test_one_that_answers_differently_is_never_used(tmp_path):
-    rig = Rig(tmp_path, SLOW.replace("Sin", "Cos"))
-    assert (rig.has_it_after(1), rig.pool.may_go_single_threaded) == (False, False)
+def test_after_a_failure_it_is_tried_again_later():
+    rig = Rig()
+    rig.error = Unavailable("store_unavailable", "try again")
+    assert not rig.has_it_after(1, now=1)
+    rig.error = None
+    assert [rig.has_it_after(1, now) for now in (2, 32)] == [False, True]

@@ -95,7 +95,7 @@ async def test_a_free_slot_takes_what_has_gathered_up_to_the_limit(tmp_path):
 async def test_the_last_slot_gathers_half_a_batch_only_where_that_is_cheaper(
     tmp_path, monkeypatch, lone_row_seconds, pool_threads, max_wait_ms, rows_of_runs
 ):
-    monkeypatch.setattr("service.scheduling.tuning.longest_wait", lambda *_: 60)
+    monkeypatch.setattr("service.scheduling.tuning.longest_wait", lambda *_: 20)
     rig = Rig(tmp_path, slots=2, max_wait_ms=max_wait_ms)
     rig.runner.pool.threads = pool_threads
     for rows, seconds in ((1, lone_row_seconds), (32, 0.02)):
@@ -121,19 +121,66 @@ async def test_a_thread_takes_its_next_batch_while_the_event_loop_is_blocked(tmp
     assert (rig.meter.work.batches, rig.meter.queue_rows, sum(rig.meter.queue_seconds.counts)) == (4, 0, 7)
 
 
-async def test_only_runs_that_have_company_use_the_single_threaded_session(tmp_path):
-    rig = Rig(tmp_path, slots=2, batching="off")
+class Differing(Gated):
+    """A session whose rounding goes wrong for rows of three."""
+
+    def run(self, outputs, feeds, cancellation=None):
+        return [each + (each.shape[1] == 3) for each in super().run(outputs, feeds, cancellation)]
+
+
+def with_second_session(folder, **settings):
+    rig = Rig(folder, slots=2, max_batch_rows=1, **settings)
     rig.runner.short_runs.observe = lambda *_: None
     rig.runner.pool.threads = 1
-    rig.runner.pool.single_threaded = single = Gated(rig.session._session)
+    rig.runner.pool.single_threaded.session = single = Differing(rig.session._session)
+    return rig, single
+
+
+async def crowd(rig, width):
+    answers = await asyncio.gather(*(rig.submit([[1] * width]) for _ in range(20)))
+    assert [answer.outputs[0].tolist() for answer in answers] == [[[2] * width]] * 20
+
+
+async def test_only_runs_that_have_company_use_the_single_threaded_session(tmp_path):
+    rig, single = with_second_session(tmp_path)
     await rig.submit([[1]])
-    assert (len(rig.session.shapes), len(single.shapes)) == (1, 0)
-    await asyncio.gather(rig.submit([[1]]), rig.submit([[1]]))
-    assert (len(rig.session.shapes), bool(single.shapes)) in [(1, True), (2, True)]
+    assert not single.shapes
+    await crowd(rig, 1)
+    rig.session.shapes.clear()
+    await crowd(rig, 1)
+    assert len(single.shapes) >= 36
+    assert len(rig.session.shapes) <= 2
+
+
+async def test_a_shape_at_which_the_threads_change_the_answer_closes_that_session_and_reaches_no_caller(tmp_path):
+    rig, single = with_second_session(tmp_path)
+    for width in (1, 2, 3):
+        assert rig.runner.pool.single_threaded.session is single
+        await crowd(rig, width)
+    assert (rig.runner.pool.single_threaded.session, rig.runner.planner.merges) == (None, True)
+
+
+@pytest.mark.parametrize("batching", ["off", "force"])
+async def test_without_the_proof_and_the_audits_of_merging_no_run_uses_it(tmp_path, batching):
+    rig, single = with_second_session(tmp_path, batching=batching)
+    await crowd(rig, 1)
+    assert not single.shapes
+
+
+async def test_all_runs_that_have_ended_are_delivered_together(tmp_path):
+    rig = Rig(tmp_path, batching="off")
+    await rig.occupy()
+    waiting = [rig.submit([[value]]) for value in range(50)]
+    rig.session.gate.set()
+    wait_until(lambda: len(rig.session.shapes) == 50, "all the runs")
+    for _ in range(5):
+        await asyncio.sleep(0)
+    assert sum(each.done() for each in waiting) >= 49
+    await asyncio.gather(*waiting)
 
 
 async def test_a_caller_that_finds_no_company_runs_when_the_batch_ends(tmp_path, monkeypatch):
-    monkeypatch.setattr("service.scheduling.tuning.longest_wait", lambda *_: 60)
+    monkeypatch.setattr("service.scheduling.tuning.longest_wait", lambda *_: 20)
     rig = Rig(tmp_path, slots=2)
     rig.runner.pool.threads, rig.runner.fit.cost = 1, Cost(0.01, 0.0001)
     rig.session.gate.clear()

@@ -16,10 +16,10 @@ RETURNING = IDLE._replace(runs=1, running_rows=32, expected=31, gap=0.0002, come
 WEIGHTY = Cost(0.006, 0.0003)
 
 
-def limits(rows, load=IDLE, cost=WEIGHTY, wait="auto", now=0, lengths_vary=False):
+def limits(rows, load=IDLE, cost=WEIGHTY, wait="auto", now=0, lengths_vary=False, deadline=60):
     queue = Queue(VersionMeter())
     for _ in range(rows):
-        assert queue.add(Job({}, (), 1, "all", 1, True, 1, False, 0, 0, bool, None), 1000)
+        assert queue.add(Job({}, (), 1, "all", 1, True, 1, False, 0, deadline, bool, None), 1000)
     return batch_limits(queue, load, cost, 64, wait, lengths_vary, now)
 
 
@@ -32,6 +32,10 @@ def test_a_request_waits_only_for_callers_that_are_expected():
 def test_auto_waits_for_at_most_50_ms():
     slow = Cost(1, 0.01)
     assert [limits(1, RETURNING, slow, now=now).min_queued_rows > 1 for now in (0.049, 0.051)] == [True, False]
+
+
+def test_auto_does_not_hold_a_request_whose_deadline_is_near():
+    assert limits(1, RETURNING, deadline=0.03).min_queued_rows == 0
 
 
 @pytest.mark.parametrize("wait", [0, 2])
