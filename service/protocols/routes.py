@@ -75,6 +75,10 @@ class Route(ABC):
         """Receives and parses a body of any size. The headers have been checked."""
 
     @abstractmethod
+    def _shed(self, call: HttpCall) -> None:
+        """Raises Unavailable if the model is clear without parsing, and its queue is full."""
+
+    @abstractmethod
     def _refused_turn(self, call: HttpCall) -> tuple[str | None, SequenceStep] | None:
         """Returns the model and sequence step of an unreadable request, if they can be found."""
 
@@ -100,6 +104,16 @@ class Route(ABC):
         """Returns the reply headers that depend on the request's: its id and CORS."""
         fields = self.access.sites.cors_headers(headers)
         return fields if (identity := headers.get(b"x-request-id")) is None else [(b"x-request-id", identity), *fields]
+
+    def refuse_if_full(self, call: HttpCall) -> bool:
+        """Returns whether it refused the request, which must be one that `parse` could take, and not a turn."""
+        try:
+            self._shed(call)
+        except Exception as error:
+            self.inference.refuse(call, error)
+            call.body = b""
+            return True
+        return False
 
     async def read_and_submit(self, call: HttpCall) -> None:
         """Hands the call to `Inference`, whatever goes wrong."""

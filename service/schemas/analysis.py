@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from service.core.tensors import Signature
 
 # Raise this when a check or a field changes its meaning: stored analyses are then recomputed.
-CHECKS_REVISION = 7
+CHECKS_REVISION = 8
 # The proof of padding bounds its sums for lengths up to this.
 LONGEST_PADDED = 2**16
 

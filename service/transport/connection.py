@@ -42,7 +42,9 @@ class Connection(HttpToolsProtocol):
     timeouts: ClassVar[ClientTimeouts]
     # The part of a request that is arriving.
     _part = Wait.NOTHING
-    _requests = _received = _drains = 0
+    _received = _drains = 0
+    # How many requests have begun, and the number of the last one that got a 503.
+    requests, last_refused = 0, -1
     # The value of `_received` before the read that began the head, and after the last read that made progress.
     _head_began = _mark = 0
     _read_began = 0
@@ -87,7 +89,7 @@ class Connection(HttpToolsProtocol):
 
     def began(self) -> None:
         self._part, self._head_began, self._mark = _HEAD, self._read_began, self._received
-        self._requests += 1
+        self.requests += 1
         if self.cycle is not None and not self.cycle.response_complete:
             self.pipelined_since = self.pipelined_since or time.perf_counter()
 
@@ -133,10 +135,10 @@ class Connection(HttpToolsProtocol):
             is_waiting_for_us = self.flow.read_paused or (
                 is_answering and getattr(cycle, "waiting_for_100_continue", False)
             )
-            return _NOTHING if is_waiting_for_us else _BODY, self._requests, self._received
+            return _NOTHING if is_waiting_for_us else _BODY, self.requests, self._received
         if is_answering:
             return _NOTHING, None, 0
-        return _HEAD if self._part is _HEAD or not self._requests else Wait.NEXT_REQUEST, self._requests, 0
+        return _HEAD if self._part is _HEAD or not self.requests else Wait.NEXT_REQUEST, self.requests, 0
 
     def _unacknowledged(self) -> int:
         """Returns the bytes in the kernel's send buffer, which can hold megabytes and hide a slow reader's progress."""

@@ -79,7 +79,7 @@ class HttpProtocol(Connection):
             if head is None:
                 self._new_head = text if end > 4 else b""
             elif len(data) - end == head.length and not self.flow.write_paused:
-                self._requests += 1
+                self.requests += 1
                 self.cycle = cycle = RequestCycle(self, head, data[end:])  # type: ignore[assignment]
                 self._shared.collector.add(cycle)
                 return

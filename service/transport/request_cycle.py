@@ -15,6 +15,7 @@ from service.transport.connection import Connection
 
 # A larger inline batch would outgrow the CPU's caches and save no more work.
 _MOST_TOGETHER = 64
+_RETRY_WAIT_SECONDS = 0.02
 
 
 @dataclass(slots=True, frozen=True)
@@ -60,6 +61,9 @@ class RequestCycle(HttpCall):
     def is_gone(self) -> bool:
         return self.connection.transport.is_closing()
 
+    def read_in_a_task(self) -> None:
+        self.adopt(asyncio.create_task(self.head.route.read_and_submit(self)))
+
     def adopt(self, task: asyncio.Task[None]) -> None:
         # The end of a drain cancels these.
         self.connection.tasks.add(task)
@@ -75,6 +79,9 @@ class RequestCycle(HttpCall):
         defaults = connection.server_state.default_headers
         if reply.headers is not _start.fields or defaults is not _start.defaults or reply.status != _start.status:
             _start.make(reply, defaults)
+            # No two refusals share their headers, so each passes here.
+            if reply.status == 503:
+                connection.last_refused = connection.requests
         lines = self.head.echoed if self.keep_alive else self.head.echoed + b"connection: close\r\n"
         if len(body) <= PIECE_BYTES:
             connection.transport.write(b"%b%bcontent-length: %d\r\n\r\n%b" % (_start.text, lines, len(body), body))
@@ -105,6 +112,7 @@ class RequestCollector:
     def __init__(self, inference: Inference) -> None:
         self._inference = inference
         self._cycles: list[RequestCycle] = []
+        self._retries: list[RequestCycle] = []
 
     def add(self, cycle: RequestCycle) -> None:
         """Call it once the whole body has arrived."""
@@ -117,14 +125,39 @@ class RequestCollector:
     def _submit(self) -> None:
         cycles, self._cycles, predictions, shedding_until = self._cycles, [], [], self._inference.shedding.until
         for cycle in cycles:
+            if cycle.started < shedding_until:
+                self._read_under_overload(cycle)
+                continue
             try:
-                is_plain = cycle.head.is_plain and cycle.started >= shedding_until
                 # Every turn takes the slower path, so that none overtakes an earlier turn that is refused there.
-                if is_plain and (prediction := cycle.head.route.parse(cycle)).sequence is None:
+                if cycle.head.is_plain and (prediction := cycle.head.route.parse(cycle)).sequence is None:
                     predictions.append(prediction)
                     continue
             except Exception:
                 # Reading it again gives the error.
                 pass
-            cycle.adopt(asyncio.create_task(cycle.head.route.read_and_submit(cycle)))
+            cycle.read_in_a_task()
         self._inference.submit(predictions, at_once=True)
+
+    def _read_under_overload(self, cycle: RequestCycle) -> None:
+        connection = cycle.connection
+        # What may be a sequence's turn keeps its place among the others.
+        if not cycle.head.is_plain or b"sequence" in cycle.body or b"sequence" in cycle.head.query:
+            cycle.read_in_a_task()
+        elif connection.last_refused != connection.requests - 1:
+            _refuse_or_read(cycle)
+        else:
+            # Retries are gathered, since a model's run empties the CPU's caches between two that come apart.
+            if not self._retries:
+                asyncio.get_running_loop().call_later(_RETRY_WAIT_SECONDS, self._read_retries)
+            self._retries.append(cycle)
+
+    def _read_retries(self) -> None:
+        retries, self._retries = self._retries, []
+        for cycle in retries:
+            _refuse_or_read(cycle)
+
+
+def _refuse_or_read(cycle: RequestCycle) -> None:
+    if not cycle.head.route.refuse_if_full(cycle):
+        cycle.read_in_a_task()

@@ -105,3 +105,18 @@ async def test_a_queue_that_would_outlast_its_callers_sheds_and_then_recovers(tm
         rig.submit([[1]])
     assert await rig.release(wide, *accepted) == [[[2] * 8]] + [[[2]]] * 40
     assert (await rig.submit([[2]])).outputs[0].tolist() == [[4]]
+
+
+def test_a_connection_that_was_refused_still_gets_each_models_own_reply(full):
+    def status(model):
+        wire.send(post("/predict", b'{"model": "%b", "inputs": [1]}' % model))
+        return wire.reply()[0]
+
+    with Wire(full) as wire:
+        assert [status(model) for model in (b"stuck", b"stuck", b"free", b"stuck", b"none")] == [
+            503,
+            503,
+            200,
+            503,
+            404,
+        ]

@@ -45,9 +45,9 @@ class PredictRoute(Route):
     async def _read(self, call: HttpCall) -> Prediction[Reply]:
         query, media_type, limit = call.head.query, _media_type(call.head.headers), self.body_limit
         if call.chunks is not None:
-            self._shed(call, None)
+            self._shed(call, has_body=False)
         await until(_deadline(call, b"") if b"timeout_ms" in query else None, self._receive_body(call))
-        self._shed(call, _text(call))
+        self._shed(call)
         body = call.body
         parse = partial(parse_request, body, media_type, query, limit)
         # A small npz may expand to a large one.
@@ -60,15 +60,15 @@ class PredictRoute(Route):
             return _NpzPrediction(call, request, is_large)
         return (_Prediction if request.inputs_are_arrays else _JsonPrediction)(call, request, is_large)
 
-    def _shed(self, call: HttpCall, text: bytes | None) -> None:
-        """Refuses early if the model's queue is full and the model is clear. `text` is None until the body arrives."""
+    def _shed(self, call: HttpCall, has_body: bool = True) -> None:
         shedding, query = self.inference.shedding, call.head.query
         if call.started >= shedding.until:
             return
-        names_model = b"model" in query or b'"model"' in (text or b"")
-        model = peek(query, text or b"").get("model") if names_model else None
-        if model is not None or not (names_model or text is None):
-            shedding.require_room(call, model, b"sequence" in query or b'"sequence"' in (text or b""))
+        text = _text(call)
+        names_model = b"model" in query or b'"model"' in text
+        model = peek(query, text).get("model") if names_model else None
+        if model is not None or (has_body and not names_model):
+            shedding.require_room(call, model, b"sequence" in query or b'"sequence"' in text)
 
     def _refused_turn(self, call: HttpCall) -> tuple[str | None, SequenceStep] | None:
         return refused_turn(call.head.query, _text(call))

@@ -60,7 +60,7 @@ class InferRoute(Route):
 
     async def _read(self, call: HttpCall) -> Prediction[Reply]:
         in_flight, limit = self.inference.in_flight, self.body_limit
-        self.inference.shedding.require_room(call, ref_of(*_named(call.head.path)))
+        self._shed(call)
         await self._receive_body(call)
         if (coding := _coding(call.head.headers)) is not None:
             most = min(limit, _MOST_EXPANSION * len(call.body))
@@ -74,6 +74,9 @@ class InferRoute(Route):
         return await in_flight.parse_large(
             call, lambda: parsed_bytes(body[:length], "", limit), lambda: self.parse(call)
         )
+
+    def _shed(self, call: HttpCall) -> None:
+        self.inference.shedding.require_room(call, ref_of(*_named(call.head.path)))
 
     def _refused_turn(self, call: HttpCall) -> tuple[str | None, SequenceStep] | None:
         step = refused_infer_turn(call.body, call.head.headers.get(JSON_LENGTH))
