@@ -107,8 +107,9 @@ class Scheduler:
         if has_news or pool.has_free_slot or len(pool.schedulers) > 1:
             return None
         pieces = self._choose(now)
-        are_wanted = pieces and all(piece.job.is_wanted(now) for piece in pieces)
-        return self._take(pieces, pool.cpu_runs, now) if are_wanted else None
+        # A split job goes on only once the event loop has seen from its first piece that its outputs will fit.
+        may_run = pieces and all(job.is_wanted(now) and (job.parts or not start) for job, start, _ in pieces)
+        return self._take(pieces, pool.cpu_runs, now) if may_run else None
 
     def _choose(self, now: float) -> list[Piece]:
         runner, queue = self._runner, self._queue
