@@ -19,6 +19,7 @@ from service.graph.probes import LOOP_PROBE_SECONDS, NoProbes, Prober, probe_thr
 from service.runtime.agreement import MERGED_TOLERANCE, difference
 from service.runtime.onnxruntime_sessions import open_as_served
 from service.runtime.session import Cancellation, Fault, Node, Session, SessionError
+from service.schemas.analysis import Analysis
 from service.schemas.comparison import Difference
 
 Answer = dict[str, Value]
@@ -94,13 +95,19 @@ def laid_out(model: Model, draft: Draft, scratch: Path) -> tuple[Model, Path]:
 
 def why_unmerged(draft: Draft, samples: Mapping[str, Tensor] | None, scratch: Path) -> str | None:
     """The reason that validation will give for not merging the draft's requests, or None if it will merge them."""
+    analysis = merge_analysis(draft, samples, scratch)
+    return None if analysis.mergeable else analysis.reason
+
+
+def merge_analysis(draft: Draft, samples: Mapping[str, Tensor] | None, scratch: Path) -> Analysis:
     model, folder = laid_out(draft.export(), draft, scratch)
     model = for_runtime(model, folder)
     trial = Trial(model, folder)
     analysis = unproven(trial.signature)
     analysis.draws_random_numbers = trial.draws_random_numbers
     prober = Prober(trial.session, trial.signature, trial.fit(samples or {}))
-    return None if decide_on_merging(walk.inlined(model), analysis, prober, folder) else analysis.reason
+    decide_on_merging(walk.inlined(model), analysis, prober, folder)
+    return analysis
 
 
 def differences(expected: Sequence[Answer], found: Sequence[Answer]) -> dict[str, Difference]:

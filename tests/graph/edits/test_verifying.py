@@ -73,7 +73,7 @@ def test_a_batch_that_is_only_declared_free_and_cannot_be_freed_is_refused():
     assert "random" in why_refused(model, {"op": "dynamic_batch"})
 
 
-def test_a_batch_is_not_freed_through_a_branch_that_was_never_run():
+def test_a_batch_is_not_made_dynamic_through_a_branch_that_was_never_run():
     model = model_of(
         """n = Shape <start = 1> (x) size = Constant <value = int64[1] {1000}> () long = Equal (n, size)
         y = If (long) <else_branch = e () => (float[1, L] a) { a = Neg (x) }, then_branch = t () => (float[1, L] b) {

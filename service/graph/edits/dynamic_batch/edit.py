@@ -16,12 +16,12 @@ from service.graph.edits.dynamic_batch.flat import Flat
 from service.graph.edits.dynamic_batch.rewrite import InsideFunction, Rewriter
 from service.graph.edits.dynamic_batch.survey import HIDDEN, Survey
 from service.graph.edits.dynamic_batch.verification import REMEDY, Original
-from service.graph.edits.trial import Trial, why_unmerged
+from service.graph.edits.trial import Trial, merge_analysis, why_unmerged
 from service.graph.edits.verifying import unverified
 from service.graph.files import Model
 from service.graph.opsets.downgrade import for_runtime
 from service.graph.probes import probe_threads, stack_rows
-from service.graph.walk import label, operator
+from service.graph.walk import has_bodies, label, operator
 from service.runtime.agreement import tolerances
 from service.runtime.onnxruntime_sessions import open_as_written
 from service.runtime.session import SessionError
@@ -115,10 +115,10 @@ class _BatchRewrite:
             self._original.require_same_answers(Trial.of(rewritten, self._scratch), self._plain, self._tolerance)
         except (Invalid, SessionError):
             return None
-        return None if self._why_unmerged(rewritten) else rewritten
-
-    def _why_unmerged(self, rewritten: Draft) -> str | None:
-        return why_unmerged(rewritten, self._stacked(self._original.groups[0]), self._scratch)
+        analysis = merge_analysis(rewritten, self._stacked(self._original.groups[0]), self._scratch)
+        # Unless the proof holds at all lengths, another length may take a branch in which the batch is still fixed.
+        may_branch = analysis.equal_sizes is None and has_bodies(self._model)
+        return rewritten if analysis.mergeable and not may_branch else None
 
     def _stacked(self, batches: list[Feeds]) -> Feeds:
         return stack_rows(batches, self._first_axis)
@@ -148,7 +148,7 @@ class _BatchRewrite:
             raise NotProven(
                 f"with a dynamic batch, the model answers differently, and {label(suspect)} may work across rows"
             ) from None
-        if reason := self._why_unmerged(rewritten):
+        if reason := why_unmerged(rewritten, self._stacked(self._original.groups[0]), self._scratch):
             rewritten.warnings.append(f"the batch is free, but requests will not be merged: {reason}")
         rewritten.warnings += [
             f"the input {quote(name)} keeps its shape, and all rows share it" for name in self._set_aside
