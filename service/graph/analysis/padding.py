@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from service.core.tensors import NUMPY_DTYPES, Feeds, Signature, Tensor, Value, kind_of
-from service.graph.analysis.lengths.bounds import Intervals
 from service.graph.analysis.lengths.crossing import KEEPING
 from service.graph.analysis.lengths.flow import follow_lengths
+from service.graph.analysis.lengths.intervals import Intervals
 from service.graph.analysis.lengths.masking import Masking
 from service.graph.analysis.lengths.weights import weight_extremes
 from service.graph.analysis.merging import Proven

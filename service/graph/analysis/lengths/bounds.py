@@ -1,20 +1,17 @@
-"""Interval arithmetic: how large each value can get, at real and at padded positions, and whether it can be NaN."""
+"""Interval arithmetic: how large an operator's result can get, and whether it can be NaN."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from service.core.tensors import Tensor, Value, kind_of, limits_of, widened
+from service.core.tensors import Value, kind_of, limits_of, widened
 from service.graph.analysis.rows.observed import Step
-from service.graph.walk import label, reads
 from service.schemas.analysis import LONGEST_PADDED
 
-# After a normalization, the worst case of a matrix product is thousands of times what it ever gives.
-_MARGIN_OVER_PROBE = 16
 # The square of anything larger overflows.
 _LARGEST_SQUARED = 1e18
 # Bounds are floats, which round any larger integer.
@@ -96,64 +93,7 @@ def compare(kind: str, left: Bounds, right: Bounds) -> Bounds:
     return _hull(list(results)) if len(results) == 1 else _EITHER
 
 
-@dataclass
-class Intervals:
-    # The values of one probe, and the least and greatest number of each weight that it leaves out.
-    probe: Mapping[str, Value]
-    extremes: Mapping[str, Tensor]
-    # The bounds of the values that differ between requests.
-    varying: dict[str, Bounds] = field(default_factory=dict)
-    # For each value that may not be finite, the node where that began.
-    culprits: dict[str, str] = field(default_factory=dict)
-
-    def of(self, name: str) -> Bounds:
-        return self.varying.get(name) or of_tensor(self.probe.get(name, self.extremes.get(name)))
-
-    def note_sizes(self, name: str) -> None:
-        """Records the bounds of a value that is computed from the length."""
-        probed = of_tensor(self.probe[name])
-        self.varying[name] = Bounds(min(0, probed.low * LONGEST_PADDED), max(0, probed.high * LONGEST_PADDED))
-
-    def note(self, step: Step, is_along_length: bool) -> None:
-        name = step.node.output[step.output]
-        if not isinstance(probed := self.probe[name], np.ndarray):
-            self.varying[name] = ANY
-            return
-        given = [self.of(each) if each else Bounds(0, 0) for each in step.node.input]
-        found = of_tensor(probed) if step.operator == "ConstantOfShape" else _of_output(step, given, is_along_length)
-        if found.scale is Scale.FIXED:
-            found = replace(found, scale=max(self.of(each).scale for each in reads(step.node)))
-        if step.operator in _PRODUCTS and found.scale is Scale.NORMALIZED and all(each.is_finite for each in given):
-            most = _MARGIN_OVER_PROBE * max(1, of_tensor(probed).size)
-            found = replace(found, low=max(found.low, -most), high=min(found.high, most))
-        self.record(step, _within_type(found, probed.dtype))
-
-    def record(self, step: Step, found: Bounds) -> None:
-        name = step.node.output[step.output]
-        self.varying[name] = found
-        if not found.is_finite:
-            earlier = (each for each in reads(step.node) if each in self.culprits and self.of(each).may_be_nan)
-            self.culprits[name] = next(map(self.culprits.__getitem__, earlier), label(step.node))
-
-    def of_part(self, step: Step, given: list[Bounds]) -> Bounds:
-        """Bounds those elements of a noted output whose operands have these bounds."""
-        name = step.node.output[step.output]
-        whole, probed = self.of(name), self.probe[name]
-        if not isinstance(probed, np.ndarray):
-            return ANY
-        plain = [Bounds(each.low, each.high, each.scale) for each in given]
-        found = _within_type(_of_output(step, plain, is_along_length=False), probed.dtype)
-        if found.may_be_nan:
-            return whole
-        low, high = np.fmax(float(found.low), float(whole.low)), np.fmin(float(found.high), float(whole.high))
-        if probed.dtype.kind == "f":
-            # Rounded as the operator rounds, since a large term that is added and taken away does not cancel.
-            with np.errstate(over="ignore"):
-                low, high = probed.dtype.type(low), probed.dtype.type(high)
-        return Bounds(float(low), float(high), max(each.scale for each in given))
-
-
-def _within_type(found: Bounds, dtype: np.dtype[Any]) -> Bounds:
+def within_type(found: Bounds, dtype: np.dtype[Any]) -> Bounds:
     if kind_of(dtype) != "f":
         whole = of_type(dtype)
         if not (whole.low <= found.low and found.high <= whole.high and found.size < _LARGEST_EXACT):
@@ -169,7 +109,7 @@ def _within_type(found: Bounds, dtype: np.dtype[Any]) -> Bounds:
     return replace(found, low=low if low >= -most else -math.inf, high=high if high <= most else math.inf)
 
 
-def _of_output(step: Step, given: list[Bounds], is_along_length: bool) -> Bounds:
+def of_output(step: Step, given: list[Bounds], is_along_length: bool) -> Bounds:
     kind, first = step.operator.removeprefix("com.microsoft."), given[0]
     if kind == "Dropout" and step.output:
         return ANY
@@ -195,7 +135,7 @@ def _of_output(step: Step, given: list[Bounds], is_along_length: bool) -> Bounds
         return weights(step)
     if not all(each.is_finite for each in given):
         return ANY
-    if step.operator in _PRODUCTS:
+    if step.operator in PRODUCTS:
         return _product(step, given, LONGEST_PADDED if is_along_length else 1)
     if kind in _NORMALIZATIONS and first.size < _LARGEST_SQUARED and step.attribute("epsilon", 1) > 0:
         most = math.sqrt(math.prod(step.shape(0)[step.axis(-1) :])) * given[1].size + sum(b.size for b in given[2:])
@@ -374,7 +314,7 @@ def _comparison(step: Step, given: list[Bounds]) -> Bounds:
     return compare(step.operator, *given) if is_exact else _EITHER
 
 
-_PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum", "com.microsoft.FusedMatMul", "com.microsoft.MatMulNBits"})
+PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum", "com.microsoft.FusedMatMul", "com.microsoft.MatMulNBits"})
 _RULES: dict[str, Callable[[Step, list[Bounds]], Bounds]] = {
     **dict.fromkeys(("Add", "Sum"), _add),
     **dict.fromkeys(("Sin", "Cos", "Tanh", "Erf", "Sign", "Softsign", "LpNormalization"), _between(-1, 1)),

@@ -12,8 +12,9 @@ from typing import get_args
 import numpy as np
 
 from service.core.tensors import kind_of
-from service.graph.analysis.lengths.bounds import ZERO, Bounds, Intervals, Scale, of_tensor, of_type, weights
+from service.graph.analysis.lengths.bounds import ZERO, Bounds, Scale, of_tensor, of_type, weights
 from service.graph.analysis.lengths.cases import MOST_AXES, Case, Cases, examples, window
+from service.graph.analysis.lengths.intervals import Intervals
 from service.graph.analysis.rows.observed import Step
 from service.schemas.analysis import MustBeOn
 

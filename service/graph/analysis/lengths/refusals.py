@@ -1,6 +1,6 @@
 """Why a node keeps a model from being padded, and what its owner can do about it."""
 
-from service.graph.analysis.lengths.bounds import Intervals
+from service.graph.analysis.lengths.intervals import Intervals
 from service.graph.analysis.rows.observed import NotProven, Step
 from service.graph.walk import label
 
