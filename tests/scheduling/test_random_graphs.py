@@ -62,4 +62,4 @@ async def test_merged_and_padded_requests_answer_as_if_alone(tmp_path):
             error.add_note(f"FUZZ_SEED={seed} FUZZ_GRAPHS=1\n{onnx.printer.to_text(random_graph(seed)[0])}")
             raise
     print(dict(found))
-    assert min(found[kind] for kind in ("unmergeable", "by shape", "at all lengths", "paddable")) >= GRAPHS // 30
+    assert min(found[kind] for kind in ("unmergeable", "by shape", "at all lengths", "paddable")) >= GRAPHS // 20
