@@ -87,7 +87,7 @@ def open_pool(loading: Loading) -> Pool:
     opening = _Opening(loading)
     pool = opening.pool()
     pool.threads, settings = opening.threads, loading.settings
-    if settings.sessions == settings.threads == "auto":
+    if loading.analysis.threads_agree and settings.sessions == settings.threads == "auto":
         pool.single_threaded.not_before = 0
     return pool
 
@@ -146,8 +146,8 @@ class _Opening:
     def _open_cpu(self, threads: int) -> Session:
         # After a small model's short run, spinning would take more from the other models than it gains.
         spinning = Spinning.IN_A_RUN if self._loading.model_bytes < _SMALL_MODEL_BYTES else Spinning.AFTER_A_RUN_TOO
-        # A model that is not merged gets no second session, and its runs must then share the threads under load.
-        if not (self._analysis.mergeable and self._settings.batching == "auto"):
+        # Without a second session, a model's runs must share the threads under load.
+        if not (self._analysis.threads_agree and self._settings.batching == "auto"):
             spinning = Spinning.NEVER
         return self._runtime.open_cpu(self._model, threads, self._analysis.node_count, spinning)
 

@@ -13,7 +13,8 @@ _MOST_SHAPES = 4096
 class SingleThreaded:
     """The number of threads can change a kernel's order of sums for some shapes, and a graph can magnify that.
 
-    So the first run of each row shape is compared with the usual session. A difference closes this one for good.
+    Validation probes that, but at few shapes and perhaps on fewer cores. So the first run of each row shape is also
+    compared with the usual session. A difference closes this one for good.
     """
 
     def __init__(self) -> None:

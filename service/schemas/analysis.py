@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from service.core.tensors import Signature
 
 # Raise this when a check or a field changes its meaning: stored analyses are then recomputed.
-CHECKS_REVISION = 8
+CHECKS_REVISION = 9
 # The proof of padding bounds its sums for lengths up to this.
 LONGEST_PADDED = 2**16
 
@@ -81,6 +81,8 @@ class Analysis(BaseModel):
     largest: dict[str, list[float]] = {}
     # The most values in a row of all inputs together that may share a run, if longer rows round too differently.
     most_row_size: int | None = None
+    # Whether the requests that may share a run also get the same answer on one thread as on several.
+    threads_agree: bool = False
     # Of a mergeable model whose inputs have a free length: how it was proven paddable, and why it is or is not.
     padding: Padding | None = None
     padding_reason: str | None = None

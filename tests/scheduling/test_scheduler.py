@@ -346,8 +346,8 @@ async def test_a_scheduler_that_nobody_holds_drains_and_then_frees_its_sessions(
         del rig.scheduler, rig.runner
         assert pool() is not None
         assert await rig.release(waiting) == [[[2]]]
-        await asyncio.sleep(0)
-        assert pool() is None
+        # The run's thread may still be returning from the call that delivered the answer.
+        await asyncio.to_thread(wait_until, lambda: pool() is None, "the pool to be freed")
     finally:
         gc.enable()
 

@@ -75,6 +75,9 @@ class Soak:
             if reply.status == status or (status is None and reply.status < 300):
                 return content
             failure, is_cut_off = f"{reply.status} {content[:200]}", reply.status == 502
+            if method == "DELETE" and reply.status == 404 and "," in upstream:
+                # nginx repeated it, and the replica that broke off had already deleted the version.
+                upstream, is_cut_off = upstream.partition(",")[0], True
         except (OSError, http.client.HTTPException) as error:
             connection.close()
             is_direct = connection.port != self._cluster.port

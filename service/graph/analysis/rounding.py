@@ -17,7 +17,7 @@ from service.graph.analysis.rounding_runs import Agreement, Case, Sharing, compa
 from service.graph.analysis.row_proof import Probed, RowProof
 from service.graph.analysis.rows.observed import NotProven
 from service.graph.probes import resized
-from service.runtime.session import SessionError
+from service.runtime.session import Session, SessionError
 
 # Tried in turn, until one rounds too much.
 _MAGNITUDES = tuple(2.0**power for power in (*range(8), *range(8, 22, 2), 24, 32, 40, 64))
@@ -48,6 +48,8 @@ class Rounding:
         # Set by `of_merging`, if any bit differs. A model that takes only ids has no limit even then.
         self.differs = False
         self._long_sizes: set[int] = set()
+        # The cases that `of_merging` allowed, and the magnitude up to which it did.
+        self._merged, self._most = [self._example], math.inf
 
     def of_merging(self) -> dict[str, list[float]]:
         """Returns the magnitudes up to which each input, or each feature, may merge. Empty if no limit is needed."""
@@ -57,15 +59,16 @@ class Rounding:
         cases = [self._example]
         if self._inputs.scaled or not self._is_identical(cases):
             cases += self._cases(self._other_sizes(), _AS_THEY_ARE)
+        self._merged = cases
         if on_samples is Agreement.IDENTICAL and self._is_identical(cases):
             return {}
         self.differs = True
         if self._example.rows == _MOST_ROWS:
             self._inputs.measure_units()
-        cases = self._short_enough(cases)
+        self._merged = cases = self._short_enough(cases)
         if not self._inputs.quantities:
             return {}
-        most = self._climb(cases, math.inf)
+        self._most = most = self._climb(cases, math.inf)
         if not (most or samples):
             raise NotProven(
                 "merged, the outputs round too differently on made-up inputs; upload real ones as `samples`"
@@ -74,6 +77,15 @@ class Rounding:
         on_larger, larger = self._of_samples(larger)
         samples += larger if on_larger else []
         return {name: self._inputs.largest(name, most, samples) for name in self._inputs.quantities}
+
+    def holds_on(self, session: Session) -> bool:
+        """Whether what `of_merging` allowed also holds on a session with another number of threads."""
+        cases = [case._replace(session=session, rows=rows) for case in self._merged for rows in (1, case.rows)]
+        if self._inputs.scaled and self._most == math.inf:
+            return self._is_identical(cases)
+        # The largest numbers may saturate the outputs, and so hide a difference.
+        magnitudes = {1, self._most or 1} if self._inputs.scaled else {1}
+        return all(self._at(magnitude, case) for magnitude in magnitudes for case in cases)
 
     def of_padding(self, shapes: Iterable[Feeds], mask: str, sharing: Sharing, ceiling: float) -> dict[str, float]:
         """Returns the magnitude up to which each input but the mask may be padded. Integers may have no limit."""

@@ -12,6 +12,7 @@ from service.graph.analysis.row_proof import RowProof
 from service.graph.analysis.rows.flow import Layout
 from service.graph.probes import stack_rows
 from service.runtime.agreement import MERGED_TOLERANCE, agree, first_disagreement
+from service.runtime.session import Session
 
 # The probes stand for many more requests, some of which will round worse.
 _MARGIN = 4
@@ -37,6 +38,8 @@ class Case(NamedTuple):
     layouts: Mapping[str, Layout]
     sharing: Sharing
     rows: int
+    # Where the shared run takes place, if not on the session of the single runs.
+    session: Session | None = None
 
 
 def compare(proof: RowProof, sums: Sequence[str], rows: Sequence[Feeds], case: Case) -> Agreement:
@@ -50,7 +53,8 @@ def compare(proof: RowProof, sums: Sequence[str], rows: Sequence[Feeds], case: C
         return [sharing.trim(name, each, rows[0]) for each in parts]
 
     alone = [prober.run(row) for row in rows]
-    served = [merged(name, value) for name, value in zip(names, prober.run(feeds), strict=True)]
+    shared = (case.session or prober.session).run(names, feeds)
+    served = [merged(name, value) for name, value in zip(names, shared, strict=True)]
     allowed = {name: _with_margin(proof.tolerances[name]) for name in names}
     is_identical = True
     for answer, *outputs in zip(alone, *served, strict=True):

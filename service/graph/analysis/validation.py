@@ -14,6 +14,7 @@ from service.graph.analysis.length_limits import find_length_limits
 from service.graph.analysis.merging import Proven, decide_on_merging, unproven
 from service.graph.analysis.output_sizes import least_output_sizes
 from service.graph.analysis.padding import describe_padding, length_axes, prove_paddable
+from service.graph.analysis.row_axes import RowsFirstSession
 from service.graph.analysis.rows.observed import NotProven
 from service.graph.analysis.rows.remedies import RAISE_MEMORY
 from service.graph.analysis.sample_checks import check_samples
@@ -93,7 +94,17 @@ class _Validation:
             self._decide_on_padding(analysis, proven)
         context.checkpoint(result)
         analysis.length_limits = find_length_limits(model, signature, prober.example, self._weights_folder)
+        if proven is not None and proven.why_unpaddable is None and probe_threads() > 1:
+            context.checkpoint(result)
+            analysis.threads_agree = self._agrees_on_one_thread(proven, copy or runnable)
         return result
+
+    def _agrees_on_one_thread(self, proven: Proven, served: Path) -> bool:
+        try:
+            session = open_as_served(served, self._weights_folder, 1)
+        except SessionError:
+            return False
+        return proven.rounding.holds_on(RowsFirstSession(session, proven.proof.axes))
 
     def _add_protections(self, analysis: Analysis, model: Model) -> Path | None:
         """Keeps one request from harming the others. Returns the guarded copy, if the model needs one."""
