@@ -45,7 +45,6 @@ from service.runtime.run_memory import RunMemory
 from service.runtime.session import Runtime
 from service.sandbox.launcher import Sandbox
 from service.scheduling.runner import Resources
-from service.scheduling.threads import RunThreads
 from service.store.store import open_store
 from service.telemetry.collection import Metrics
 from service.transport.asgi_app import AsgiApp, LazyApp
@@ -100,8 +99,7 @@ class _Server:
         self._loader = loader = Loader(
             store, sandbox, analyses, registry, runtime, shares, lifecycle.on_poisoned, lifecycle.watch.loading
         )
-        threads = RunThreads()
-        resources = Resources(threads, lifecycle.on_poisoned, config.max_queue_wait_s, mebibytes(config.max_output_mb))
+        resources = Resources(lifecycle.on_poisoned, config.max_queue_wait_s, mebibytes(config.max_output_mb))
         self._manager = manager = ModelManager(
             store,
             loader,

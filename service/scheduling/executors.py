@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Hashable, Sequence
-from functools import partial
 from typing import Protocol
 
 from service.codecs.limits import output_bytes
+from service.core import logs
 from service.core.tensors import Feeds
 from service.runtime.devices import CPU
 from service.runtime.session import Cancellation, Session
@@ -16,7 +16,6 @@ from service.scheduling.execution import Answer, Execution
 from service.scheduling.queue import Piece, Queue
 from service.scheduling.rows import count_rows, cut, of_one_row
 from service.scheduling.runner import Runner
-from service.scheduling.threads import Work
 
 # Encoding larger outputs would block the event loop for too long.
 _MOST_INLINE_BYTES = 2**18
@@ -170,7 +169,7 @@ class ThreadExecutor:
         with Queue.lock:
             self._begin(batch, self._runner.pool.acquire())
         batch.report_start(self._runner)
-        self._runner.resources.threads.start(partial(self._work, batch, source))
+        self._runner.resources.threads.submit(self._work, batch, source)
 
     def stop_unwanted(self) -> None:
         """Stops each run whose requests have all expired or left, at its next node."""
@@ -183,7 +182,14 @@ class ThreadExecutor:
         self.running[batch] = cancellation = Cancellation(self._runner.settings.timeout_ms / 1000)
         batch.begin(self._runner, slot, cancellation)
 
-    def _work(self, batch: Batch, source: Source) -> Work | None:
+    def _work(self, batch: Batch | None, source: Source) -> None:
+        try:
+            while batch is not None:
+                batch = self._run(batch, source)
+        except Exception as error:
+            logs.error("a run failed", error)
+
+    def _run(self, batch: Batch, source: Source) -> Batch | None:
         batch.run()
         following = None
         try:
@@ -193,8 +199,8 @@ class ThreadExecutor:
                 if (following := source.follow(batch)) is not None:
                     self._begin(following, batch.execution.slot)
         finally:
-            self._runner.resources.threads.call_on_loop(partial(self._end, batch, following, source))
-        return None if following is None else partial(self._work, following, source)
+            self._loop.call_soon_threadsafe(self._end, batch, following, source)
+        return following
 
     def _measure(self, batch: Batch) -> None:
         execution, pool = batch.execution, self._runner.pool

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
@@ -15,8 +16,10 @@ from service.scheduling.cost import CostFit, ShortRuns
 from service.scheduling.execution import Execution, Rules
 from service.scheduling.planning import Planner
 from service.scheduling.pool import Fallback, Pool
-from service.scheduling.threads import RunThreads
 from service.schemas.analysis import Analysis, Shapes
+
+# They start only as slots need them. Tens of thousands would exhaust the host's limit for all processes.
+_MOST_THREADS = 1024
 
 
 class MergeChecks(Protocol):
@@ -31,7 +34,6 @@ class MergeChecks(Protocol):
 
 @dataclass
 class Resources:
-    threads: RunThreads
     # Called when a provider can no longer work in this process.
     on_poisoned: Callable[[], None]
     max_queue_wait_s: float = math.inf
@@ -40,6 +42,7 @@ class Resources:
     merge_checks: MergeChecks | None = None
     # When any version last ran on the event loop, by time.perf_counter.
     last_inline_run: float = -math.inf
+    threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(_MOST_THREADS, "run"))
 
 
 @dataclass(eq=False)

@@ -14,7 +14,6 @@ from service.models.servable import Servable
 from service.runtime.ort_runtime import OrtRuntime
 from service.scheduling.pool import Pool
 from service.scheduling.runner import Resources, Runner
-from service.scheduling.threads import RunThreads
 from service.schemas.jobs.job import Context, Source
 from service.schemas.jobs.validate import ProveShapes
 from tests.graph.analysis.validating import CAPS, validate
@@ -30,7 +29,7 @@ class Merged:
         # On one thread, like the served session, since onnxruntime's own rounding depends on their number.
         self._folder, self._bare, self.meter = folder, bare_session(self._file, 1), VersionMeter()
         self.stopped = []
-        resources = Resources(RunThreads(), pytest.fail, audit_share=audit_share, merge_checks=self)
+        resources = Resources(pytest.fail, audit_share=audit_share, merge_checks=self)
         pool = Pool([OrtRuntime().open_cpu(self._file, 1)])
         self.servable = Servable(Runner("m", 1, self.analysis, pool, Settings(**settings), self.meter, resources))
 

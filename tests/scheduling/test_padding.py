@@ -14,7 +14,6 @@ from service.runtime.ort_runtime import OrtRuntime
 from service.scheduling.planning import Planner
 from service.scheduling.pool import Pool
 from service.scheduling.runner import Resources, Runner
-from service.scheduling.threads import RunThreads
 from tests.graph.analysis.masked import ATTENTION, encoder, masked, tokens
 from tests.graph.analysis.validating import validate
 from tests.support.models import bare_session, parse
@@ -35,7 +34,7 @@ class Rig:
     def __init__(self, folder, model=None, seconds=0, **settings):
         analysis, file = validate(folder, model or encoder())
         self._session, self._bare, self._seconds = OrtRuntime().open_cpu(file, 1), bare_session(file), seconds
-        resources = Resources(RunThreads(), on_poisoned=pytest.fail, audit_share=0)
+        resources = Resources(on_poisoned=pytest.fail, audit_share=0)
         self._servable = Servable(
             Runner("m", 1, analysis, Pool([self]), Settings(**settings), VersionMeter(), resources)
         )

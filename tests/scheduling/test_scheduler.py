@@ -17,7 +17,6 @@ from service.scheduling.cost import Cost
 from service.scheduling.pool import Pool
 from service.scheduling.runner import Resources, Runner
 from service.scheduling.scheduler import Scheduler
-from service.scheduling.threads import RunThreads
 from tests.graph.analysis.validating import validate
 from tests.support.models import parse
 from tests.support.server import wait_until
@@ -48,7 +47,7 @@ class Rig:
     def __init__(self, folder, graph=SCALED, max_queue_wait_s=10, slots=1, **settings):
         analysis, file = validate(folder, parse(graph))
         self.session, self.meter = Gated(OrtRuntime().open_cpu(file, 1)), VersionMeter()
-        resources = Resources(RunThreads(), on_poisoned=pytest.fail, audit_share=0, max_queue_wait_s=max_queue_wait_s)
+        resources = Resources(on_poisoned=pytest.fail, audit_share=0, max_queue_wait_s=max_queue_wait_s)
         pool = Pool([self.session] * slots)
         self.runner = Runner("m", 1, analysis, pool, Settings(**settings), self.meter, resources)
         self.scheduler = Scheduler(self.runner)
