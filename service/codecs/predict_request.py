@@ -1,11 +1,11 @@
 """The envelope of a prediction: which model, which outputs, which sequence, and how long it may take."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 from urllib.parse import parse_qsl
 
 from service.codecs.inputs import feeds_from_arrays, feeds_from_json, unsupported
-from service.codecs.json_numbers import count_byte
+from service.codecs.json_numbers import Numbers, count_byte
 from service.codecs.json_text import parse_data
 from service.codecs.npy import NPY, NPZ, npz_bytes, read_npy, read_npz
 from service.codecs.sequence import QUERY_FIELDS as _SEQUENCE_FIELDS
@@ -14,8 +14,12 @@ from service.core.errors import Invalid, TooLarge, quote, suggest
 from service.core.settings import LONGEST_TIMEOUT_MS
 from service.core.tensors import Feeds, Signature
 
-_QUERY_FIELDS = ("model", "outputs", "timeout_ms", *_SEQUENCE_FIELDS)
-_BODY_FIELDS = frozenset({"inputs", "model", "outputs", "timeout_ms", "sequence"})
+Kind: TypeAlias = Literal["json", "arrays", "text", "images", "records", "table"]
+
+_KIND_OF_FIELD: dict[str, Kind] = {"inputs": "json", "text": "text", "images": "images", "records": "records"}
+_QUERY_FIELDS = ("model", "outputs", "timeout_ms", "truncate", *_SEQUENCE_FIELDS)
+_TENSOR_FIELDS = frozenset({"inputs", "model", "outputs", "timeout_ms", "sequence"})
+BODY_FIELDS = _TENSOR_FIELDS | {"truncate", *_KIND_OF_FIELD}
 _MOST_JSON_GROWTH = 16
 
 
@@ -23,15 +27,17 @@ _MOST_JSON_GROWTH = 16
 class PredictRequest:
     """Parsed, but not yet checked against a model."""
 
+    # The value of the field that `kind` stands for, or what a binary body holds.
     inputs: Any
-    inputs_are_arrays: bool
+    kind: Kind
     model: str | None
     outputs: list[str] | None
     timeout_ms: float | None
     sequence: SequenceStep | None
+    truncate: bool = True
 
     def feeds(self, signature: Signature) -> Feeds:
-        return (feeds_from_arrays if self.inputs_are_arrays else feeds_from_json)(self.inputs, signature)
+        return (feeds_from_arrays if self.kind == "arrays" else feeds_from_json)(self.inputs, signature)
 
     def output_names(self, signature: Signature) -> tuple[str, ...]:
         if self.outputs is None and signature.has_only_supported_outputs:
@@ -51,7 +57,7 @@ class PredictRequest:
 
 def parsed_bytes(body: bytes, media_type: str, max_bytes: int) -> int:
     """Estimates the extra memory that the body takes once it is parsed. Raises TooLarge if that is too much."""
-    if media_type == NPY:
+    if media_type == NPY or media_type.startswith("image/"):
         return 0
     if media_type == NPZ:
         return min(npz_bytes(body), max_bytes)
@@ -69,10 +75,13 @@ def parsed_bytes(body: bytes, media_type: str, max_bytes: int) -> int:
 
 def parse_request(body: bytes, media_type: str, query: bytes, max_bytes: int) -> PredictRequest:
     fields: dict[str, Any]
-    if are_arrays := media_type in (NPY, NPZ):
-        fields = {"inputs": read_npy(body) if media_type == NPY else read_npz(body, max_bytes)}
-    elif type(fields := parse_data(body, True)) is not dict or not _BODY_FIELDS.issuperset(fields):
-        raise _not_a_request(fields)
+    kind: Kind = "json"
+    if media_type and (binary := _binary_inputs(body, media_type, max_bytes)):
+        kind, fields = binary[0], {"inputs": binary[1]}
+    elif type(fields := parse_data(body, True)) is not dict:
+        raise Invalid("invalid_request", 'the body is not a JSON object; send {"inputs": ...}')
+    elif not _TENSOR_FIELDS.issuperset(fields):
+        kind = _take_kind(fields)
     if query:
         _add_query(fields, query)
     model, outputs, timeout = fields.get("model"), fields.get("outputs"), fields.get("timeout_ms")
@@ -85,18 +94,36 @@ def parse_request(body: bytes, media_type: str, query: bytes, max_bytes: int) ->
     # Like every other field, null means absent; as a bare value it would be read as one NaN.
     inputs, sequence = fields.get("inputs"), fields.get("sequence")
     step = None if sequence is None else parse_step(sequence)
-    return PredictRequest({} if inputs is None else inputs, are_arrays, model, outputs, timeout, step)
+    if (truncate := fields.get("truncate")) is not None and type(truncate) is not bool:
+        raise _wrong_field("truncate", "true or false")
+    return PredictRequest({} if inputs is None else inputs, kind, model, outputs, timeout, step, truncate is not False)
 
 
-def _not_a_request(document: Any) -> Invalid:
-    if type(document) is not dict:
-        return Invalid("invalid_request", 'the body is not a JSON object; send {"inputs": ...}')
-    unknown = next(key for key in document if key not in _BODY_FIELDS)
-    return Invalid(
-        "invalid_request",
-        f"a prediction has no field {quote(unknown)} (the model's inputs go under 'inputs'); "
-        + suggest(unknown, sorted(_BODY_FIELDS)),
-    )
+def is_binary(media_type: str) -> bool:
+    """Whether a body of this type is anything but JSON, which every other type is taken for."""
+    return media_type in (NPY, NPZ) or media_type.startswith("image/")
+
+
+def _binary_inputs(body: bytes, media_type: str, max_bytes: int) -> tuple[Kind, Any] | None:
+    if media_type in (NPY, NPZ):
+        return "arrays", read_npy(body) if media_type == NPY else read_npz(body, max_bytes)
+    return ("images", [body]) if media_type.startswith("image/") else None
+
+
+def _take_kind(fields: dict[str, Any]) -> Kind:
+    """Moves the request's data to "inputs", and returns its kind."""
+    if (unknown := next((key for key in fields if key not in BODY_FIELDS), None)) is not None:
+        raise Invalid(
+            "invalid_request",
+            f"a prediction has no field {quote(unknown)} (the model's inputs go under 'inputs'); "
+            + suggest(unknown, sorted(BODY_FIELDS)),
+        )
+    first, *others = [field for field in _KIND_OF_FIELD if fields.get(field) is not None] or ["inputs"]
+    if others:
+        raise Invalid("invalid_request", f"the request has both {quote(first)} and {quote(others[0])}; send only one")
+    data = fields.get(first)
+    fields["inputs"] = data.as_lists() if type(data) is Numbers and first != "inputs" else data
+    return _KIND_OF_FIELD[first]
 
 
 def _add_query(fields: dict[str, Any], query: bytes) -> None:
@@ -112,6 +139,8 @@ def _add_query(fields: dict[str, Any], query: bytes) -> None:
             # `parse_step` refuses any other type later.
             if type(fields["sequence"]) is dict:
                 _set_once(fields["sequence"], *from_query(key, text))
+        elif key == "truncate":
+            _set_once(fields, key, {"true": True, "false": False}.get(text.lower(), text))
         else:
             _set_once(fields, key, _number_or_text(text) if key == "timeout_ms" else text)
     if outputs:

@@ -1,0 +1,84 @@
+"""The predictions of /predict, one class for each form of request and reply."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from service.codecs.json_batch import encode_each, stacked_feeds
+from service.codecs.npy import NPZ
+from service.codecs.outputs import encode_json, encode_npz, require_npz_outputs
+from service.codecs.predict_request import PredictRequest
+from service.core.tensors import Feeds, Signature
+from service.http.errors import JSON_TYPE, Reply
+from service.inference.call import Prediction
+from service.protocols.routes import HttpCall
+from service.scheduling.execution import Answer
+
+_JSON_HEADERS = [JSON_TYPE]
+_NPZ_HEADERS = {
+    "model": b"x-model",
+    "version": b"x-model-version",
+    "device": b"x-device",
+    "fallback_reason": b"x-fallback-reason",
+    "turn": b"x-sequence-turn",
+}
+
+
+class NativePrediction(Prediction[Reply]):
+    def __init__(self, call: HttpCall, request: PredictRequest, is_large: bool = False) -> None:
+        self.call, self.request, self.is_large = call, request, is_large
+        self.body_bytes = len(call.body)
+        self.model, self.timeout_ms, self.sequence = request.model, request.timeout_ms, request.sequence
+        if not (is_large or request.sequence):
+            self.batch_key = (type(self), request.model, *(request.outputs or ()))
+
+    @property
+    def has_inputs(self) -> bool:
+        return type(self.request.inputs) is not dict or bool(self.request.inputs)
+
+    def output_names(self, signature: Signature) -> tuple[str, ...]:
+        return self.request.output_names(signature)
+
+    def feeds(self, signature: Signature) -> Feeds:
+        return self.request.feeds(signature)
+
+    def discard_inputs(self) -> None:
+        self.request.inputs = None
+
+    def encode(self, signature: Signature, names: tuple[str, ...], answer: Answer, turn: int | None) -> Reply:
+        outputs = dict(zip(names, answer.outputs, strict=True))
+        return Reply(200, _JSON_HEADERS, encode_json(self.envelope(answer, turn), outputs))
+
+    def envelope(self, answer: Answer, turn: int | None) -> dict[str, Any]:
+        envelope = {"model": self.call.model, "version": self.call.version, "device": ",".join(answer.devices)}
+        if answer.fallback is not None:
+            envelope["fallback_reason"] = answer.fallback.reason
+        if turn is not None:
+            envelope["turn"] = turn
+        return envelope
+
+
+class JsonPrediction(NativePrediction):
+    """A prediction with JSON inputs. Several can be converted and encoded together at about the cost of one."""
+
+    @classmethod
+    def stacked_feeds(cls, batch: Sequence[Self], signature: Signature) -> tuple[Feeds, list[int]]:
+        return stacked_feeds([prediction.request.inputs for prediction in batch], signature)
+
+    @classmethod
+    def encode_each(
+        cls, batch: Sequence[Self], signature: Signature, names: tuple[str, ...], answer: Answer, sizes: list[int]
+    ) -> list[Reply]:
+        bodies = encode_each(batch[0].envelope(answer, None), names, answer.outputs, sizes)
+        return [Reply(200, _JSON_HEADERS, body) for body in bodies]
+
+
+class NpzPrediction(NativePrediction):
+    def output_names(self, signature: Signature) -> tuple[str, ...]:
+        require_npz_outputs(names := super().output_names(signature), signature)
+        return names
+
+    def encode(self, signature: Signature, names: tuple[str, ...], answer: Answer, turn: int | None) -> Reply:
+        fields = self.envelope(answer, turn).items()
+        headers = [(_NPZ_HEADERS[name], str(value).encode("unicode_escape")) for name, value in fields]
+        body = encode_npz(dict(zip(names, answer.outputs, strict=True)))
+        return Reply(200, [(b"content-type", NPZ.encode()), *headers], body)
