@@ -87,3 +87,7 @@ keep_versions: all         # How many of the newest versions to keep. A version 
 batching: auto             # auto merges requests if that is proven safe, off never does, and force always does.
 precision: exact           # tf32 makes a GPU's matrix products faster than exact does, with an error of about 1e-3.
 state: {}                  # The inputs that a sequence feeds from outputs. A version uses the pairs that fit it.
+task: auto                 # embed, rerank, classify, classify_image or none. auto reads it from the model's folder.
+pooling: auto              # How tokens become one embedding: mean, cls or last. auto reads it from the model's folder.
+normalize: auto            # Whether embeddings are scaled to length 1. auto reads it from the model's folder.
+columns: null              # The names of a table's columns, in the order of a model's one [N, F] input.

@@ -35,7 +35,7 @@ class Analyses:
         self._unstored: dict[str, tuple[Analysis, PrivateCopies]] = {}
 
     async def keep(self, blobs: Blobs, staging: Staging, content: Content, analysis: Analysis) -> None:
-        await blobs.keep(staging, content.digests, content, self._checks, analysis)
+        await blobs.keep(staging, content, self._checks, analysis)
 
     async def get(self, content: Content) -> Analysis:
         """Returns the analysis, validating the model again if onnxruntime or the checks have changed."""
@@ -87,7 +87,7 @@ class Analyses:
             async with self._store.staging() as staging:
                 for file in made.values():
                     await asyncio.to_thread(staging.copy, file)
-                await blobs.keep(staging, (), content, self._checks, analysis)
+                await blobs.keep(staging, content, self._checks, analysis, with_content=False)
         except (ServiceError, OSError) as error:
             logs.info("an analysis is kept by this process alone", sha256=content.model, reason=str(error))
             self._unstored[layout.analysis_stem(content)] = analysis, await asyncio.to_thread(copy_privately, made)

@@ -103,7 +103,7 @@ class ModelManager:
                 if check is not None:
                     await check(current, wanted)
                 opened = await self._open_all(wanted, self._affected(current, wanted))
-                if await self._store.commit(wanted, wanted.digests - current.digests):
+                if await self._store.commit(wanted, current):
                     logs.info("model changed", model=name, revision=wanted.revision, **changes.summary(current, wanted))
                     if self._refusal(name):
                         # The record may still name the version that failed here, which must not get the traffic.

@@ -68,11 +68,14 @@ class Upload:
     # By the name that each was uploaded under.
     weights: Mapping[str, Path]
     samples: Path | None = None
+    # By path in the model's folder.
+    assets: Mapping[str, Path] = field(default_factory=dict)
 
     @property
     def digest(self) -> str:
-        weights = {name: file.name for name, file in self.weights.items()}
-        parts = [self.model.name, weights, self.samples and self.samples.name]
+        parts = [self.model.name, _digests(self.weights), self.samples and self.samples.name]
+        if self.assets:
+            parts.append(_digests(self.assets))
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -193,7 +196,13 @@ class Publisher:
         source = Source(model=upload.model, weights=dict(upload.weights), samples=upload.samples)
         report = await self._sandbox.run(upload.staging.folder, Validate(source, known))
         samples = upload.samples.name if upload.samples else report.inherited_samples
-        content = Content(model=upload.model.name, weights=report.weights, samples=samples, runnable=report.runnable)
+        content = Content(
+            model=upload.model.name,
+            weights=report.weights,
+            samples=samples,
+            runnable=report.runnable,
+            assets=_digests(upload.assets),
+        )
         tried = {known.file.name: report.known_inputs} if known and report.known_inputs else {}
         return Validated(content, report.analysis, report.warnings, tried)
 
@@ -241,6 +250,10 @@ class Publisher:
         if intent.activate is not False or LIVE not in record.aliases:
             record = changes.set_alias(record, LIVE, {max(record.versions): 1})
         return startup_history.with_startup_file(record, version.content) if intent.is_startup_model else record
+
+
+def _digests(files: Mapping[str, Path]) -> dict[str, str]:
+    return {name: file.name for name, file in files.items()}
 
 
 def _moves_live(before: ModelRecord, after: ModelRecord) -> bool:

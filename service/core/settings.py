@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args
 
 import orjson
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from service.core.errors import Invalid, nearest, quote, suggest
 
@@ -14,6 +14,7 @@ _Schema = TypeVar("_Schema", bound=BaseModel)
 LONGEST_TIMEOUT_MS = 86_400_000
 LONGEST_WAIT_MS = 60_000
 LARGEST_COUNT = 1_000_000_000
+MOST_COLUMNS = 16_384
 PROVIDER_PATTERN = r"^[a-z][a-z0-9_]{0,63}$"
 
 
@@ -51,6 +52,19 @@ def _pairs(value: object) -> object:
     return pairs
 
 
+def _names(value: object) -> object:
+    """Text is JSON, or `age,plan`."""
+    if not isinstance(value, str):
+        return value
+    return orjson.loads(value) if value.lstrip().startswith("[") else [name.strip() for name in value.split(",")]
+
+
+def _distinct(names: list[str]) -> list[str]:
+    if len(set(names)) < len(names):
+        raise ValueError("a name appears twice")
+    return names
+
+
 Word = BeforeValidator(fold_case)
 Number = BeforeValidator(_refuse_boolean)
 _Count = Annotated[int, Field(ge=1, le=LARGEST_COUNT), Number]
@@ -58,6 +72,9 @@ _Cores = Annotated[int, Field(ge=1, le=256), Number]
 _WaitMs = Annotated[float, Field(ge=0, le=LONGEST_WAIT_MS), Number]
 _DeviceIds = Annotated[list[Annotated[int, Field(ge=0), Number]], Field(min_length=1, max_length=64)]
 _ValueName = Annotated[str, Field(min_length=1, max_length=1024)]
+_Columns = Annotated[
+    list[_ValueName], Field(min_length=1, max_length=MOST_COLUMNS), BeforeValidator(_names), AfterValidator(_distinct)
+]
 
 
 class Settings(BaseModel):
@@ -98,10 +115,20 @@ class Settings(BaseModel):
     state: Annotated[dict[_ValueName, _ValueName], Field(max_length=1024), BeforeValidator(_pairs)] = Field(
         {}, description='up to 1024 inputs, each with the output that feeds it, as {"h0": "hn"} or h0=hn,c0=cn'
     )
+    task: Annotated[Literal["auto", "embed", "rerank", "classify", "classify_image", "none"], Word] = Field(
+        "auto", description="auto, embed, rerank, classify, classify_image or none"
+    )
+    pooling: Annotated[Literal["auto", "mean", "cls", "last"], Word] = Field(
+        "auto", description="auto, mean, cls or last"
+    )
+    normalize: Annotated[Literal["auto"] | bool, Word] = Field("auto", description="auto, true or false")
+    columns: _Columns | None = Field(
+        None, description=f'up to {MOST_COLUMNS} different names, as ["age", "plan"] or age,plan, or null for none'
+    )
 
 
 # The others belong to the model.
-VERSION_SETTINGS = frozenset({"batching", "precision", "state"})
+VERSION_SETTINGS = frozenset({"batching", "precision", "state", "task", "pooling", "normalize", "columns"})
 
 
 def validate(schema: type[_Schema], values: Mapping[str, Any]) -> _Schema:

@@ -9,18 +9,18 @@ from service.store.staging import Staging
 
 
 class Hold(Protocol):
-    """One task's use of blobs. Their local files share a folder and have digests for names, as models expect."""
+    """One task's use of files. Each has its digest for a name, and the blobs share a folder, as models expect."""
 
     checks: Checks
 
-    def fetch(self, digest: str) -> Path | None:
+    def fetch(self, key: str) -> Path | None:
         """Returns a local file that has just been checked against its digest. None if it is missing or damaged."""
 
     def claim(self, keys: Collection[str]) -> None:
         """Keeps what is about to be written from being collected before a record names it."""
 
-    def add(self, staging: Staging, digests: Collection[str]) -> None:
-        """Stores staged or fetched files durably, replacing any damaged blob of the same name."""
+    def add(self, staging: Staging, keys: Collection[str]) -> None:
+        """Stores staged or fetched files durably, replacing any damaged file of the same name."""
 
     def release(self, in_doubt: bool = False) -> None:
         """Ends the hold. Pass `in_doubt` if a commit may still arrive, so that its files stay claimed."""

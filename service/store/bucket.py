@@ -72,7 +72,7 @@ class Bucket:
         return self._s3.read(key)
 
     def size(self, key: str) -> int | None:
-        if not key.startswith(f"{layout.BLOBS}/"):
+        if not layout.is_file(key):
             return self._s3.size(key)
         return next((size for _, size in _copies(self._s3, key)), None)
 
@@ -113,7 +113,7 @@ class Bucket:
 
     def sweep(self, find_garbage: Callable[[], set[str]]) -> bool:
         deleted, is_done = claims.sweep(self._s3, find_garbage)
-        self._cache.trim(unwanted=(Path(key).name for key in deleted if key.startswith(layout.BLOBS)))
+        self._cache.trim(unwanted=map(layout.digest_of, filter(layout.is_file, deleted)))
         self._settle_spares()
         return is_done
 
@@ -123,7 +123,7 @@ class Bucket:
             return
         sweeps = claims.sweeps(self._s3)
         for spare in spares:
-            key = layout.blob_of(spare)
+            key = layout.original_of(spare)
             if self._s3.size(key) is None and not self._restore(key):
                 continue
             if not any(key in doomed for doomed in sweeps.values()):
@@ -132,7 +132,7 @@ class Bucket:
     def _restore(self, key: str) -> bool:
         hold = self.hold()
         try:
-            if (file := hold.fetch(Path(key).name)) is not None:
+            if (file := hold.fetch(key)) is not None:
                 self._s3.upload(key, file)
             return file is not None
         finally:
@@ -149,16 +149,16 @@ class _Hold:
         self._spares: dict[str, str] = {}
         self._has_grown = False
 
-    def fetch(self, digest: str) -> Path | None:
-        path = self._cache.pin(self._holder, digest)
+    def fetch(self, key: str) -> Path | None:
+        path = self._cache.pin(self._holder, digest := layout.digest_of(key))
         if self.checks.is_intact(path):
             return path
         self._has_grown = True
-        for key, size in _copies(self._s3, layout.blob(digest)):
+        for source, size in _copies(self._s3, key):
             # Room is made first, since the disk may be no larger than the cache.
             self._cache.trim(room=size)
             copy = self._holder.new_file()
-            if self._s3.download(key, copy.write):
+            if self._s3.download(source, copy.write):
                 return self.checks.note(file.replace(path)) if (file := copy.finish()).name == digest else None
         return None
 
@@ -167,13 +167,13 @@ class _Hold:
         self._notes.append(note)
         self._spares |= spares
 
-    def add(self, staging: Staging, digests: Collection[str]) -> None:
+    def add(self, staging: Staging, keys: Collection[str]) -> None:
         self._has_grown = True
-        for digest in digests:
-            key, path = layout.blob(digest), self._cache.pin(self._holder, digest)
+        for key in keys:
+            path = self._cache.pin(self._holder, digest := layout.digest_of(key))
             if (staging.folder / digest).exists():
                 (staging.folder / digest).replace(path)
-            elif self.fetch(digest) is None:
+            elif self.fetch(key) is None:
                 continue
             if key in self._spares:
                 self._s3.upload(self._spares[key], path)

@@ -36,7 +36,7 @@ def claim(s3: S3, keys: Collection[str]) -> tuple[str, dict[str, str]]:
 def sweeps(s3: S3) -> dict[str, set[str]]:
     """Returns, by note, the keys that each unfinished sweep may still delete, or delete a spare copy of."""
     notes = (note for note in s3.times(FOLDER) if note.endswith(".sweep"))
-    return {note: set(map(layout.blob_of, _read_note(s3, note))) for note in notes}
+    return {note: set(map(layout.original_of, _read_note(s3, note))) for note in notes}
 
 
 def sweep(s3: S3, find_garbage: Callable[[], set[str]]) -> tuple[set[str], bool]:
@@ -50,7 +50,7 @@ def sweep(s3: S3, find_garbage: Callable[[], set[str]]) -> tuple[set[str], bool]
         claimed = _claimed(s3, note)
         # Look again after reading the claims: a writer that has dropped its claim has written its record by then.
         doomed &= find_garbage()
-        for key in sorted(key for key in doomed if layout.blob_of(key) not in claimed):
+        for key in sorted(key for key in doomed if layout.original_of(key) not in claimed):
             if (seconds := deadline - time.monotonic()) < 0:
                 break
             sent[key] = Attempts(seconds)

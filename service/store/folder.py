@@ -147,7 +147,7 @@ class Folder:
             return Staging(self._staging)
 
     def hold(self, lasting: bool = True) -> "_Hold":
-        return _Hold(self._root / layout.BLOBS, self._shared_lock() if lasting else None)
+        return _Hold(self._root, self._shared_lock() if lasting else None)
 
     def sweep(self, find_garbage: Callable[[], set[str]]) -> bool:
         try:
@@ -166,29 +166,35 @@ class Folder:
 
 
 class _Hold:
-    def __init__(self, blobs: Path, lock: disk.Lock | None) -> None:
+    def __init__(self, root: Path, lock: disk.Lock | None) -> None:
         self.checks = disk.Checks()
-        self._blobs = blobs
+        self._root = root
         self._lock = lock
 
-    def fetch(self, digest: str) -> Path | None:
-        if self.checks.is_intact(self._blobs / digest):
-            return self._blobs / digest
+    def fetch(self, key: str) -> Path | None:
+        if self.checks.is_intact(self._root / key):
+            return self._root / key
         # Raises if it is the volume that has gone.
-        self._blobs.stat()
+        (self._root / layout.BLOBS).stat()
         return None
 
     def claim(self, keys: Collection[str]) -> None:
         """The lock covers every key."""
 
-    def add(self, staging: Staging, digests: Collection[str]) -> None:
-        for digest in digests:
-            staged = staging.folder / digest
-            # Keep an intact blob. If replaced twice, it could get its old inode back and seem to have been written to.
-            if staged.exists() and not disk.is_intact(self._blobs / digest):
+    def add(self, staging: Staging, keys: Collection[str]) -> None:
+        moved: dict[str, Path] = {}
+        for path in (self._root / key for key in keys):
+            # The same bytes may be both a blob and an asset.
+            staged = staging.copy(moved[path.name]) if path.name in moved else staging.folder / path.name
+            # Keep an intact file. If replaced twice, it could get its old inode back and seem to have been written to.
+            if staged.exists() and not disk.is_intact(path):
+                if not path.parent.exists():
+                    path.parent.mkdir(exist_ok=True)
+                    disk.flush(self._root)
                 disk.flush(staged)
-                staged.replace(self._blobs / digest)
-        disk.flush(self._blobs)
+                moved[path.name] = staged.replace(path)
+        for folder in {self._root / layout.BLOBS, *(path.parent for path in moved.values())}:
+            disk.flush(folder)
 
     def release(self, in_doubt: bool = False) -> None:
         if self._lock is not None:

@@ -12,7 +12,6 @@ from service.store.backend import Backend
 from service.store.ledger import Ledger
 from service.store.reserve import retry_with_room
 
-_BLOB = re.compile(rf"{layout.BLOBS}/[0-9a-f]{{64}}|{layout.SPARES}/[0-9a-f]{{64}}/[0-9a-f]+")
 _VERDICT = re.compile(rf"{layout.VERDICTS}/[^/]+\.json")
 _READS_AT_ONCE = 8
 
@@ -51,8 +50,8 @@ class Garbage:
             kept = [key for key in analyses if key.partition("-")[0] in needed]
             self._of_analyses = dict(zip(kept, readers.map(self._analysis_needs, kept), strict=True))
         needed = needed.union(kept, *self._of_analyses.values())
-        blobs = filter(_BLOB.fullmatch, [*self._backend.keys(layout.BLOBS), *self._backend.keys(layout.SPARES)])
-        return {key for key in (*blobs, *analyses) if layout.blob_of(key) not in needed}
+        stored = (key for folder in (layout.BLOBS, layout.ASSETS, layout.SPARES) for key in self._backend.keys(folder))
+        return {key for key in (*filter(layout.is_file, stored), *analyses) if layout.original_of(key) not in needed}
 
     def _record_needs(self, revision: _Revision) -> set[str] | None:
         if revision[1] and revision in self._of_records and revision[0] not in self._ledger.damaged:

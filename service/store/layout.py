@@ -12,11 +12,13 @@ from service.store.records import FORMAT, Content
 MARKER = "ortserve-store.json"
 MARKER_CONTENT = json.dumps({"format": FORMAT}).encode()
 JOURNAL = "changed"
-BLOBS, MODELS, VERDICTS = "blobs", "models", "verdicts"
+ASSETS, BLOBS, MODELS, VERDICTS = "assets", "blobs", "models", "verdicts"
 NEEDS, REPLIES, RESERVE, SPARES = "needs", "replies", "reserve", "spares"
 
 # This also matches `FOLDER/`, the key of a folder that cannot be listed.
 _RECORD = re.compile(rf"({MODELS}/[^/]+)/(?:([0-9]+)\.json)?")
+_FILE = re.compile(rf"(?:{BLOBS}|{ASSETS})/[0-9a-f]{{64}}")
+_SPARE = re.compile(rf"{SPARES}/(?:({ASSETS})/)?([0-9a-f]{{64}})/[0-9a-f]+")
 
 
 def require_format(marker: bytes, location: str) -> None:
@@ -35,13 +37,34 @@ def blob(digest: str) -> str:
     return f"{BLOBS}/{digest}"
 
 
-def blob_of(key: str) -> str:
-    """Returns the blob's key for the key of a spare copy, and any other key unchanged."""
-    return blob(key.split("/")[1]) if key.startswith(f"{SPARES}/") else key
+def asset(digest: str) -> str:
+    # Not among the blobs, where a release that knows no assets would collect them.
+    return f"{ASSETS}/{digest}"
 
 
-def spares(blob_key: str) -> str:
-    return f"{SPARES}/{blob_key.removeprefix(f'{BLOBS}/')}"
+def files(*contents: Content) -> set[str]:
+    """Returns the keys of all the files of these versions."""
+    blobs = {blob(digest) for content in contents for digest in content.digests}
+    return blobs | {asset(digest) for content in contents for digest in content.assets.values()}
+
+
+def is_file(key: str) -> bool:
+    """Whether the key is of a blob or an asset, or of a spare copy of one."""
+    return _FILE.fullmatch(original_of(key)) is not None
+
+
+def digest_of(key: str) -> str:
+    return key.rpartition("/")[2]
+
+
+def original_of(key: str) -> str:
+    """Returns the file's key for the key of a spare copy, and any other key unchanged."""
+    found = _SPARE.fullmatch(key)
+    return f"{found[1] or BLOBS}/{found[2]}" if found else key
+
+
+def spares(key: str) -> str:
+    return f"{SPARES}/{key.removeprefix(f'{BLOBS}/')}"
 
 
 def model_folder(name: str, repository: str | None = None) -> str:

@@ -73,11 +73,11 @@ class Ledger:
     def _parse(self, folder: str, revision: int) -> ModelRecord | None:
         return parsed(ModelRecord, self._backend.read(layout.record(folder, revision)))
 
-    def commit(self, record: ModelRecord, new_digests: Collection[str] = ()) -> bool:
+    def commit(self, record: ModelRecord, new_files: Collection[str] = ()) -> bool:
         """Writes the record. Returns False if another writer took this revision first."""
         folder = layout.model_folder(record.name, record.repository)
         key, content = layout.record(folder, record.revision), record.model_dump_json(indent=1).encode()
-        create = partial(self._backend.create, key, content, [layout.blob(each) for each in new_digests])
+        create = partial(self._backend.create, key, content, new_files)
         try:
             if not retry_with_room(create, self._make_room(folder, record)):
                 return False
@@ -95,7 +95,7 @@ class Ledger:
         with contextlib.suppress(OSError):
             self._backend.delete(layout.needs(folder, record.revision - 1))
             needs.write(self._backend, folder, record)
-            if new_digests:
+            if new_files:
                 self.reserve.fill()
         return True
 

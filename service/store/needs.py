@@ -8,9 +8,8 @@ from service.store.records import ModelRecord
 
 
 def of_record(record: ModelRecord) -> set[str]:
-    """Returns the keys of the record's blobs, and the key stems of its analyses."""
-    stems = {layout.analysis_stem(version.content) for version in record.versions.values()}
-    return stems | set(map(layout.blob, record.digests))
+    """Returns the keys of the record's files, and the key stems of its analyses."""
+    return layout.files(*record.contents) | set(map(layout.analysis_stem, record.contents))
 
 
 def write(backend: Backend, folder: str, record: ModelRecord) -> None:

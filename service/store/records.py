@@ -39,9 +39,13 @@ class Content(_Record):
     samples: _Digest | None = None
     # What onnxruntime loads: `model` itself, or a binary copy that names its weights files by digest.
     runnable: _Digest
+    # The tokenizer and configuration, by path in the model's folder. If empty, it is left out, so that earlier
+    # releases still recognize a repeated upload.
+    assets: dict[str, _Digest] = Field({}, exclude_if=lambda assets: not assets)
 
     @property
     def digests(self) -> set[str]:
+        """The files that onnxruntime needs, and the samples. Assets are stored apart from them."""
         return {self.model, self.runnable, *self.weights.values(), *filter(None, [self.samples])}
 
 
@@ -121,8 +125,8 @@ class ModelRecord(_Record):
         return aliased_versions(self.aliases)
 
     @property
-    def digests(self) -> set[str]:
-        return {digest for version in self.versions.values() for digest in version.content.digests}
+    def contents(self) -> list[Content]:
+        return [version.content for version in self.versions.values()]
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -1,7 +1,7 @@
 """The store as the catalog uses it, from the event loop. Every failure is a ServiceError. See docs/store.md."""
 
 import os
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -84,9 +84,10 @@ class Store:
     async def mirrored_names(self) -> list[str]:
         return list(_by_name(await self._calls.run(self._ledger.revisions), self._repository))
 
-    async def commit(self, record: ModelRecord, new_digests: Collection[str] = ()) -> bool:
-        """Returns False if another writer took this revision first. The caller must hold `new_digests`."""
-        return await self._calls.run(lambda: self._ledger.commit(record, new_digests))
+    async def commit(self, record: ModelRecord, before: ModelRecord | None = None) -> bool:
+        """Returns False if another writer took this revision first. The caller must hold the files `before` lacks."""
+        new_files = layout.files(*record.contents) - layout.files(*before.contents) if before else ()
+        return await self._calls.run(lambda: self._ledger.commit(record, new_files))
 
     async def delete_damaged(self, name: str) -> bool:
         """Deletes a model whose record cannot be read. False if it can."""
@@ -166,14 +167,22 @@ class Blobs:
 
     async def fetch(self, digests: Collection[str]) -> dict[str, Path]:
         """Local files in one folder, named by their digests and checked against them."""
-        if wanted := sorted(set(digests) - self._fetched.keys()):
-            self._fetched |= await self._calls.run(
-                lambda: {digest: self._fetch(digest) for digest in wanted}, silence=_TRANSFER_SILENCE_SECONDS
-            )
-        return {digest: self._fetched[digest] for digest in digests}
+        return await self._fetch_all({digest: layout.blob(digest) for digest in digests})
 
-    def _fetch(self, digest: str) -> Path:
-        if (path := self._hold.fetch(digest)) is None:
+    async def fetch_assets(self, content: Content) -> dict[str, Path]:
+        """Local files by their paths in the model's folder, named by their digests and checked against them."""
+        return await self._fetch_all({path: layout.asset(digest) for path, digest in content.assets.items()})
+
+    async def _fetch_all(self, keys: Mapping[str, str]) -> dict[str, Path]:
+        if wanted := sorted(set(keys.values()) - self._fetched.keys()):
+            self._fetched |= await self._calls.run(
+                lambda: {key: self._fetch(key) for key in wanted}, silence=_TRANSFER_SILENCE_SECONDS
+            )
+        return {name: self._fetched[key] for name, key in keys.items()}
+
+    def _fetch(self, key: str) -> Path:
+        if (path := self._hold.fetch(key)) is None:
+            digest = layout.digest_of(key)
             raise Unavailable(
                 "file_damaged", f"the stored file {digest} is missing or does not match its SHA-256; upload it again"
             )
@@ -200,13 +209,14 @@ class Blobs:
         await self.require_unchanged()
 
     async def keep(
-        self, staging: Staging, digests: Collection[str], content: Content, checks: str, analysis: Analysis
+        self, staging: Staging, content: Content, checks: str, analysis: Analysis, with_content: bool = True
     ) -> None:
-        """Stores these staged or fetched files, and the content's analysis with the files that it generated."""
-        files, key = {*digests, *analysis.digests}, layout.analysis(content, checks)
+        """Stores the content's staged or fetched files, and its analysis with the files that it generated."""
+        files = {*map(layout.blob, analysis.digests), *(layout.files(content) if with_content else ())}
+        key = layout.analysis(content, checks)
 
         def write() -> None:
-            self._hold.claim([key, *map(layout.blob, files)])
+            self._hold.claim([key, *files])
             self._hold.add(staging, files)
             self._backend.replace(key, analysis.model_dump_json().encode())
 

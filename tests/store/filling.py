@@ -17,7 +17,7 @@ def uploading(backend, content):
         file.write(content)
         digest = file.finish().name
         hold.claim([layout.blob(digest)])
-        hold.add(staging, [digest])
+        hold.add(staging, [layout.blob(digest)])
         yield digest
     finally:
         hold.release()

@@ -39,7 +39,7 @@ def test_a_blob_is_fetched_under_its_sha256(replica, size):
     content = b"m" * size
     assert add_blob(replica(), content) == sha256(content)
     hold = replica().hold()
-    file = hold.fetch(sha256(content))
+    file = hold.fetch(layout.blob(sha256(content)))
     assert (file.name, sha256(file.read_bytes())) == (sha256(content), sha256(content))
 
 
@@ -47,9 +47,9 @@ def test_a_damaged_or_missing_blob_is_not_given_out_until_it_is_added_again(repl
     digest = add_blob(replica(), b"model")
     replica().replace(layout.blob(digest), b"medal")
     hold = replica().hold()
-    assert hold.fetch(digest) is hold.fetch(sha256(b"other")) is None
+    assert hold.fetch(layout.blob(digest)) is hold.fetch(layout.blob(sha256(b"other"))) is None
     add_blob(replica(), b"model")
-    assert hold.fetch(digest).read_bytes() == b"model"
+    assert hold.fetch(layout.blob(digest)).read_bytes() == b"model"
 
 
 def test_a_revision_is_taken_once_even_long_after(ledger, replica):
@@ -85,7 +85,7 @@ def test_racing_writers_lose_no_change_and_no_announcement(ledger, backend, repl
 
 def test_a_record_is_not_written_once_its_new_blob_has_gone(ledger):
     with pytest.raises(FileNotFoundError):
-        ledger.commit(record_of("m", sha256(b"gone")), [sha256(b"gone")])
+        ledger.commit(record_of("m", sha256(b"gone")), [layout.blob(sha256(b"gone"))])
     assert ledger.read("m").revision == 0
 
 
@@ -178,7 +178,7 @@ def test_collection_fails_aloud_if_the_list_is_damaged_too_until_the_model_is_de
 
 def test_a_write_to_a_file_since_its_check_is_noticed_and_an_upload_of_it_is_no_write(backend):
     digest, hold = add_blob(backend, b"model"), backend.hold()
-    file = hold.fetch(digest)
+    file = hold.fetch(layout.blob(digest))
     add_blob(backend, b"model")
     assert not hold.checks.written()
     file.write_bytes(b"medal")

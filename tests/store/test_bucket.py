@@ -51,7 +51,7 @@ def test_keys_that_only_read_do_for_a_read_only_server(s3):
     with pytest.raises(StartupError, match="403"):
         s3.open(**READING_KEYS)
     hold = s3.open(**READING_KEYS, read_only=True).hold()
-    assert hold.fetch(digest).read_bytes() == b"model"
+    assert hold.fetch(layout.blob(digest)).read_bytes() == b"model"
 
 
 @pytest.mark.parametrize(("key", "complaint"), [("models/a.onnx", "other files"), (layout.MARKER, "newer ortserve")])
@@ -198,7 +198,7 @@ def test_garbage_that_is_uploaded_again_before_the_sweep_begins_is_kept(s3):
 
 def upload_again(writer, content):
     with uploading(writer, content) as digest:
-        assert Ledger(writer).commit(record_of("m", digest), [digest])
+        assert Ledger(writer).commit(record_of("m", digest), [layout.blob(digest)])
 
 
 def test_a_frozen_collector_cannot_take_a_blob_that_was_uploaded_again(s3, monkeypatch):
@@ -214,7 +214,7 @@ def test_a_frozen_collector_cannot_take_a_blob_that_was_uploaded_again(s3, monke
         s3.relay.mend()
         upload_again(writer, b"model")
         reply = forward()
-        fetched.append(s3.open(**READING_KEYS, read_only=True).hold().fetch(digest).read_bytes())
+        fetched.append(s3.open(**READING_KEYS, read_only=True).hold().fetch(layout.blob(digest)).read_bytes())
         return reply
 
     s3.relay.intercept = delay
@@ -239,7 +239,7 @@ def test_a_delete_that_arrives_after_its_own_retry_takes_nothing_for_good(s3):
     upload_again(bucket, b"model")
     assert collect(bucket)
     late[0]()
-    assert s3.open().hold().fetch(digest).read_bytes() == b"model"
+    assert s3.open().hold().fetch(layout.blob(digest)).read_bytes() == b"model"
     assert (bucket.size(layout.blob(digest)), len(s3.names("spares"))) == (5, 1)
     assert collect(bucket)
     assert blobs_in(bucket) == {digest}
@@ -259,7 +259,7 @@ def test_a_frozen_collector_cannot_take_the_spare_copy_either(s3):
     upload_again(bucket, b"model")
     for each in doomed:
         s3.objects.delete(each)
-    assert s3.open().hold().fetch(digest).read_bytes() == b"model"
+    assert s3.open().hold().fetch(layout.blob(digest)).read_bytes() == b"model"
 
 
 def test_the_claim_of_a_killed_writer_expires(s3, monkeypatch):
@@ -277,7 +277,7 @@ def test_the_cache_drops_the_least_recently_used_but_nothing_that_any_process_ho
 
     def cached_after(*digests):
         hold = first.hold()
-        assert all(hold.fetch(digest) for digest in digests)
+        assert all(hold.fetch(layout.blob(digest)) for digest in digests)
         hold.release()
         return {file.name for file in (tmp_path / "cache/blobs").iterdir()}
 
@@ -291,8 +291,8 @@ def test_the_cache_drops_the_least_recently_used_but_nothing_that_any_process_ho
 def test_a_damaged_copy_in_the_cache_is_fetched_again(s3):
     bucket = s3.open()
     digest, hold = add_blob(bucket, b"model"), bucket.hold()
-    hold.fetch(digest).write_bytes(b"medal")
-    assert sha256(hold.fetch(digest).read_bytes()) == digest
+    hold.fetch(layout.blob(digest)).write_bytes(b"medal")
+    assert sha256(hold.fetch(layout.blob(digest)).read_bytes()) == digest
 
 
 def test_a_store_is_not_taken_for_a_cache(s3, tmp_path):
