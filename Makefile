@@ -57,8 +57,8 @@ test-docs: .venv/development build/torch/installed
 	$(BIN)/pytest -m installs --numprocesses 2 tests/docs $(ARGS)
 
 build/torch/installed: tests/docs/torch.txt
-build/batching-table/installed: benchmarks/batching_table/requirements.txt
-build/torch/installed build/batching-table/installed: | $(BIN)/python
+build/libraries/installed: tests/libraries/requirements.txt
+build/torch/installed build/libraries/installed: | $(BIN)/python
 	rm -rf $(@D)
 	$(INSTALL) --no-compile --target $(@D) -r $<
 	touch $@
@@ -99,7 +99,7 @@ lint: .venv/development
 	$(BIN)/lint-imports
 
 # ortserve beside its peers; ARGS="--help" shows how to pick a part. Needs wrk, h2load, Linux on x86-64, and Python 3.11 or 3.12.
-bench: .venv/development build/peers/installed build/torch/installed build/batching-table/installed
+bench: .venv/development build/peers/installed build/torch/installed build/libraries/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The benchmarks of gpu-report alone. ARGS="--parts peers" needs `make build/peers/installed` and wrk.
@@ -144,7 +144,7 @@ fuzz-merging: .venv/development
 	FUZZ_GRAPHS=$${FUZZ_GRAPHS:-2000} FUZZ_SEED=$${FUZZ_SEED:-$$$$000} $(BIN)/pytest -s tests/scheduling/test_random_graphs.py tests/scheduling/test_random_bodies.py $(ARGS)
 
 # Which of twenty common models merge and pad. ARGS="minilm bert" picks some. Their files stay in build/batching-models.
-batching-table: .venv/development build/torch/installed build/batching-table/installed
+batching-table: .venv/development build/torch/installed build/libraries/installed
 	$(BIN)/python -m benchmarks.batching_table $(ARGS)
 
 # Run it after changing a .proto file, and commit the result, so that an installation needs no compiler.

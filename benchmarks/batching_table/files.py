@@ -7,7 +7,7 @@ from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
 _FILES = _ROOT / "build/batching-models"
-_PACKAGES = (_ROOT / "build/batching-table", _ROOT / "build/torch")
+_PACKAGES = (_ROOT / "build/libraries", _ROOT / "build/torch")
 
 
 def model_file(name: str) -> Path:

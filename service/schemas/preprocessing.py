@@ -20,6 +20,7 @@ _Channels = float | tuple[float, float, float]
 _IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 _CROPPED = {"default_to_square": False, "do_center_crop": True}
 _CLIP = _CROPPED | {
+    "size": {"shortest_edge": 224},
     "image_mean": (0.48145466, 0.4578275, 0.40821073),
     "image_std": (0.26862954, 0.26130258, 0.27577711),
 }
@@ -27,8 +28,8 @@ _MOBILENET = _CROPPED | {"size": {"shortest_edge": 256}, "resample": 2}
 # Where each class's defaults differ from those of `_Options`.
 PROCESSORS: dict[str, dict[str, Any]] = {
     "Beit": {},
-    "Bit": _CLIP | {"size": {"shortest_edge": 224}},
-    "CLIP": _CLIP | {"size": {"shortest_edge": 224}},
+    "Bit": _CLIP,
+    "CLIP": _CLIP,
     "ConvNext": {"size": {"shortest_edge": 384}, "default_to_square": False, "crop_pct": 0.875},
     "DeiT": {"size": (256, 256), "do_center_crop": True},
     "EfficientNet": {"size": (346, 346), "crop_size": 289, "rescale_offset": False, "include_top": True},
@@ -117,9 +118,7 @@ def _processor(document: dict[str, Any], model_type: object) -> str:
     named = document.get("image_processor_type") or document.get("feature_extractor_type")
     if not named:
         if str(model_type) not in MODEL_TYPES:
-            raise _unsupported(
-                f"has no `image_processor_type`, and none is known for the model type {quote(model_type)}"
-            )
+            raise _unsupported(f"has no `image_processor_type`, and none is known for the model {quote(model_type)}")
         return MODEL_TYPES[str(model_type)]
     name = str(named).removesuffix("Fast").removesuffix("ImageProcessor").removesuffix("FeatureExtractor")
     if name not in PROCESSORS:
@@ -147,15 +146,13 @@ def _options(document: dict[str, Any], defaults: dict[str, Any]) -> _Options:
 
 
 def _size(key: str, size: _Size, is_square: bool) -> int | tuple[int, int]:
-    match {name: side for name, side in size.items() if side} if isinstance(size, dict) else size:
-        case int(side):
-            return (side, side) if is_square else side
-        case (int(height), int(width)):
-            return height, width
-        case {"height": int(height), "width": int(width), **others} if not others:
-            return height, width
-        case {"shortest_edge": int(side), **others} if not others:
-            return side
+    if not isinstance(size, dict):
+        return (size, size) if isinstance(size, int) and is_square else size
+    sides = {name: side for name, side in size.items() if side}
+    if sides.keys() == {"height", "width"}:
+        return sides["height"], sides["width"]
+    if sides.keys() == {"shortest_edge"}:
+        return sides["shortest_edge"]
     raise _unsupported(f"has the `{key}` {quote(size)}, and only a height with a width, or shortest_edge, is supported")
 
 
