@@ -53,7 +53,9 @@ RUN groupadd --gid 10001 ortserve \
 # The store is a relative path in config.yaml, and so lands in the volume. A variable would beat a mounted file.
 WORKDIR /data
 VOLUME /data
+# The hub's cache is in /tmp, since the volume may be read-only, and an assigned user has no home.
 ENV PATH=/opt/ortserve/bin:$PATH \
+    HF_HOME=/tmp/huggingface \
     LANG=C.UTF-8 \
     ORT_DISABLE_TELEMETRY=1 \
     ORTSERVE_CONFIG=/etc/ortserve/config.yaml \

@@ -6,7 +6,6 @@ import ipaddress
 import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import uvloop
 from starlette.types import ASGIApp
@@ -25,6 +24,7 @@ from service.catalog.store_watcher import StoreWatcher
 from service.catalog.triton.configuration import Interpreter
 from service.catalog.triton.mirror import Mirror
 from service.core import logs
+from service.core.assets import ModelFiles
 from service.core.config import Config, mebibytes
 from service.core.errors import StartupError
 from service.http.access import Access
@@ -64,7 +64,7 @@ _HEAD_START_SECONDS = 0.1
 _SWITCH_SECONDS = 0.0005
 
 
-def serve(config: Config, startup_files: Mapping[str, Path], context: WorkerContext) -> int:
+def serve(config: Config, startup_files: Mapping[str, ModelFiles], context: WorkerContext) -> int:
     """Serves until a signal or a fault stops the server, and returns the exit status."""
     logs.hide([*config.admin_key, *config.predict_key])
     sys.setswitchinterval(_SWITCH_SECONDS)
@@ -192,7 +192,7 @@ class _Server:
             False,
         )
 
-    async def run(self, startup_files: Mapping[str, Path]) -> int:
+    async def run(self, startup_files: Mapping[str, ModelFiles]) -> int:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MOST_CHORE_THREADS, "chore"))
         await self._lifecycle.begin(
             self._http, Duties(self._metrics.read, self._manager.refresh, self._unload_disabled)
@@ -213,7 +213,7 @@ class _Server:
             raise failure
         return status
 
-    async def _start_and_follow(self, startup_files: Mapping[str, Path]) -> None:
+    async def _start_and_follow(self, startup_files: Mapping[str, ModelFiles]) -> None:
         try:
             await self._watcher.collect()
             await self._watcher.read_store()

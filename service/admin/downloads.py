@@ -16,18 +16,19 @@ from service.store.disk import read_chunks
 _READ_BYTES = 2**20
 
 
-def download(files: Files) -> Response:
+def download(files: Files, asset: str | None = None) -> Response:
     stem = f"{files.name}-{files.version}"
     headers = {"X-Model-Version": str(files.version), "X-Files-Bytes": str(files.size)}
-    if not files.weights:
+    if not files.others:
         # Not FileResponse, which answers a bad Range header with errors that are not in our form.
-        headers |= {"Content-Disposition": f'attachment; filename="{stem}.onnx"', "Content-Length": str(files.size)}
-        return _streamed(files, read_chunks(files.model), "application/octet-stream", headers)
+        name = asset.rpartition("/")[2] if asset else f"{stem}.onnx"
+        headers |= {"Content-Disposition": f'attachment; filename="{name}"', "Content-Length": str(files.size)}
+        return _streamed(files, read_chunks(files.main), "application/octet-stream", headers)
     model_name = "model.onnx"
-    while model_name in files.weights:
+    while model_name in files.others:
         model_name = f"_{model_name}"
     headers["Content-Disposition"] = f'attachment; filename="{stem}.zip"'
-    return _streamed(files, _zipped({model_name: files.model, **files.weights}), "application/zip", headers)
+    return _streamed(files, _zipped({model_name: files.main, **files.others}), "application/zip", headers)
 
 
 def send_open_file(file: BinaryIO, media_type: str, headers: dict[str, str]) -> Response:

@@ -37,7 +37,7 @@ def edit_routes(editor: Editor, access: Access, max_body_bytes: int) -> APIRoute
             return await asyncio.to_thread(lambda: parse_edit_request(parse_document(body)))
         form = chunks(request.scope, request.receive, max_body_bytes, "max_body_mb")
         staging = await stack.enter_async_context(editor.staging())
-        files, _ = await uploads.receive_parts(form, content_type, staging, uploads.EDIT)
+        files, *_ = await uploads.receive_parts(form, content_type, staging, uploads.EDIT)
         wanted = await asyncio.to_thread(lambda: parse_edit_request(parse_document(files["request"].read_bytes())))
         return replace(wanted, samples=files.get("samples"))
 

@@ -18,8 +18,10 @@ from service.http.bodies import check_headers, chunks, read_body
 from service.http.requester import Requester
 
 _CONTROL_BODY_BYTES = 2**20
+_INHERITS_ASSETS = {None: None, "inherit": True, "null": False}
 
 _Alias = Annotated[str, Path(examples=["live"])]
+_Asset = Annotated[str | None, Query(description="The path of one asset, to send in place of the model.")]
 _IfMatch = Annotated[str | None, Header(description="The model's ETag, or the version that the alias names.")]
 _Tagged = TypeVar("_Tagged", Description, Change)
 
@@ -82,13 +84,13 @@ def model_routes(catalog: Catalog, publisher: Publisher, access: Access, max_upl
         response_class=Response,
         responses={200: {"content": {"application/octet-stream": {}, "application/zip": {}}}},
     )
-    async def download_file(ref: schemas.Ref) -> Response:
-        """The uploaded bytes, unchanged; with external weights, a zip of the model and its weights."""
-        return download(await catalog.files(ref))
+    async def download_file(ref: schemas.Ref, asset: _Asset = None) -> Response:
+        """The uploaded bytes, unchanged; with external weights or assets, a zip of the model's folder."""
+        return download(await catalog.files(ref, asset), asset)
 
     @router.patch("/{name}", dependencies=changing, openapi_extra=schemas.PATCH)
     async def change_settings(name: schemas.Name, request: Request, response: Response) -> Description:
-        """Null gives a setting back to its default. `batching`, `precision` and `state` make a new version."""
+        """Null gives a setting back to its default. A version's setting, such as `batching`, makes a new version."""
         return _tagged(await catalog.configure(name, await _json_object(request)), response)
 
     @router.put("/{name}/aliases/{alias}", dependencies=changing, openapi_extra=schemas.ALIAS)
@@ -121,11 +123,11 @@ def _tagged(reply: _Tagged, response: Response) -> _Tagged:
     return reply
 
 
-def _upload_query(request: Request) -> tuple[dict[str, Any], bool | None, bool]:
-    """Returns the settings, `activate` or None if it is absent, and whether samples may be inherited."""
+def _upload_query(request: Request) -> tuple[dict[str, Any], bool | None, bool, bool | None]:
+    """Returns the settings, `activate`, and whether to inherit samples and assets. None means not stated."""
     settings: dict[str, Any] = {}
     for key, text in request.query_params.multi_items():
-        if key in settings and key not in ("gpus", "state"):
+        if key in settings and key not in ("gpus", "state", "columns"):
             raise Invalid("invalid_request", f"the query gives {quote(key)} twice; keep one of the two")
         settings[key] = f"{settings[key]},{text}" if key in settings else text
     activate = settings.pop("activate", None)
@@ -139,7 +141,14 @@ def _upload_query(request: Request) -> tuple[dict[str, Any], bool | None, bool]:
             f"`samples` in the query cannot be {quote(samples)}; send them as -F samples=@inputs.npz, "
             "or say null to inherit none",
         )
-    return {key: None if text == "null" else text for key, text in settings.items()}, is_activated, samples is None
+    if (assets := settings.pop("assets", None)) not in _INHERITS_ASSETS:
+        raise Invalid(
+            "invalid_request",
+            f"`assets` in the query cannot be {quote(assets)}; send each as -F assets=@tokenizer.json, "
+            "or say inherit for the live version's, or null for none",
+        )
+    values = {key: None if text == "null" else text for key, text in settings.items()}
+    return values, is_activated, samples is None, _INHERITS_ASSETS[assets]
 
 
 async def _json_object(request: Request) -> dict[str, Any]:

@@ -182,6 +182,7 @@ UPLOAD = {
     "parameters": [
         _query("activate", {"type": "boolean"}, "Whether it becomes `live`. Left out, it does, or is a 409."),
         _query("samples", {"type": "string", "enum": ["null"]}, "`null` inherits none from the live version."),
+        _query("assets", {"type": "string", "enum": ["inherit", "null"]}, "Takes the live version's assets, or none."),
         *(_query(name, {"type": "string"}, str(field.description)) for name, field in Settings.model_fields.items()),
     ],
     "requestBody": {
@@ -199,6 +200,11 @@ UPLOAD = {
                     "properties": {
                         "model": _BINARY,
                         "data": {"type": "array", "items": _BINARY, "description": "External weights."},
+                        "assets": {
+                            "type": "array",
+                            "items": _BINARY,
+                            "description": "The tokenizer and configuration. Each is named by its path.",
+                        },
                         "samples": {**_BINARY, "description": "An npz of real inputs."},
                     },
                 }

@@ -9,6 +9,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from service.catalog.publisher import Upload
+from service.core import assets
 from service.core.errors import Invalid, TooLarge, Unreadable, quote, suggest
 from service.store.staging import StagedFile, Staging
 
@@ -25,14 +26,15 @@ class Form(NamedTuple):
     options: str
 
 
-_UPLOAD = Form("upload", ("model", "data", "samples"), "model.onnx", "settings go in the query")
+_UPLOAD = Form("upload", ("model", "data", "assets", "samples"), "model.onnx", "settings go in the query")
 EDIT = Form("edit", ("request", "samples"), "edits.json", "options go in `request`")
 
 
 class Parts(NamedTuple):
     single: dict[str, Path]
-    # The `data` parts, by file name.
+    # The `data` and `assets` parts, by file name.
     weights: dict[str, Path]
+    assets: dict[str, Path]
 
 
 def is_multipart(content_type: bytes) -> bool:
@@ -40,8 +42,9 @@ def is_multipart(content_type: bytes) -> bool:
 
 
 async def receive_upload(body: AsyncIterator[bytes], content_type: bytes, staging: Staging) -> Upload:
-    single, weights = await receive_parts(body, content_type, staging, _UPLOAD)
-    return Upload(staging, single["model"], weights, single.get("samples"))
+    single, weights, sent = await receive_parts(body, content_type, staging, _UPLOAD)
+    standard = {name: sent[path] for name, path in assets.standard_assets(sent).items()}
+    return Upload(staging, single["model"], weights, single.get("samples"), sent | standard)
 
 
 async def receive_parts(body: AsyncIterator[bytes], content_type: bytes, staging: Staging, form: Form) -> Parts:
@@ -69,7 +72,7 @@ class _Plain:
         self._file.write(chunk)
 
     def finish(self) -> Parts:
-        return Parts({self._name: self._file.finish()}, {})
+        return Parts({self._name: self._file.finish()}, {}, {})
 
 
 class _Multipart:
@@ -79,6 +82,8 @@ class _Multipart:
         self._staging, self._form = staging, form
         self._single: dict[str, Path] = {}
         self._weights: dict[str, Path] = {}
+        self._assets: dict[str, Path] = {}
+        self._asset_bytes = 0
         self._headers: list[list[bytes]] = []
         # Where the part in progress goes, under which key, and its file.
         self._part: tuple[dict[str, Path], str, StagedFile] | None = None
@@ -107,7 +112,7 @@ class _Multipart:
         if needed not in self._single:
             remedy = f"add -F {needed}=@{form.example_file}"
             raise Invalid("invalid_request", f"the {form.what} has no part named `{needed}`; {remedy}")
-        return Parts(self._single, self._weights)
+        return Parts(self._single, self._weights, self._assets)
 
     def _extend_header(self, side: int, text: bytes) -> None:
         self._headers[-1][side] += text
@@ -122,6 +127,9 @@ class _Multipart:
                 "invalid_request",
                 f"an {form.what} has no part {quote(name)} ({form.options}); {suggest(name, form.parts)}",
             )
+        if name == "assets":
+            self._begin_asset(file_name.removeprefix("./"))
+            return
         if name == "data" and not file_name:
             raise Invalid("invalid_request", "a `data` part has no file name; send it as -F data=@weights.bin")
         files, key = (self._weights, file_name) if name == "data" else (self._single, name)
@@ -131,8 +139,22 @@ class _Multipart:
             raise TooLarge("body_too_large", f"the upload has over {_MOST_UPLOAD_FILES} files; save the weights as one")
         self._part = (files, key, self._staging.new_file())
 
+    def _begin_asset(self, path: str) -> None:
+        assets.check_path(path)
+        assets.check_limits(len(self._assets) + 1, self._asset_bytes)
+        if path in self._assets:
+            raise Invalid(
+                "invalid_request",
+                f"the upload holds the asset {quote(path)} twice; curl drops a file's folder, so give its path, "
+                "as in -F 'assets=@1_Pooling/config.json;filename=1_Pooling/config.json'",
+            )
+        self._part = (self._assets, path, self._staging.new_file())
+
     def _write_part(self, data: bytes, start: int, end: int) -> None:
         assert self._part is not None
+        if self._part[0] is self._assets:
+            self._asset_bytes += end - start
+            assets.check_limits(len(self._assets), self._asset_bytes)
         self._part[2].write(data[start:end])
 
     def _end_part(self) -> None:

@@ -23,7 +23,8 @@ from service.catalog.descriptions import (
     summary_fields,
 )
 from service.catalog.model_manager import Check, ModelManager
-from service.core.errors import Conflict, Invalid, listing, quote
+from service.core.columns import check_columns
+from service.core.errors import Conflict, Invalid, NotFound, listing, quote, suggest
 from service.core.names import LIVE, check_alias, parse_ref
 from service.core.settings import VERSION_SETTINGS, Overrides, parse_overrides
 from service.core.state import check_state
@@ -40,9 +41,10 @@ from service.store.store import Blobs, Store
 class Files(NamedTuple):
     name: str
     version: int
-    model: Path
-    # By the location that the model gives for each.
-    weights: dict[str, Path]
+    # The model, or the one asset that was asked for.
+    main: Path
+    # The weights and the assets, by their paths in the model's folder.
+    others: dict[str, Path]
     size: int
     # The files stay until this is called.
     release: Callable[[], Awaitable[None]]
@@ -64,15 +66,23 @@ class Catalog:
     async def describe(self, ref: str) -> Description:
         return await self.description(*await self.resolve(ref))
 
-    async def files(self, ref: str) -> Files:
+    async def files(self, ref: str, asset: str | None = None) -> Files:
+        """Returns all of a version's uploaded files but the samples, or else the one asset."""
         record, number = await self.resolve(ref)
         content = record.versions[number].content
+        if asset is not None and asset not in content.assets:
+            remedy = suggest(asset, content.assets) if content.assets else "it has none"
+            raise NotFound("asset_not_found", f"{record.name}:{number} has no asset {quote(asset)}; {remedy}")
         async with contextlib.AsyncExitStack() as stack:
             blobs = await stack.enter_async_context(self._store.hold(lasting=False))
-            files = await self._manager.fetch(blobs, record, number)
-            model, weights = files[content.model], {where: files[digest] for where, digest in content.weights.items()}
-            size = await asyncio.to_thread(lambda: sum(path.stat().st_size for path in (model, *weights.values())))
-            return Files(record.name, number, model, weights, size, stack.pop_all().aclose)
+            assets = await blobs.fetch_assets(content)
+            if asset is None:
+                source = await self.source(blobs, record, number)
+                main, others = source.model, source.weights | assets
+            else:
+                main, others = assets[asset], {}
+            size = await asyncio.to_thread(lambda: sum(path.stat().st_size for path in (main, *others.values())))
+            return Files(record.name, number, main, others, size, stack.pop_all().aclose)
 
     async def source(self, blobs: Blobs, record: ModelRecord, number: int, as_served: bool = False) -> Source:
         """Returns a version's files for the sandbox, after checking their digests."""
@@ -101,10 +111,11 @@ class Catalog:
     async def configure(self, name: str, values: Mapping[str, Any]) -> Description:
         of_model, of_version = self.parse_settings(values, await self._manager.refresh(parse_ref(name).name))
         signature = None
-        if "state" in of_version:
+        if "state" in of_version or "columns" in of_version:
             record, number = await self.resolve(name)
             signature = (await self._analyses.get(record.versions[number].content)).signature
-            check_state(of_version["state"] or {}, signature)
+            check_state(of_version.get("state") or {}, signature)
+            check_columns(of_version.get("columns"), signature)
         settings = partial(self._manager.settings, signature=signature)
 
         def transform(record: ModelRecord) -> ModelRecord:

@@ -67,6 +67,7 @@ class Editor:
                 await self._publisher.require_writable(request.save_as or record.name)
             parent, fragments = record.versions[number], await self._fragments(blobs, request.edits)
             source = await self._catalog.source(blobs, record, number)
+            assets = await blobs.fetch_assets(parent.content)
             async with self._publisher.staging() as staging:
                 job = ApplyEdits(source, request.edits, fragments, request.graph, request.activate)
                 if request.samples is not None:
@@ -85,7 +86,7 @@ class Editor:
                         f"{record.name}:{number}", await asyncio.to_thread(history, request.edits), edited.warnings
                     ),
                 )
-                upload = Upload(staging, edited.model, edited.weights, edited.samples)
+                upload = Upload(staging, edited.model, edited.weights, edited.samples, assets)
                 if request.dry_run:
                     description = await self._publisher.dry_run(intent, upload)
                 else:

@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,8 @@ from service.catalog.inheritance import not_inherited, with_live_settings
 from service.catalog.model_manager import ModelManager
 from service.catalog.triton.configuration import Configuration
 from service.core import logs
+from service.core.assets import ModelFiles, check_distinct
+from service.core.columns import check_columns, columns_misfit
 from service.core.errors import Invalid, NotFound, Unavailable, listing, quote
 from service.core.names import LIVE, check_model_name, parse_ref
 from service.core.settings import Overrides
@@ -52,6 +54,8 @@ class Intent:
     # None makes it live only if that breaks no caller of the live version.
     activate: bool | None = True
     inherits_samples: bool = True
+    # Whether an upload without assets gets the live version's. None means only if it is the same model.
+    inherits_assets: bool | None = None
     is_startup_model: bool = False
     # Whether a start-up model becomes live even if it has been published before.
     republishes: bool = False
@@ -105,8 +109,9 @@ class Publisher:
     def staging(self) -> AbstractAsyncContextManager[Staging]:
         return self._store.staging()
 
-    async def stage_file(self, staging: Staging, file: Path) -> Upload:
-        """Stages a local model file with the weights files that it names."""
+    async def stage_files(self, staging: Staging, files: ModelFiles) -> Upload:
+        """Stages a local model with its assets and the weights files that it names."""
+        file = files.model
         model = await asyncio.to_thread(staging.copy, file)
         locations = await self._sandbox.run(staging.folder, LocateWeights(Source(model=model)))
         weights = {
@@ -114,23 +119,31 @@ class Publisher:
             for location in locations
             if (file.parent / location).is_file()
         }
-        return Upload(staging, model, weights)
+        return Upload(staging, model, weights, assets=await _staged(staging, files.assets))
 
     async def require_writable(self, name: str) -> None:
         changes.require_writable(await self._manager.refresh(name))
 
     async def intend(
-        self, name: str, settings: Mapping[str, Any], activate: bool | None, inherits_samples: bool
+        self,
+        name: str,
+        settings: Mapping[str, Any],
+        activate: bool | None,
+        inherits_samples: bool,
+        inherits_assets: bool | None = None,
     ) -> Intent:
         """Checks an upload's name and settings, so that it can be refused before gigabytes are sent."""
         check_model_name(name)
         record = await self._manager.refresh(name)
-        intent = Intent(name, *self._catalog.parse_settings(settings, record), activate, inherits_samples)
+        intent = Intent(
+            name, *self._catalog.parse_settings(settings, record), activate, inherits_samples, inherits_assets
+        )
         _require_allowed(intent, record)
         return intent
 
     async def publish(self, intent: Intent, upload: Upload) -> tuple[Description, bool]:
         """Publishes the upload. Returns the version once it answers requests, and whether it is a new one."""
+        upload = upload if intent.lineage else await self._with_live_assets(intent, upload)
         known = None if intent.lineage else await self._publish_known(intent, upload)
         before, after, warnings = known or await self._publish_new(intent, upload)
         self._manager.retry_failed(intent.name)
@@ -152,6 +165,24 @@ class Publisher:
         extended = changes.add_version(record, _version(intent, upload, validated))
         description = await self._catalog.description(extended, extended.last_version, unstored=validated.analysis)
         return description.model_copy(update={"versions": sorted(record.versions)})
+
+    async def _with_live_assets(self, intent: Intent, upload: Upload) -> Upload:
+        """Another model may have another vocabulary or other labels, so it inherits assets only if that is asked."""
+        if upload.assets and intent.inherits_assets is not None:
+            raise Invalid("invalid_request", "the upload has assets of its own; leave `assets` out of the query")
+        if upload.assets or intent.inherits_assets is False:
+            return upload
+        record = await self._manager.refresh(intent.name)
+        live = Version.live(record).content if record.versions else None
+        if live is None or not live.assets:
+            if intent.inherits_assets:
+                raise Invalid("invalid_request", f"{quote(intent.name)} has no live assets to inherit; send them")
+            return upload
+        weights = set(_digests(upload.weights).values())
+        if not intent.inherits_assets and (live.model, set(live.weights.values())) != (upload.model.name, weights):
+            return upload
+        async with self._store.hold() as blobs:
+            return replace(upload, assets=await _staged(upload.staging, await blobs.fetch_assets(live)))
 
     async def _publish_known(self, intent: Intent, upload: Upload) -> _Published | None:
         """Publishes a repeat of the newest version's files without validating them again. Otherwise returns None."""
@@ -195,6 +226,7 @@ class Publisher:
         await asyncio.to_thread(lfs.refuse_pointers, upload.weights)
         source = Source(model=upload.model, weights=dict(upload.weights), samples=upload.samples)
         report = await self._sandbox.run(upload.staging.folder, Validate(source, known))
+        await asyncio.to_thread(check_distinct, upload.assets, report.weights)
         samples = upload.samples.name if upload.samples else report.inherited_samples
         content = Content(
             model=upload.model.name,
@@ -230,8 +262,8 @@ class Publisher:
     def _add(self, intent: Intent, version: VersionRecord, signature: Signature, record: ModelRecord) -> ModelRecord:
         _require_allowed(intent, record)
         # Another replica may have published the file, and a later one, during this one's validation.
-        is_same = partial(startup_history.same_files, version.content)
-        if intent.is_startup_model and not intent.republishes and startup_history.old_content(record, is_same):
+        is_same, assets = partial(startup_history.same_model, version.content), version.content.assets
+        if intent.is_startup_model and not intent.republishes and startup_history.old_content(record, is_same, assets):
             return record
         if intent.lineage is None:
             version = with_live_settings(record, version, intent.version_settings, signature)
@@ -250,6 +282,10 @@ class Publisher:
         if intent.activate is not False or LIVE not in record.aliases:
             record = changes.set_alias(record, LIVE, {max(record.versions): 1})
         return startup_history.with_startup_file(record, version.content) if intent.is_startup_model else record
+
+
+async def _staged(staging: Staging, files: Mapping[str, Path]) -> dict[str, Path]:
+    return {name: await asyncio.to_thread(staging.copy, file) for name, file in files.items()}
 
 
 def _digests(files: Mapping[str, Path]) -> dict[str, str]:
@@ -274,6 +310,11 @@ def _version(intent: Intent, upload: Upload, validated: Validated) -> VersionRec
             "keep those inputs and outputs as they are, or PATCH `state`",
             *warnings,
         ]
+    if lineage is None:
+        check_columns(settings.get("columns"), analysis.signature)
+    elif misfit := columns_misfit(settings.get("columns"), analysis.signature):
+        del settings["columns"]
+        warnings = [f"the edited version has no `columns`, which do not fit it: {misfit.partition(';')[0]}", *warnings]
     return VersionRecord(
         content=content,
         upload=upload.digest,

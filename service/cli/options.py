@@ -42,6 +42,15 @@ Key = Annotated[
         help="The admin or predict key; else ORTSERVE_ADMIN_KEY or ORTSERVE_PREDICT_KEY, or either with _FILE.",
     ),
 ]
+ModelFile = Annotated[
+    str | None,
+    typer.Option(
+        "--file",
+        metavar="PATH",
+        help="The model to take from the folder or repository.",
+        show_default="model.onnx or onnx/model.onnx",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the server's JSON.")]
 
 

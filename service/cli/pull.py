@@ -24,14 +24,14 @@ def pull(
             "-o",
             metavar="PATH",
             help="A file, a folder, or - for standard output.",
-            show_default="NAME-VERSION.onnx; with external weights, NAME-VERSION/model.onnx",
+            show_default="NAME-VERSION.onnx; with external weights or assets, NAME-VERSION/model.onnx",
         ),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files that have other content.")] = False,
     url: Url = DEFAULT_URL,
     key: Key = None,
 ) -> None:
-    """Download a version and its weights, as uploaded."""
+    """Download a version with its weights and assets, as uploaded."""
     if output == "-" and sys.stdout.isatty():
         raise typer.BadParameter("a model is not for the terminal; redirect the output", param_hint="-o")
     if (target := download(connect(url, key), ref, output, force)) is not None:
@@ -62,12 +62,12 @@ def download(client: "Client", ref: str, output: str | None, force: bool) -> Pat
     return target
 
 
-def _target(output: str | None, stem: str, has_weights: bool) -> Path:
+def _target(output: str | None, stem: str, is_zip: bool) -> Path:
     if not output:
-        # Versions of a model name their weights alike, so each gets a folder.
-        return Path(stem, "model.onnx") if has_weights else Path(f"{stem}.onnx")
+        # Versions of a model name their files alike, so each gets a folder.
+        return Path(stem, "model.onnx") if is_zip else Path(f"{stem}.onnx")
     path = Path(output)
     is_folder = output.endswith("/") or path.is_dir()
-    if not has_weights:
+    if not is_zip:
         return path / f"{stem}.onnx" if is_folder else path
     return path / "model.onnx" if is_folder or path.suffix.lower() not in (*MODEL_SUFFIXES, ".zip") else path

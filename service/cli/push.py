@@ -5,10 +5,13 @@ from typing import Annotated
 
 import typer
 
-from service.cli.options import DEFAULT_URL, AsJson, Key, Name, Url, connect
+from service.cli import hub
+from service.cli.model_folder import LocalFolder, read_folder
+from service.cli.options import DEFAULT_URL, AsJson, Key, ModelFile, Name, Url, connect
 from service.cli.terminal import say, say_json
 from service.cli.upload import UploadBody
 from service.cli.views import alias_target
+from service.core.assets import ModelFiles
 from service.core.errors import quote
 from service.core.names import LIVE
 
@@ -21,12 +24,14 @@ def _regular_file(path: Path | None) -> Path | None:
 
 def push(
     name: Name,
-    file: Annotated[
-        Path,
+    source: Annotated[
+        str,
         typer.Argument(
-            metavar="FILE", exists=True, dir_okay=False, callback=_regular_file, help="Binary ONNX or ONNX text."
+            metavar="FILE | FOLDER | hf://ORG/REPO",
+            help="Binary ONNX or ONNX text, a model's folder, or a repository of the hub.",
         ),
     ],
+    file: ModelFile = None,
     samples: Annotated[
         Path | None,
         typer.Option(
@@ -48,13 +53,13 @@ def push(
     url: Url = DEFAULT_URL,
     key: Key = None,
 ) -> None:
-    """Upload a model and its weights as a new version."""
+    """Upload a model, with its weights and assets, as a new version."""
     from service.cli.progress import transfer
 
     query = [_setting(text) for text in settings or []]
     query += [] if activate is None else [("activate", str(activate).lower())]
     client = connect(url, key)
-    body = UploadBody(file, samples)
+    body = UploadBody(_model_files(source, file), samples)
     with transfer(f"push {name}", body.size, afterwards=f"the server is checking {name}") as counted:
         reply = client.change("POST", "models", name, params=query, headers=body.headers, content=lambda: counted(body))
     version = client.document(reply, "version", "aliases", "devices")
@@ -64,6 +69,20 @@ def push(
     outcome = "published" if reply.status_code == 201 else "unchanged"
     devices = ", ".join(version["devices"])
     say(f"{name}:{version['version']} {outcome}, on {devices}; {LIVE} -> {alias_target(version['aliases'][LIVE])}")
+
+
+def _model_files(source: str, file: str | None) -> ModelFiles:
+    if source.startswith(hub.SCHEME):
+        return hub.download(hub.parse_address(source), file)
+    # An unset shell variable must not come to mean the working folder.
+    if not source or not (path := Path(source)).exists():
+        raise typer.BadParameter(f"{quote(source)} does not exist; name a file, a folder or {hub.SCHEME}ORG/REPO")
+    if path.is_dir():
+        return read_folder(LocalFolder(path), file)
+    if file is not None:
+        raise typer.BadParameter(f"{quote(source)} is not a folder to choose from", param_hint="--file")
+    _regular_file(path)
+    return ModelFiles(path)
 
 
 def _setting(text: str) -> tuple[str, str]:

@@ -32,12 +32,12 @@ def write_chunks(path: Path, chunks: Iterable[bytes]) -> Path:
 
 
 def unpack(archive: Path, model: Path) -> dict[Path, Path]:
-    """Unpacks beside the archive, and returns the files by destination. The model comes after its weights."""
+    """Unpacks beside the archive, and returns the files by destination. The model comes last."""
     files: dict[Path, Path] = {}
     try:
         with zipfile.ZipFile(archive) as opened:
-            model_entry, *weights = opened.infolist()
-            targets = {model.parent / _confined(entry.filename): entry for entry in weights}
+            model_entry, *others = opened.infolist()
+            targets = {model.parent / _confined(entry.filename): entry for entry in others}
             if model in targets:
                 raise CliError(f"the model's weights are named {quote(model.name)} too; give it another name with -o")
             for index, (target, entry) in enumerate((targets | {model: model_entry}).items()):

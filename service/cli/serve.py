@@ -2,18 +2,17 @@
 
 import gc
 import os
-import re
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from service.cli.options import MODEL_SUFFIXES
+from service.cli.options import ModelFile
+from service.cli.startup_files import find_models
 from service.cli.terminal import complain
-from service.core.errors import Invalid, StartupError, quote
-from service.core.names import check_model_name
+from service.core.assets import ModelFiles
+from service.core.errors import StartupError
 
 if TYPE_CHECKING:
     from service.core.config import Config
@@ -28,8 +27,11 @@ _SECONDS_BETWEEN_THREAD_SWITCHES = 0.0005
 def serve(
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="MODEL.onnx | NAME=MODEL.onnx | FOLDER", help="Models to publish at start."),
+        typer.Argument(
+            metavar="[NAME=]MODEL.onnx | [NAME=]FOLDER | [NAME=]hf://ORG/REPO", help="Models to publish at start."
+        ),
     ] = None,
+    file: ModelFile = None,
     config: Annotated[
         Path | None, typer.Option(envvar="ORTSERVE_CONFIG", help="A YAML file of settings, as config.yaml.")
     ] = None,
@@ -87,7 +89,7 @@ def serve(
     try:
         settings = load_config(config, os.environ, flags) if context is None else inherited_config(context)
         # Once they are published, the files may move.
-        startup_files = find_models(models or []) if context is None or context.publishes_startup_models else {}
+        startup_files = find_models(models or [], file) if context is None or context.publishes_startup_models else {}
     except StartupError as error:
         raise _stop(error, status=2) from None
 
@@ -99,7 +101,7 @@ def serve(
     os._exit(status)
 
 
-def _run(settings: "Config", startup_files: dict[str, Path], inherited: "WorkerContext | None") -> int:
+def _run(settings: "Config", startup_files: dict[str, ModelFiles], inherited: "WorkerContext | None") -> int:
     from service.core import logs
     from service.core.config import ignored_variables
     from service.transport.tls import tls_context
@@ -116,73 +118,6 @@ def _run(settings: "Config", startup_files: dict[str, Path], inherited: "WorkerC
     from service import app
 
     return app.serve(settings, startup_files, context)
-
-
-def find_models(arguments: list[str]) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for argument in arguments:
-        try:
-            named = list(_expand(argument))
-        except OSError as error:
-            raise StartupError(f"{argument} cannot be read: {error.strerror}; check the path") from None
-        for name, file in named:
-            if not found.setdefault(name, file).samefile(file):
-                raise StartupError(
-                    f"{found[name]} and {file} would both be named {name!r}; name them as NAME=MODEL.onnx"
-                )
-    return found
-
-
-def _expand(argument: str) -> Iterator[tuple[str, Path]]:
-    name, has_name, rest = argument.partition("=")
-    is_named = has_name and "/" not in name and not Path(argument).exists()
-    # An unset shell variable must not come to mean the working folder.
-    if not (rest if is_named else argument):
-        raise StartupError(f"{quote(argument)} has no path; write MODEL.onnx, NAME=MODEL.onnx or a folder")
-    if is_named:
-        try:
-            check_model_name(name)
-        except Invalid as error:
-            raise StartupError(error.message) from None
-        # Shells leave a ~ after = alone. Path.expanduser would raise for an unknown user.
-        yield name, _only_model(Path(os.path.expanduser(rest)))  # noqa: PTH111
-    elif (path := Path(argument)).is_dir():
-        files = _models_in(path)
-        folders = [child for child in _visible(path) if child.is_dir() and _models_in(child)]
-        if not files and not folders:
-            raise StartupError(f"the folder {path} holds no .onnx file, nor a folder with one")
-        yield from ((_name_from(file.stem, file), file) for file in files)
-        yield from ((_name_from(folder.name, folder), _only_model(folder)) for folder in folders)
-    else:
-        yield _name_from(path.stem, path), _only_model(path)
-
-
-def _only_model(path: Path) -> Path:
-    if not path.is_dir():
-        if not path.is_file():
-            raise StartupError(f"there is no file {path}; check the path")
-        return path
-    files = _models_in(path)
-    chosen = [file for file in files if file.stem.lower() == "model"] or files
-    if len(chosen) != 1:
-        raise StartupError(f"the folder {path} holds {len(files)} models; name one as NAME=MODEL.onnx")
-    return chosen[0]
-
-
-def _models_in(folder: Path) -> list[Path]:
-    return [file for file in _visible(folder) if file.suffix.lower() in MODEL_SUFFIXES and file.is_file()]
-
-
-def _visible(folder: Path) -> list[Path]:
-    # Hidden names include the ._model.onnx that macOS adds, and the ..data of a Kubernetes volume.
-    return sorted(folder.glob("[!.]*"))
-
-
-def _name_from(text: str, path: Path) -> str:
-    name = re.sub(r"[^A-Za-z0-9._-]+", "-", text).lstrip("._-").rstrip("-")[:128]
-    if not name:
-        raise StartupError(f"no model name can be made from {path}; name it as NAME={path}")
-    return name
 
 
 def _stop(error: StartupError, status: int) -> typer.Exit:

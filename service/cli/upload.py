@@ -1,10 +1,11 @@
-"""The body of an upload: a model, its external weights and its samples, read from disk as they are sent."""
+"""The body of an upload: a model, its external weights, assets and samples, read from disk as they are sent."""
 
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
 from service.cli.terminal import CliError
+from service.core.assets import ModelFiles
 from service.core.errors import Invalid, listing
 from service.store.disk import read_chunks
 
@@ -15,9 +16,10 @@ _FILE_NAME_ESCAPES = str.maketrans({'"': '\\"', "\r": "%0D", "\n": "%0A"})
 class UploadBody:
     """Multipart, with one file open at a time: a model may have more weights files than a process may open."""
 
-    def __init__(self, model: Path, samples: Path | None) -> None:
-        parts = [("model", "model.onnx", model)]
-        parts += [("data", location, file) for location, file in find_weights(model).items()]
+    def __init__(self, files: ModelFiles, samples: Path | None) -> None:
+        parts = [("model", "model.onnx", files.model)]
+        parts += [("data", location, file) for location, file in find_weights(files.model).items()]
+        parts += [("assets", path, file) for path, file in files.assets.items()]
         if samples is not None:
             parts.append(("samples", "samples.npz", samples))
         boundary = secrets.token_hex(16)
@@ -46,19 +48,23 @@ def _part_head(boundary: str, field: str, file_name: str) -> bytes:
 
 
 def find_weights(model: Path) -> dict[str, Path]:
+    files = {location: model.parent / location for location in weight_locations(model)}
+    if missing := [location for location, file in files.items() if not file.is_file()]:
+        raise CliError(f"the external weights {listing(missing)} of {model} are missing; put them beside it")
+    return files
+
+
+def weight_locations(model: Path) -> list[str]:
     if not _may_have_external_weights(model):
-        return {}
+        return []
     from service.graph.files import read_model
     from service.graph.weights import locations
 
     try:
-        files = {location: model.parent / location for location in locations(read_model(model)[0])}
+        return locations(read_model(model)[0])
     except Invalid:
         # Leave it to the server to say what is wrong with the model.
-        return {}
-    if missing := [location for location, file in files.items() if not file.is_file()]:
-        raise CliError(f"the external weights {listing(missing)} of {model} are missing; put them beside it")
-    return files
+        return []
 
 
 def _may_have_external_weights(model: Path) -> bool:

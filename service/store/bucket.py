@@ -33,7 +33,7 @@ class Bucket:
 
     def _open(self, read_only: bool) -> None:
         has_files = self.size(layout.MARKER) is None and any(
-            map(self.keys, (layout.BLOBS, layout.MODELS, layout.VERDICTS, claims.FOLDER))
+            map(self.keys, (layout.ASSETS, layout.BLOBS, layout.MODELS, layout.VERDICTS, claims.FOLDER))
         )
         # Check the marker again, since another replica may have created the store meanwhile.
         if has_files and self.size(layout.MARKER) is None:

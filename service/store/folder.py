@@ -37,7 +37,7 @@ class Folder:
         for folder in missing:
             disk.flush(folder.parent)
         marker = self._root / layout.MARKER
-        if any((self._root / name).exists() for name in _FOLDERS) and not marker.exists():
+        if any((self._root / name).exists() for name in (*_FOLDERS, layout.ASSETS)) and not marker.exists():
             raise layout.foreign_files(self.location)
         if not marker.exists():
             disk.write(marker, layout.MARKER_CONTENT, self._root, replace=False)

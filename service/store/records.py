@@ -4,11 +4,20 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
 from service.core.names import LIVE, aliased_versions
 from service.core.settings import Overrides
 from service.schemas.triton_config import TritonConfig
+from service.store import stored_settings
 
 FORMAT: Literal[1] = 1
 DIGEST_PATTERN = r"^[0-9a-f]{64}$"
@@ -28,6 +37,20 @@ def parsed(form: type[_Form], content: bytes | None) -> _Form | None:
 class _Record(BaseModel):
     # A field that a later release adds survives a change made by this one, as in a rolling upgrade.
     model_config = ConfigDict(frozen=True, extra="allow")
+
+
+class _WithSettings(_Record):
+    # Only those that were set explicitly.
+    settings: Overrides = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _join_settings(cls, fields: Any) -> Any:
+        return stored_settings.joined(fields)
+
+    @model_serializer(mode="wrap")
+    def _split_settings(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return stored_settings.split(serialize(self))
 
 
 class Content(_Record):
@@ -70,14 +93,13 @@ class TritonConfigRecord(_Record):
         return TritonConfig(self.config, self.labels | {name: text.split("\n") for name, text in exact.items()})
 
 
-class VersionRecord(_Record):
+class VersionRecord(_WithSettings):
     content: Content
     # A digest of all the uploaded files, which identifies a repeated upload.
     upload: str
     created: str
     parent: str | None = None
     edits: list[dict[str, Any]] = []
-    settings: Overrides = {}
     warnings: list[str] = []
     face: TritonConfigRecord | None = None
     # The digest of the live version's inputs, if this version answered them all at upload. It keeps no blob alive.
@@ -95,7 +117,7 @@ class Receipt(_Record):
     is_new: bool
 
 
-class ModelRecord(_Record):
+class ModelRecord(_WithSettings):
     """All of one model's state. A deleted model keeps a record without versions, for its `last_version`."""
 
     format: Literal[1] = FORMAT
@@ -105,7 +127,6 @@ class ModelRecord(_Record):
     versions: dict[int, VersionRecord] = {}
     # The weight of each version that an alias names.
     aliases: dict[str, dict[int, float]] = {}
-    settings: Overrides = {}
     # The start-up file that was published last.
     seed: Content | None = None
     # Earlier start-up files, the newest first. They keep no blobs alive.

@@ -38,4 +38,4 @@ def test_a_record_without_past_seeds_knows_old_files_by_their_versions(file, is_
     for name in ("older", "live", "staged"):
         record = changes.add_version(record, VersionRecord(content=content(name), upload="", created=""))
     record = changes.set_alias(record, "live", {2: 1})
-    assert bool(startup_history.old_content(record, partial(startup_history.same_files, content(file)))) == is_old
+    assert bool(startup_history.old_content(record, partial(startup_history.same_model, content(file)), {})) == is_old

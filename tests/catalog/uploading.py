@@ -63,10 +63,11 @@ def padded(text, size):
     return model.SerializeToString()
 
 
-def upload_parts(server, name, model, data=None, samples=None, **query):
+def upload_parts(server, name, model, data=None, samples=None, assets=None, **query):
     content = model if isinstance(model, str | bytes) else model.SerializeToString()
     parts = [("model", ("model.onnx", content)), *(("data", item) for item in (data or {}).items())]
     parts += [("samples", ("samples.npz", samples))] if samples is not None else []
+    parts += [("assets", item) for item in (assets or {}).items()]
     return server.http.post(f"/models/{name}", files=parts, params=query)
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from service.cli.serve import find_models
+from service.cli.startup_files import find_models
+from service.core.assets import ModelFiles
 from service.core.errors import StartupError
 from tests.cli.support import BIAS, WEIGHTS, Command, printed, refused, save_with_weights
 from tests.support.models import adding
@@ -46,7 +47,7 @@ def failed_start(result):
 def test_the_names_that_arguments_give(tmp_path, monkeypatch, files, arguments, expected):
     monkeypatch.chdir(tmp_path)
     create(*files)
-    assert find_models(arguments) == {name: Path(file) for name, file in expected.items()}
+    assert find_models(arguments) == {name: ModelFiles(Path(file)) for name, file in expected.items()}
 
 
 @pytest.mark.parametrize(

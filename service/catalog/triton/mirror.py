@@ -14,6 +14,7 @@ from service.catalog.startup_models import is_unchanged
 from service.catalog.triton import folders
 from service.catalog.triton.configuration import CONFIG_FILE, Configuration, Interpreter
 from service.core import logs
+from service.core.assets import ModelFiles
 from service.core.errors import Invalid, ServiceError, StartupError, StoreFull, TooLarge, Unavailable, quote
 from service.core.names import LIVE, check_model_name
 from service.core.settings import Overrides
@@ -171,7 +172,7 @@ class Mirror:
     async def _validated(self, blobs: Blobs, file: Path) -> VersionRecord:
         logs.info("checking a file of the Triton repository", file=file)
         async with self._publisher.staging() as staging:
-            upload = await self._publisher.stage_file(staging, file)
+            upload = await self._publisher.stage_files(staging, ModelFiles(file))
             content, analysis, warnings, _ = await self._publisher.validate(upload)
             await self._analyses.keep(blobs, staging, content, analysis)
         return VersionRecord(content=content, upload=upload.digest, created=changes.timestamp(), warnings=warnings)
