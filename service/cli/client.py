@@ -5,7 +5,7 @@ import ssl
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from urllib.parse import quote as escape
 
@@ -21,6 +21,7 @@ from service.core.errors import quote
 _TIMEOUT = httpx.Timeout(None, connect=10)
 _NEVER_PROXIED = dict.fromkeys(("all://localhost", "all://127.0.0.1", "all://[::1]"))
 _PAUSES_SECONDS = (0.5, 1, 2, 4, 8)
+_PATIENT_PAUSES_SECONDS = (0.1, 0.2, *_PAUSES_SECONDS, 15, 15, 15)
 _PASSING_CODES = ("store_unavailable", "not_ready")
 
 
@@ -32,6 +33,14 @@ class _Unreachable(CliError):
     """The request was not sent."""
 
 
+class Refused(CliError):
+    """The server's own error."""
+
+    def __init__(self, message: str, status: int, code: str) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
 class Client:
     def __init__(self, url: str, key: str | None) -> None:
         self._base = _parse_url(url)
@@ -39,13 +48,24 @@ class Client:
         self._headers = {"User-Agent": f"ortserve/{__version__}"}
         if key := find_key(key, os.environ):
             self._headers["Authorization"] = f"Bearer {key}"
+        self._kept_open: httpx.Client | None = None
+
+    @contextmanager
+    def keeping_connections(self) -> Iterator[None]:
+        """For many calls in a row, each of which would otherwise read the certificates and connect."""
+        with self._open() as self._kept_open:
+            try:
+                yield
+            finally:
+                self._kept_open = None
 
     @contextmanager
     def stream(self, method: str, *path: str, **request: Any) -> Iterator[httpx.Response]:
         """A successful reply, with its body still to be read."""
         route = "/".join(escape(part, safe=":") for part in path)
         try:
-            with self._open() as http, http.stream(method, route, **request) as reply:
+            opened = nullcontext(self._kept_open) if self._kept_open else self._open()
+            with opened as http, http.stream(method, route, **request) as reply:
                 if not reply.is_success:
                     reply.read()
                     raise self._refusal(reply)
@@ -92,6 +112,19 @@ class Client:
                 raise CliError(f"{doubt}; the change may have been made, with the key {headers['Idempotency-Key']}")
             time.sleep(pause)
 
+    def patient_call(self, method: str, *path: str, **request: Any) -> httpx.Response:
+        """For a call that is safe to repeat. It outlasts a full queue and a restart."""
+        for pause in _PATIENT_PAUSES_SECONDS:
+            try:
+                return self.call(method, *path, **request)
+            except (_InDoubt, _Unreachable):
+                pass
+            except Refused as error:
+                if error.status != 503:
+                    raise
+            time.sleep(pause)
+        return self.call(method, *path, **request)
+
     def document(self, reply: httpx.Response, *fields: str) -> dict[str, Any]:
         """The reply's JSON, which must have these fields. Prints its warnings."""
         document = _json_object(reply)
@@ -122,8 +155,10 @@ class Client:
             stranger = self.stranger(reply)
             return _InDoubt(str(stranger)) if reply.status_code in (502, 503, 504) else stranger
         hint = "; this command takes it from --key or ORTSERVE_ADMIN_KEY" if reply.status_code == 401 else ""
-        kind = _InDoubt if document["code"] in _PASSING_CODES else CliError
-        return kind(f"{document['error']}{hint} ({reply.status_code} {document['code']})")
+        message = f"{document['error']}{hint} ({reply.status_code} {document['code']})"
+        if document["code"] in _PASSING_CODES:
+            return _InDoubt(message)
+        return Refused(message, reply.status_code, document["code"])
 
 
 def _private_authority() -> ssl.SSLContext | None:

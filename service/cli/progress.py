@@ -1,4 +1,4 @@
-"""A progress bar for transfers."""
+"""Progress bars."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -6,7 +6,15 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, SpinnerColumn, TextColumn, TransferSpeedColumn
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeRemainingColumn,
+    TransferSpeedColumn,
+)
 
 Counted: TypeAlias = Callable[[Iterable[bytes]], Iterator[bytes]]
 
@@ -37,3 +45,21 @@ def transfer(label: str, total_bytes: int | None, afterwards: str | None = None)
 
         yield counted
         progress.update(task, description=label)
+
+
+@contextmanager
+def scoring(label: str) -> Iterator[Callable[[int, float], None]]:
+    """Gives a function that takes the rows done, and their share of the file. Draws only on a terminal."""
+    with Progress(
+        SpinnerColumn(finished_text="·"),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.fields[rows]:,} rows"),
+        TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True),
+        disable=not sys.stderr.isatty(),
+        redirect_stdout=False,
+    ) as progress:
+        task = progress.add_task(label, total=1, rows=0)
+        yield lambda rows, share: progress.update(task, completed=share, rows=rows)
+        progress.update(task, completed=1)

@@ -96,6 +96,8 @@ def _fit(value: Value, spec: Spec, signature: Signature) -> Value:
         row = np.expand_dims(value, signature.row_axis(spec))
         if _matches(row.shape, declared):
             return row
+    if value.ndim == 1 and declared[1:] == (1,) and _matches((len(value), 1), declared):
+        return value[:, None]
     # JSON writes every batch of zero rows as `[]`, so the other sizes come from the declared shape.
     if value.shape == (0,) and all(type(size) is int for size in declared[1:]):
         empty = (0, *declared[1:])

@@ -40,6 +40,8 @@ def stacked_feeds(inputs: list[Any], signature: Signature) -> tuple[Feeds, list[
 
 def _stacked_lists(column: list[Any], spec: Spec) -> tuple[list[int], Any]:
     if len(spec.shape or ()) == 2 and type(column[0][0]) is not list:
+        if (spec.shape or ())[1] == 1:
+            return list(map(len, column)), [[cell] for cells in column for cell in cells]
         return [1] * len(column), column
     return list(map(len, column)), list(chain.from_iterable(column))
 

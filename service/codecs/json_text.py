@@ -2,16 +2,25 @@
 
 import json
 import math
+import re
 from typing import Any
 
 import orjson
 
 from service.codecs.json_pieces import PIECE_BYTES, parse_around_one_array, parse_in_pieces
+from service.codecs.tables.formats import ARROW, PARQUET
 from service.core.errors import Invalid, Unreadable, quote
 
 # For shorter bodies, the ordinary parser is faster than parsing straight to numpy.
 _FEW_NUMBERS_BYTES = 2**12
-_BINARY_BODIES = {b"\x93NUMPY": "application/x-npy", b"PK\x03\x04": "application/x-npz"}
+_BINARY_BODIES = {
+    b"\x93NUMPY": "application/x-npy",
+    b"PK\x03\x04": "application/x-npz",
+    b"PAR1": PARQUET,
+    b"ARROW1": ARROW,
+    b"\xff\xff\xff\xff": ARROW,
+}
+_CSV_HEADER = re.compile(rb"[^{\[\n,;]++[,;][^{\[\n]*+\n")
 
 
 def parse_data(body: bytes, as_numbers: bool = False) -> Any:
@@ -53,6 +62,8 @@ def _explain(body: bytes, error: Exception, subject: str, send: str) -> str:
     for magic, media_type in _BINARY_BODIES.items():
         if body.startswith(magic):
             return f"{subject} is not JSON; to {send} this file, set Content-Type: {media_type}"
+    if subject == "the body" and _CSV_HEADER.match(body, 0, 4096):
+        return f"{subject} is not valid JSON; to {send} a CSV to /predict, set Content-Type: text/csv"
     return f"{subject} is not valid JSON ({str(error)[:200]}); correct it and {send} it again"
 
 

@@ -113,12 +113,12 @@ def write_npz(arrays: Mapping[str, Tensor]) -> bytes:
 def convert_array(array: Tensor, dtype: str, name: str) -> Tensor:
     """The array in the model's dtype, under the same rules as JSON: nothing is truncated or wrapped."""
     try:
-        return _converted(array, dtype)
+        return convert_unnamed(array, dtype)
     except Invalid as error:
         raise error.within(f"input {quote(name)}") from None
 
 
-def _converted(array: Tensor, dtype: str) -> Tensor:
+def convert_unnamed(array: Tensor, dtype: str) -> Tensor:
     target = NUMPY_DTYPES[dtype]
     if array.dtype != target:
         array = widened(array)

@@ -10,6 +10,9 @@ from service.codecs.json_text import parse_data
 from service.codecs.npy import NPY, NPZ, npz_bytes, read_npy, read_npz
 from service.codecs.sequence import QUERY_FIELDS as _SEQUENCE_FIELDS
 from service.codecs.sequence import SequenceStep, from_query, parse_step
+from service.codecs.tables.formats import MOST_TABLE_GROWTH, TABLE_BODY_TYPES, TableBody, require_pyarrow
+from service.codecs.tables.records import feeds_from_columns, feeds_from_records
+from service.core.columns import columns_of
 from service.core.errors import Invalid, TooLarge, quote, suggest
 from service.core.settings import LONGEST_TIMEOUT_MS
 from service.core.tensors import Feeds, Signature
@@ -37,7 +40,18 @@ class PredictRequest:
     truncate: bool = True
 
     def feeds(self, signature: Signature) -> Feeds:
-        return (feeds_from_arrays if self.kind == "arrays" else feeds_from_json)(self.inputs, signature)
+        if self.kind == "json":
+            try:
+                return feeds_from_json(self.inputs, signature)
+            except Invalid as error:
+                if error.code != "unknown_input" or not columns_of(signature):
+                    raise
+            return feeds_from_columns(self.inputs, signature)
+        if self.kind == "table":
+            from service.codecs.tables.reading import feeds_from_body
+
+            return feeds_from_body(self.inputs, signature)
+        return (feeds_from_records if self.kind == "records" else feeds_from_arrays)(self.inputs, signature)
 
     def output_names(self, signature: Signature) -> tuple[str, ...]:
         if self.outputs is None and signature.has_only_supported_outputs:
@@ -61,6 +75,11 @@ def parsed_bytes(body: bytes, media_type: str, max_bytes: int) -> int:
         return 0
     if media_type == NPZ:
         return min(npz_bytes(body), max_bytes)
+    if media_type in TABLE_BODY_TYPES:
+        table = _table(body, media_type, max_bytes)
+        from service.codecs.tables.reading import decoded_bytes
+
+        return decoded_bytes(table)
     values, containers = count_byte(body, b","), count_byte(body, b"[") + count_byte(body, b"{")
     # A number that takes an object of its own also takes four bytes of text.
     size = 8 * values + min(24 * values, 6 * len(body)) + 64 * containers
@@ -101,13 +120,20 @@ def parse_request(body: bytes, media_type: str, query: bytes, max_bytes: int) ->
 
 def is_binary(media_type: str) -> bool:
     """Whether a body of this type is anything but JSON, which every other type is taken for."""
-    return media_type in (NPY, NPZ) or media_type.startswith("image/")
+    return media_type in (NPY, NPZ, *TABLE_BODY_TYPES) or media_type.startswith("image/")
 
 
 def _binary_inputs(body: bytes, media_type: str, max_bytes: int) -> tuple[Kind, Any] | None:
     if media_type in (NPY, NPZ):
         return "arrays", read_npy(body) if media_type == NPY else read_npz(body, max_bytes)
+    if media_type in TABLE_BODY_TYPES:
+        return "table", _table(body, media_type, max_bytes)
     return ("images", [body]) if media_type.startswith("image/") else None
+
+
+def _table(body: bytes, media_type: str, max_bytes: int) -> TableBody:
+    require_pyarrow()
+    return TableBody(body, TABLE_BODY_TYPES[media_type], MOST_TABLE_GROWTH * max_bytes)
 
 
 def _take_kind(fields: dict[str, Any]) -> Kind:

@@ -6,7 +6,10 @@ from functools import lru_cache
 from starlette.types import Receive, Scope
 
 from service.codecs.npy import NPY, NPZ
+from service.codecs.tables.formats import TABLE_TYPES
 from service.core.errors import CallerGone, NotAcceptable, TooLarge, Unreadable
+
+JSON = "application/json"
 
 
 def too_large(limit: int, setting: str | None) -> TooLarge:
@@ -67,11 +70,17 @@ def media_type_of(content_type: bytes) -> str:
 
 
 @lru_cache(maxsize=64)
-def prefers_npz(accept: bytes) -> bool:
+def reply_type(accept: bytes) -> str:
+    """The best of the types that `Accept` names. JSON is the default, and loses a tie."""
     quality: dict[str, float] = {}
     for offer in accept.lower().split(b","):
         _, _, weight = offer.replace(b" ", b"").partition(b";q=")
         quality[media_type_of(offer)] = float(weight) if weight.replace(b".", b"", 1).isdigit() else 1
     if quality.keys() == {NPY}:
         raise NotAcceptable("not_acceptable", f"npy cannot hold named outputs; send `Accept: {NPZ}`, or ask for JSON")
-    return quality.get(NPZ, 0) > 0 and quality[NPZ] >= quality.get("application/json", 0)
+    best = max((NPZ, *TABLE_TYPES, JSON), key=lambda media_type: quality.get(media_type, 0))
+    return best if quality.get(best) else JSON
+
+
+def prefers_npz(accept: bytes) -> bool:
+    return reply_type(accept) == NPZ

@@ -8,13 +8,13 @@ from service.codecs.npy import NPZ
 from service.codecs.outputs import encode_json, encode_npz, require_npz_outputs
 from service.codecs.predict_request import PredictRequest
 from service.core.tensors import Feeds, Signature
-from service.http.errors import JSON_TYPE, Reply
+from service.http.errors import JSON_TYPE, Headers, Reply
 from service.inference.call import Prediction
 from service.protocols.routes import HttpCall
 from service.scheduling.execution import Answer
 
 _JSON_HEADERS = [JSON_TYPE]
-_NPZ_HEADERS = {
+_ENVELOPE_HEADERS = {
     "model": b"x-model",
     "version": b"x-model-version",
     "device": b"x-device",
@@ -56,6 +56,12 @@ class NativePrediction(Prediction[Reply]):
             envelope["turn"] = turn
         return envelope
 
+    def binary_headers(self, content_type: str, answer: Answer, turn: int | None) -> Headers:
+        """A reply that is not JSON has the envelope in its headers."""
+        fields = self.envelope(answer, turn).items()
+        headers = [(_ENVELOPE_HEADERS[name], str(value).encode("unicode_escape")) for name, value in fields]
+        return [(b"content-type", content_type.encode()), *headers]
+
 
 class JsonPrediction(NativePrediction):
     """A prediction with JSON inputs. Several can be converted and encoded together at about the cost of one."""
@@ -78,7 +84,5 @@ class NpzPrediction(NativePrediction):
         return names
 
     def encode(self, signature: Signature, names: tuple[str, ...], answer: Answer, turn: int | None) -> Reply:
-        fields = self.envelope(answer, turn).items()
-        headers = [(_NPZ_HEADERS[name], str(value).encode("unicode_escape")) for name, value in fields]
         body = encode_npz(dict(zip(names, answer.outputs, strict=True)))
-        return Reply(200, [(b"content-type", NPZ.encode()), *headers], body)
+        return Reply(200, self.binary_headers(NPZ, answer, turn), body)

@@ -3,9 +3,10 @@
 from functools import partial
 
 from service.codecs.npy import NPZ
-from service.codecs.predict_request import is_binary, parse_request, parsed_bytes
+from service.codecs.predict_request import PredictRequest, is_binary, parse_request, parsed_bytes
 from service.codecs.sequence import SequenceStep
-from service.http.bodies import check_headers, media_type_of, prefers_npz
+from service.codecs.tables.formats import TABLE_BODY_TYPES
+from service.http.bodies import JSON, check_headers, media_type_of, reply_type
 from service.http.errors import Reply
 from service.http.sites import RequestHeaders
 from service.inference.call import Prediction
@@ -13,6 +14,7 @@ from service.inference.in_flight import LARGE_BODY_BYTES
 from service.inference.router import until
 from service.protocols.native.peek import peek, peeked_timeout
 from service.protocols.native.predictions import JsonPrediction, NativePrediction, NpzPrediction
+from service.protocols.native.tables import RecordsPrediction, TableReplyPrediction
 from service.protocols.refused_turns import refused_turn
 from service.protocols.routes import HttpCall, Route
 
@@ -23,10 +25,13 @@ class PredictRoute(Route):
 
     def _check_headers(self, headers: RequestHeaders) -> bool:
         check_headers(headers, self.body_limit, "max_body_mb")
-        return not is_binary(_media_type(headers)) and b"application/x-np" not in headers.get(b"accept", b"").lower()
+        accept = headers.get(b"accept", b"")
+        # A wish for npy is refused only once the body is read, so that a sequence hears of its lost turn.
+        return not is_binary(_media_type(headers)) and b"x-npy" not in accept.lower() and reply_type(accept) == JSON
 
     def parse(self, call: HttpCall) -> Prediction[Reply]:
-        return JsonPrediction(call, parse_request(call.body, "", call.head.query, 0))
+        request = parse_request(call.body, "", call.head.query, 0)
+        return JsonPrediction(call, request) if request.kind == "json" else _prediction(call, request, False, JSON)
 
     async def _read(self, call: HttpCall) -> Prediction[Reply]:
         query, media_type, limit = call.head.query, _media_type(call.head.headers), self.body_limit
@@ -36,15 +41,13 @@ class PredictRoute(Route):
         self._shed(call)
         body = call.body
         parse = partial(parse_request, body, media_type, query, limit)
-        # A small npz may expand to a large one.
-        if is_large := len(body) > LARGE_BODY_BYTES or media_type == NPZ:
+        # A small npz or table may expand to a large one.
+        if is_large := len(body) > LARGE_BODY_BYTES or media_type == NPZ or media_type in TABLE_BODY_TYPES:
             measure = partial(parsed_bytes, body, media_type, limit)
             request = await until(_deadline(call, body), self.inference.in_flight.parse_large(call, measure, parse))
         else:
             request = parse()
-        if prefers_npz(call.head.headers.get(b"accept", b"")):
-            return NpzPrediction(call, request, is_large)
-        return (NativePrediction if request.kind == "arrays" else JsonPrediction)(call, request, is_large)
+        return _prediction(call, request, is_large, reply_type(call.head.headers.get(b"accept", b"")))
 
     def _shed(self, call: HttpCall, has_body: bool = True) -> None:
         shedding, query = self.inference.shedding, call.head.query
@@ -58,6 +61,16 @@ class PredictRoute(Route):
 
     def _refused_turn(self, call: HttpCall) -> tuple[str | None, SequenceStep] | None:
         return refused_turn(call.head.query, _text(call))
+
+
+def _prediction(call: HttpCall, request: PredictRequest, is_large: bool, reply: str) -> Prediction[Reply]:
+    if reply == NPZ:
+        return NpzPrediction(call, request, is_large)
+    if reply != JSON:
+        return TableReplyPrediction(call, request, is_large, reply)
+    if request.kind == "records":
+        return RecordsPrediction(call, request, is_large)
+    return (JsonPrediction if request.kind == "json" else NativePrediction)(call, request, is_large)
 
 
 def _media_type(headers: RequestHeaders) -> str:

@@ -1,0 +1,43 @@
+"""The media types of tables, and their limits."""
+
+from functools import cache
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from service.core.errors import Invalid, TooLarge
+
+CSV = "text/csv"
+PARQUET = "application/vnd.apache.parquet"
+ARROW = "application/vnd.apache.arrow.stream"
+TABLE_TYPES = (CSV, PARQUET, ARROW)
+# A request may also have these. The readers tell the variants apart by their content.
+TABLE_BODY_TYPES = {
+    **{media_type: media_type for media_type in TABLE_TYPES},
+    "text/tab-separated-values": CSV,
+    "application/vnd.apache.arrow.file": ARROW,
+}
+
+MOST_TABLE_COLUMNS = 16_384
+# A table may expand to this many times the limit on bodies.
+MOST_TABLE_GROWTH = 4
+
+
+class TableBody(NamedTuple):
+    """A table that is still encoded, since the model decides which columns are read, and as what."""
+
+    content: bytes
+    media_type: str
+    # The limit on its decoded size.
+    most_bytes: int
+
+
+@cache
+def require_pyarrow() -> None:
+    if find_spec("pyarrow") is None:
+        text = "tables need pyarrow; install the extra tables, as with `pip install '.[tables]'` in ortserve's folder"
+        raise Invalid("missing_extra", text)
+
+
+def check_column_count(count: int) -> None:
+    if count > MOST_TABLE_COLUMNS:
+        raise TooLarge("shape_too_large", f"the table has over {MOST_TABLE_COLUMNS} columns; leave out some")
