@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from service.cli.model_folder import LocalFolder, choose_model, find_assets, read_folder
 from service.cli.terminal import CliError, warn
-from service.core.assets import ModelFiles
+from service.core.assets import STANDARD_NAMES, ModelFiles
 from service.core.errors import StartupError, quote
 
 SCHEME = "hf://"
@@ -78,33 +78,30 @@ def _download_or_explain(repository: Repository, file: str | None) -> ModelFiles
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    from huggingface_hub import errors
-
+    # Its warnings would be stray lines in a server's log.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
         return _download(repository, file)
     except StartupError:
         raise
-    except errors.RevisionNotFoundError:
-        remedy = "it has no such revision; name one of its branches, tags or commits"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        remedy = "the hub does not show it; check the name, and for a private or gated model set HF_TOKEN"
     # The types of network errors depend on the HTTP library of the client's release.
     except Exception as error:
-        remedy = f"{_first_line(error)}; check the network, HF_ENDPOINT, and that the cache in HF_HOME is writable"
-    raise CliError(f"{repository.address} cannot be downloaded: {remedy}")
+        if _is_refusal(error):
+            remedy = "check its name and revision, and for a private or gated model set HF_TOKEN"
+        else:
+            remedy = "check the network, HF_ENDPOINT, and that the cache in HF_HOME is writable"
+        raise CliError(f"{repository.address} cannot be downloaded ({_first_line(error)}); {remedy}") from None
 
 
 def _download(repository: Repository, file: str | None) -> ModelFiles:
-    from huggingface_hub import errors, model_info, snapshot_download
+    from huggingface_hub import model_info, snapshot_download
 
     from service.cli.upload import weight_locations
 
     try:
         info = model_info(repository.id, revision=repository.revision, timeout=_LISTING_SECONDS)
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
-        raise
     except Exception as error:
-        if (cached := _from_cache(repository, file)) is None:
+        if _is_refusal(error) or (cached := _from_cache(repository, file)) is None:
             raise
         warn([f"the hub does not answer ({_first_line(error)}), so the cached copy of {repository.address} is used"])
         return cached
@@ -126,14 +123,21 @@ def _from_cache(repository: Repository, file: str | None) -> ModelFiles | None:
     from huggingface_hub import snapshot_download
 
     try:
+        # Another program may have cached only some files. This raises if it knows that an asset is missing.
         folder = snapshot_download(
-            repository.id, revision=repository.revision, allow_patterns=[], local_files_only=True
+            repository.id, revision=repository.revision, allow_patterns=list(STANDARD_NAMES), local_files_only=True
         )
-        # Another model than the one that the hub would give may be the only one in the cache.
         cached = read_folder(LocalFolder(Path(folder)), file)
     except (OSError, StartupError):
         return None
+    # A variant, such as a quantized one, may be the only model in the cache.
     return cached if file or cached.model.stem.lower() == "model" else None
+
+
+def _is_refusal(error: Exception) -> bool:
+    from huggingface_hub.errors import HfHubHTTPError
+
+    return isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404)
 
 
 def _first_line(error: Exception) -> str:

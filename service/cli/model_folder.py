@@ -91,6 +91,8 @@ def find_assets(folder: Folder, model: str) -> dict[str, Path]:
         return {}
     found = {name: folder.fetch(path) for name, path in paths.items()}
     try:
+        for name in found:
+            assets.check_path(name)
         assets.check_limits(len(found), _size(found))
         for directory in _module_folders(found.get("modules.json")):
             assets.check_path(path := f"{directory}/config.json")

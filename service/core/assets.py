@@ -9,14 +9,20 @@ from service.core.errors import Invalid, TooLarge, quote
 
 MOST_ASSETS = 64
 MOST_ASSET_BYTES = 64 * 2**20
+# What the hub's libraries read, as glob patterns.
+STANDARD_NAMES = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "preprocessor_config.json",
+    "modules.json",
+    "sentence_*_config.json",
+    "config_sentence_transformers.json",
+)
 
 _LONGEST_PATH = 255
 _PATH = re.compile(r"(?:\w[\w.-]*/){0,3}\w[\w.-]*", re.ASCII)
-_STANDARD_NAME = re.compile(
-    r"(?:config|tokenizer|tokenizer_config|special_tokens_map|preprocessor_config"
-    r"|modules|sentence_\w+_config|config_sentence_transformers)\.json",
-    re.ASCII,
-)
 
 
 class ModelFiles(NamedTuple):
@@ -27,8 +33,8 @@ class ModelFiles(NamedTuple):
 
 
 def standard_assets(paths: Iterable[str], model_folder: str = "onnx") -> dict[str, str]:
-    """Finds the files that the hub's libraries read, by name: at the top of the folder, or else beside the model."""
-    named = [path for path in map(PurePosixPath, paths) if _STANDARD_NAME.fullmatch(path.name)]
+    """Returns the path of each standard file by its name. It is at the top, or else beside the model."""
+    named = [path for path in map(PurePosixPath, paths) if any(map(path.match, STANDARD_NAMES))]
     return {path.name: str(path) for folder in (model_folder, ".") for path in named if str(path.parent) == folder}
 
 

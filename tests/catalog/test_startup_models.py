@@ -39,3 +39,25 @@ def test_a_record_without_past_seeds_knows_old_files_by_their_versions(file, is_
         record = changes.add_version(record, VersionRecord(content=content(name), upload="", created=""))
     record = changes.set_alias(record, "live", {2: 1})
     assert bool(startup_history.old_content(record, partial(startup_history.same_model, content(file)), {})) == is_old
+
+
+@pytest.mark.parametrize(
+    ("live", "model", "tokenizer", "is_old"),
+    [
+        (1, "bare", "a", False),
+        (2, "bare", "a", True),
+        (2, "folder", "a", True),
+        (2, "folder", "b", False),
+        (2, "folder", None, True),
+        (1, "folder", "a", True),
+    ],
+)
+def test_new_assets_make_a_new_start_up_model_but_undo_no_rollout(live, model, tokenizer, is_old):
+    record = ModelRecord(name="m")
+    for each in (content("bare"), content("folder").model_copy(update={"assets": {"tokenizer.json": sha256("a")}})):
+        record = changes.add_version(record, VersionRecord(content=each, upload="", created=""))
+        record = startup_history.with_startup_file(record, each)
+    record = changes.set_alias(record, "live", {live: 1})
+    assets = {"tokenizer.json": sha256(tokenizer)} if tokenizer else {}
+    found = startup_history.old_content(record, partial(startup_history.same_model, content(model)), assets)
+    assert bool(found) == is_old
