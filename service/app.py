@@ -21,6 +21,7 @@ from service.catalog.publisher import Publisher
 from service.catalog.repository import Repository
 from service.catalog.startup_models import StartupModels
 from service.catalog.store_watcher import StoreWatcher
+from service.catalog.task_checks import Tasks
 from service.catalog.triton.configuration import Interpreter
 from service.catalog.triton.mirror import Mirror
 from service.core import logs
@@ -37,6 +38,8 @@ from service.models.registry import Registry
 from service.protocols.native.route import PredictRoute
 from service.protocols.oip.facts import Facts
 from service.protocols.oip.route import InferRoute
+from service.protocols.openai.embeddings import EmbeddingsRoute
+from service.protocols.openai.rerank import RerankRoute
 from service.runtime.cpus import usable_cpus
 from service.runtime.devices import CPU
 from service.runtime.memory import cgroup_limit, usable_memory
@@ -95,14 +98,16 @@ class _Server:
         )
         self._registry, self._metrics = registry, metrics
         analyses = Analyses(store, sandbox, runtime.version)
+        tasks = Tasks(store, sandbox, analyses)
         shares = budgets(config, runtime.hardware, usable_memory())
         self._loader = loader = Loader(
-            store, sandbox, analyses, registry, runtime, shares, lifecycle.on_poisoned, lifecycle.watch.loading
+            store, sandbox, analyses, tasks, registry, runtime, shares, lifecycle.on_poisoned, lifecycle.watch.loading
         )
         resources = Resources(lifecycle.on_poisoned, config.max_queue_wait_s, mebibytes(config.max_output_mb))
         self._manager = manager = ModelManager(
             store,
             loader,
+            tasks,
             registry,
             resources,
             metrics,
@@ -130,7 +135,12 @@ class _Server:
         inference.hooks.append(Polling().answered)
         facts = Facts(registry, manager.refresh, lifecycle.readings, self._why_not_ready)
         body_limit = mebibytes(config.max_body_mb)
-        direct = (PredictRoute(inference, access, body_limit), InferRoute(inference, access, body_limit, repository))
+        direct = (
+            PredictRoute(inference, access, body_limit),
+            InferRoute(inference, access, body_limit, repository),
+            EmbeddingsRoute(inference, access, body_limit),
+            RerankRoute(inference, access, body_limit),
+        )
 
         def build_control_plane() -> ASGIApp:
             # Imported late: FastAPI and the routes cost as much as all the rest of the start.
@@ -141,6 +151,7 @@ class _Server:
             from service.admin.models import model_routes
             from service.admin.oip.repository import repository_routes
             from service.admin.oip.server import server_routes
+            from service.admin.openai import openai_routes
             from service.admin.operations import operation_routes
             from service.admin.runs import run_routes
             from service.catalog.editor import Editor
@@ -155,6 +166,7 @@ class _Server:
                 operation_routes(whole_runtime, self._scrape, access, self._why_not_ready),
                 server_routes(facts, access),
                 repository_routes(repository, access, mebibytes(config.max_upload_mb)),
+                openai_routes(catalog, registry, access),
                 console_routes(),
             )
             idempotency = Idempotency(store, repeats, catalog, repository, access, mebibytes(config.max_upload_mb))

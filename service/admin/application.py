@@ -14,8 +14,10 @@ from service import __version__
 from service.admin import schemas
 from service.admin.idempotency import Idempotency
 from service.admin.oip.openapi import INFER_PATHS
+from service.admin.openai import MODELS_PATH, text_paths
 from service.core.errors import CallerGone, Invalid, NotFound, ServiceError, Unreadable, WrongMethod, quote
 from service.http.errors import failure_reply
+from service.protocols.openai.errors import openai_error
 
 
 def control_plane(routers: Sequence[APIRouter], idempotency: Idempotency) -> FastAPI:
@@ -42,6 +44,7 @@ def control_plane(routers: Sequence[APIRouter], idempotency: Idempotency) -> Fas
     def openapi() -> dict[str, Any]:
         schema = generate()
         schema["paths"] = {"/predict": {"post": schemas.PREDICT}, **schema["paths"], **INFER_PATHS}
+        schema["paths"] |= text_paths(schema["paths"]["/predict"]["post"]["responses"])
         schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         schema["security"] = [{}, {"key": []}]
         return schema
@@ -54,6 +57,8 @@ async def _on_failure(routers: Sequence[APIRouter], request: Request, failure: E
     request_id = dict(request.scope["headers"]).get(b"x-request-id")
     where = f"{request.method} {quote(request.scope['path'])}"
     reply = failure_reply(_ours(failure, where), request_id, method=request.method, path=request.scope["path"][:300])
+    if request.scope["path"].removeprefix(request.scope["root_path"]).startswith(MODELS_PATH):
+        reply = openai_error(reply)
     response = Response(reply.body, reply.status)
     response.raw_headers += reply.headers
     if reply.status == 405:

@@ -30,6 +30,7 @@ from service.core.settings import VERSION_SETTINGS, Overrides, parse_overrides
 from service.core.state import check_state
 from service.models.placement import expected_devices, require_gpus_exist
 from service.models.registry import Registry, heaviest, select
+from service.models.tasks.planning import NO_TASK
 from service.runtime.devices import Hardware
 from service.scheduling.planning import Planner
 from service.schemas.analysis import Analysis
@@ -212,6 +213,9 @@ class Catalog:
         merging = (servable or Planner(analysis, settings)).merges
         if merging and not analysis.mergeable:
             warnings.append("`batching` is force, so requests are merged although answers may change")
+        plan = servable.task.plan if servable else await self._manager.tasks.plan(version.content, analysis, settings)
+        if plan.problem is not None and (plan.name or plan.problem.code != NO_TASK):
+            warnings.append(plan.problem.message)
         return Description(
             **summary_fields(record.name, record.versions, record.aliases),
             **ports(analysis.signature),
@@ -220,6 +224,8 @@ class Catalog:
             created=version.created,
             parent=version.parent,
             edits=version.edits,
+            task=plan.name,
+            assets=version.content.assets,
             loaded=servable is not None,
             devices=devices,
             placement=placement,

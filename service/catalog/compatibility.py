@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from service.catalog.analyses import Analyses, served
-from service.catalog.descriptions import breaking_changes, lost_state
+from service.catalog.descriptions import breaking_changes, lost_state, lost_task
 from service.catalog.model_manager import ModelManager
 from service.core import logs
 from service.core.errors import Conflict, ServiceError, quote
@@ -137,8 +137,10 @@ class Compatibility:
             return []
         now = await self._analyses.get(new.content)
         problems = breaking_changes(was.signature, now.signature, new.number)
+        had, has = self._manager.settings(*old, was.signature), self._manager.settings(*new, now.signature)
+        plan = self._manager.tasks.plan
+        problems += lost_task(await plan(old.content, was, had), await plan(new.content, now, has), new.number)
         if with_state:
-            had, has = self._manager.settings(*old, was.signature), self._manager.settings(*new, now.signature)
             problems += lost_state(had.state, has.state, new.number)
         return problems
 

@@ -10,6 +10,7 @@ from service.core.errors import listing, quote
 from service.core.tensors import Shape, Signature, Spec
 from service.schemas.analysis import Analysis
 from service.schemas.comparison import Comparison, Diff
+from service.schemas.tasks import TaskName, TaskPlan
 
 
 class Port(TypedDict):
@@ -58,6 +59,8 @@ class Description(ModelSummary):
     edits: list[dict[str, Any]] = Field(description="Without the admin key, only each `op`.", examples=[[]])
     inputs: list[Port] = Field(examples=[[{"name": "X", "dtype": "float32", "shape": ["N", 4], "optional": False}]])
     outputs: list[Port] = Field(examples=[[{"name": "label", "dtype": "int64", "shape": ["N"]}]])
+    task: TaskName | None = Field(description="What it does with `text` or `images`.", examples=[None])
+    assets: dict[str, str] = Field(description="The SHA-256 of each file of its folder.", examples=[{}])
     loaded: bool = Field(description="If false, `devices` is where it would be tried, and `placement` is empty.")
     devices: list[str] = Field(examples=[["cpu"]])
     placement: dict[str, int] = Field(description="Nodes by device.", examples=[{"cpu": 12}])
@@ -121,6 +124,14 @@ def breaking_changes(before: Signature, after: Signature, number: int) -> list[s
     was_required = {spec.name for spec in before.required}
     found += [f"requires the input {quote(spec.name)}" for spec in after.required if spec.name not in was_required]
     return [f"version {number} {change}" for change in found]
+
+
+def lost_task(before: TaskPlan, after: TaskPlan, number: int) -> list[str]:
+    if before.working in (None, after.working):
+        return []
+    if after.problem is None:
+        return [f"version {number} changes the task from {before.name} to {after.name}"]
+    return [f"version {number} loses the task {before.name} ({after.problem.message.replace('; ', ': ')})"]
 
 
 def lost_state(before: Mapping[str, str], after: Mapping[str, str], number: int) -> list[str]:

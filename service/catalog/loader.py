@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 from service.catalog.analyses import Analyses
 from service.catalog.gpu_copies import GpuCopies
+from service.catalog.task_checks import Tasks
 from service.codecs.inputs import feeds_from_arrays
 from service.codecs.npy import read_npz
 from service.core import logs
+from service.core.columns import check_columns
 from service.core.settings import Settings
 from service.core.state import check_state
 from service.core.tensors import Feeds, Signature
@@ -23,6 +25,7 @@ from service.models.budget import Footprint, Resident
 from service.models.loading import Loading
 from service.models.placement import cpu_layout, open_pool, planned_gpus, within_threads
 from service.models.registry import Registry
+from service.models.tasks.loaded import LoadedTask
 from service.runtime.devices import CPU
 from service.runtime.memory import resident_bytes, return_freed_memory
 from service.runtime.session import Runtime
@@ -40,6 +43,7 @@ _NOISE_BYTES = 2**25
 class Opened(NamedTuple):
     analysis: Analysis
     pool: Pool
+    task: LoadedTask
 
 
 @dataclass(eq=False)
@@ -47,6 +51,7 @@ class Loader:
     _store: Store
     _sandbox: Sandbox
     _analyses: Analyses
+    _tasks: Tasks
     _registry: Registry
     _runtime: Runtime
     budgets: Footprint
@@ -93,12 +98,19 @@ class Loader:
             analysis, made = await self._analyses.with_files(content, blobs)
             settings = settings_for(analysis.signature)
             check_state(settings.state, analysis.signature)
+            check_columns(settings.columns, analysis.signature)
             size = await asyncio.to_thread(lambda: sum(files[each].stat().st_size for each in _loaded_files(content)))
             permit = self._background_lock if in_background else contextlib.nullcontext()
             async with permit, _source(blobs, content, analysis, files | made) as source:
                 pool = await self._fit(name, source, size, analysis, made.get(analysis.example or ""), settings)
         self._contents[pool] = content
-        return Opened(analysis, pool)
+        return await self.with_task(content, analysis, pool, settings)
+
+    async def with_task(self, content: Content, analysis: Analysis, pool: Pool, settings: Settings) -> Opened:
+        """Loads the task of a version whose pool is open."""
+        task = await self._tasks.load(content, analysis, settings)
+        pool.task_bytes = max(pool.task_bytes, task.size)
+        return Opened(analysis, pool, task)
 
     async def open_single_threaded(self, pool: Pool) -> bool:
         """Opens a loaded version's second CPU session, unless the budget has no room for it."""
@@ -233,7 +245,8 @@ class Loader:
         return budget.estimate(size, cpu_layout(settings, self.hardware.cpus).sessions, gpus, settings.gpu_memory_mb)
 
     def _pools(self) -> list[Pool]:
-        return [servable.pool for each in self._registry for servable in each.loaded.values()]
+        # Versions that differ only in their task share one.
+        return list({servable.pool: None for each in self._registry for servable in each.loaded.values()})
 
 
 @contextlib.asynccontextmanager

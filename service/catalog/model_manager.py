@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 
 from service.catalog import changes, receipts
 from service.catalog.loader import Loader, Opened
+from service.catalog.task_checks import Tasks
 from service.core import logs
 from service.core.errors import Conflict, ServiceError, Unavailable, as_service_error
 from service.core.names import LIVE, Ref
@@ -23,6 +24,7 @@ from service.models.placement import same_pool
 from service.models.registry import FailedRevision, ModelState, Registry
 from service.models.servable import Servable
 from service.scheduling.runner import Resources, Runner
+from service.schemas.tasks import TASK_SETTINGS
 from service.store.records import ModelRecord
 from service.store.store import Blobs, Store, is_damage, is_outage
 from service.telemetry.collection import Metrics
@@ -38,6 +40,7 @@ Check: TypeAlias = Callable[[ModelRecord, ModelRecord], Awaitable[None]]
 class ModelManager:
     _store: Store
     _loader: Loader
+    tasks: Tasks
     _registry: Registry
     _resources: Resources
     _metrics: Metrics
@@ -100,6 +103,8 @@ class ModelManager:
                 if wanted == current:
                     return current, current
                 wanted = wanted.model_copy(update={"revision": current.revision + 1})
+                for number in wanted.versions.keys() - current.versions.keys():
+                    await self.tasks.check(wanted.versions[number], self.settings(wanted, number), current)
                 if check is not None:
                     await check(current, wanted)
                 opened = await self._open_all(wanted, self._affected(current, wanted))
@@ -179,6 +184,7 @@ class ModelManager:
         """Returns a version's files after checking their digests, for any use but serving."""
         content = record.versions[number].content
         try:
+            await blobs.fetch_assets(content)
             return await blobs.fetch(content.digests)
         except Unavailable as error:
             if not is_damage(error):
@@ -310,8 +316,24 @@ class ModelManager:
     async def _open(self, record: ModelRecord, number: int, in_background: bool = False) -> Opened:
         if number not in record.versions:
             raise Unavailable("model_unavailable", "the version has been deleted; use another")
-        content = record.versions[number].content
-        return await self._loader.open(record.name, content, partial(self.settings, record, number), in_background)
+        content, settings_for = record.versions[number].content, partial(self.settings, record, number)
+        if (twin := self._twin(record, number)) is not None:
+            return await self._loader.with_task(
+                content, twin.analysis, twin.pool, settings_for(twin.analysis.signature)
+            )
+        return await self._loader.open(record.name, content, settings_for, in_background)
+
+    def _twin(self, record: ModelRecord, number: int) -> Servable | None:
+        """Returns a loaded version that differs from this one only in its task, so that they can share sessions."""
+        state = self._registry.find(record.name)
+        for other in state.loaded.keys() & record.versions.keys() if state else ():
+            servable = self._reusable(record, other)
+            if servable is not None and record.versions[other].content == record.versions[number].content:
+                settings = self.settings(record, number, servable.analysis.signature)
+                changed = {key for key, value in settings if value != getattr(servable.settings, key)}
+                if changed and changed <= TASK_SETTINGS:
+                    return servable
+        return None
 
     def _publish(self, record: ModelRecord, opened: dict[int, Opened]) -> None:
         previous = self._registry.find(record.name)
@@ -325,7 +347,7 @@ class ModelManager:
                 settings = self.settings(record, number, servable.analysis.signature)
                 # A servable reads the version's settings only when it is created, so a change needs a new one.
                 if any(getattr(settings, key) != getattr(servable.settings, key) for key in VERSION_SETTINGS):
-                    servable = self._servable(record, number, Opened(servable.analysis, servable.pool))
+                    servable = self._servable(record, number, Opened(servable.analysis, servable.pool, servable.task))
                 servable.change_limits(settings)
                 state.loaded[number] = servable
             elif previous is not None and number in previous.failures:
@@ -345,7 +367,8 @@ class ModelManager:
         logs.info("version loaded", model=record.name, version=number, devices=opened.pool.devices)
         meter = self._metrics.meter(record.name, number)
         settings = self.settings(record, number, opened.analysis.signature)
-        return Servable(Runner(record.name, number, *opened, settings, meter, self._resources))
+        runner = Runner(record.name, number, opened.analysis, opened.pool, settings, meter, self._resources)
+        return Servable(runner, opened.task)
 
 
 def _newly_named(aliases: Mapping[str, Mapping[int, float]], record: ModelRecord) -> set[int]:

@@ -30,6 +30,7 @@ def version_rows(version: _Json) -> list[tuple[str, str]]:
         ("aliases", _aliases(version)),
         *(("input", _port(port)) for port in version["inputs"]),
         *(("output", _port(port)) for port in version["outputs"]),
+        ("task", version.get("task")),
         ("devices", ", ".join(version["devices"]) + ("" if version["loaded"] else " (not loaded)")),
         ("fallback", version["fallback_reason"]),
         ("batching", f"{'merged' if batching['merging'] else 'not merged'}; the checks found: {batching['reason']}"),

@@ -13,6 +13,7 @@ from service.inference.in_flight import PIECE_BYTES
 from service.inference.turn_order import Sender
 from service.scheduling import rows
 from service.scheduling.execution import Answer
+from service.schemas.tasks import TaskName
 
 _Reply = TypeVar("_Reply")
 
@@ -99,6 +100,8 @@ class Prediction(ABC, Generic[_Reply]):
     # conversion or encoding may be slow, or that is a sequence's turn.
     batch_key: Hashable | None = None
     body_bytes: int
+    # The tasks that can answer it, if it is for its version's task and not for the model itself. It has no `batch_key`.
+    tasks: tuple[TaskName, ...] = ()
     # Whether `feeds` is slow enough to need a thread.
     is_large = False
     # A larger answer is encoded on a thread.

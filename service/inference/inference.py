@@ -21,6 +21,7 @@ from service.inference.router import Router, until
 from service.inference.sequences import Sequences
 from service.inference.shedding import Shedding
 from service.models.servable import Servable
+from service.models.tasks.kinds import task_of
 from service.scheduling.execution import Answer
 
 # Gets calls that have just been answered, all by one version and with one status. It must not block or raise.
@@ -124,13 +125,14 @@ class Inference:
             raise await prediction.explained(error) from error.__cause__
 
     async def _predict(self, servable: Servable, prediction: Prediction[Any]) -> Any:
-        call, signature = prediction.call, servable.signature
+        target = task_of(servable, prediction.tasks) if prediction.tasks else servable
+        call, signature = prediction.call, target.signature
         names, deadline = prediction.output_names(signature), servable.deadline(call.started, prediction.timeout_ms)
         try:
             if prediction.is_large:
                 servable.require_room()
             feeds = await self._convert(prediction, signature, deadline)
-            answer = await servable.predict(feeds, names, deadline, call.is_gone)
+            answer = await target.predict(feeds, names, deadline, call.is_gone)
         except Unavailable as error:
             if error.code == "queue_full":
                 self.shedding.begin(prediction.model)

@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import Callable
 
+from service.core.columns import with_columns
 from service.core.settings import Settings
 from service.core.state import with_state
 from service.core.tensors import Feeds
 from service.models.dimensions import Dimensions
 from service.models.output_limit import OutputLimit
+from service.models.tasks.loaded import LoadedTask
 from service.scheduling.execution import Answer
 from service.scheduling.runner import Runner
 from service.scheduling.scheduler import Scheduler
@@ -19,13 +21,14 @@ class Servable:
     Feeds must fit `signature`, and deadlines are by time.perf_counter. Used on the event loop only.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, task: LoadedTask | None = None) -> None:
+        self.task, self.max_output_bytes = task or LoadedTask(), runner.resources.max_output_bytes
         self.analysis, self.pool, self.meter, state = runner.analysis, runner.pool, runner.meter, runner.settings.state
-        self.signature = with_state(self.analysis.signature, state)
+        self.signature = with_columns(with_state(self.analysis.signature, state), runner.settings.columns)
         # When a caller last asked for this version by its number, or a sequence used it.
         self.last_pinned = -float("inf")
         self._dimensions = Dimensions(self.analysis)
-        self._output_limit = OutputLimit(self.analysis, runner.resources.max_output_bytes, state.values())
+        self._output_limit = OutputLimit(self.analysis, self.max_output_bytes, state.values())
         self._runner, self._scheduler = runner, Scheduler(runner)
 
     @property

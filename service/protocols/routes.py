@@ -46,9 +46,9 @@ class HttpCall(Call[Reply]):
         if isinstance(error, CallerGone):
             reply = Reply(CALLER_GONE, [], b"")
         else:
-            reply = failure_reply(
-                error, self.head.headers.get(b"x-request-id"), path=self.head.path[:300], **self.log_fields
-            )
+            head = self.head
+            reply = failure_reply(error, head.headers.get(b"x-request-id"), path=head.path[:300], **self.log_fields)
+            reply = head.route.restate_error(reply)
         if reply.status == 405:
             reply.headers.append((b"allow", b"POST"))
         self.status = reply.status
@@ -81,6 +81,10 @@ class Route(ABC):
     @abstractmethod
     def _refused_turn(self, call: HttpCall) -> tuple[str | None, SequenceStep] | None:
         """Returns the model and sequence step of an unreadable request, if they can be found."""
+
+    def restate_error(self, reply: Reply) -> Reply:
+        """Returns an error's reply in the form that this route's clients read."""
+        return reply
 
     def is_plain(self, headers: RequestHeaders) -> bool | None:
         """Whether `parse` can take a small body under these headers. None if they refuse the request."""

@@ -62,12 +62,16 @@ class Pool:
         # Bytes by device: what the loaded sessions take, and what they count as at least.
         self.loaded_bytes: dict[str, int] = {}
         self.reserved_bytes: dict[str, int] = {}
+        # Main memory that the version's tokenizer takes.
+        self.task_bytes = 0
         self.single_threaded = SingleThreaded()
 
     @property
     def footprint(self) -> dict[str, int]:
         """Bytes by device, with the working memory and the bound buffers that GPU sessions hold now."""
         total = dict(self.loaded_bytes)
+        if self.task_bytes:
+            total[CPU] = total.get(CPU, 0) + self.task_bytes
         for slot in self._gpu_slots:
             total[slot.device] = total.get(slot.device, 0) + slot.held_bytes
         return {device: max(size, self.reserved_bytes.get(device, 0)) for device, size in total.items()}

@@ -91,7 +91,7 @@ class AsgiApp:
             await self._send(self._preflight(headers), _adding(send, self._common_headers(headers)))
             return
         if not self._opened.is_set() and path.startswith(
-            ("/predict", "/models", "/compare", "/v2/models", "/v2/repository")
+            ("/predict", "/models", "/compare", "/v1/", "/v2/models", "/v2/repository", "/v2/rerank")
         ):
             await self._opened.wait()
         direct = next((route for route in self._direct if route.serves(path)), None)

@@ -15,6 +15,7 @@ from service.inference.router import until
 from service.protocols.native.peek import peek, peeked_timeout
 from service.protocols.native.predictions import JsonPrediction, NativePrediction, NpzPrediction
 from service.protocols.native.tables import RecordsPrediction, TableReplyPrediction
+from service.protocols.native.tasks import task_prediction
 from service.protocols.refused_turns import refused_turn
 from service.protocols.routes import HttpCall, Route
 
@@ -64,6 +65,8 @@ class PredictRoute(Route):
 
 
 def _prediction(call: HttpCall, request: PredictRequest, is_large: bool, reply: str) -> Prediction[Reply]:
+    if request.kind in ("text", "images"):
+        return task_prediction(call, request, is_large, reply)
     if reply == NPZ:
         return NpzPrediction(call, request, is_large)
     if reply != JSON:

@@ -1,0 +1,1 @@
+"""Tasks, which answer texts and images by wrapping a version's ONNX model."""

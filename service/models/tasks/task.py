@@ -1,0 +1,107 @@
+"""What all tasks share: they turn each item into a request of one row, and reduce its output."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from service.core.errors import CallerGone, Unavailable, deadline_passed
+from service.core.tensors import Feeds, Signature, Tensor, Value
+from service.models.servable import Servable
+from service.scheduling.execution import Answer
+
+# For each slot, a request has at most so many positions queued or running. That fills the slots' batches, and is all
+# that a later request waits for.
+_POSITIONS_ON_CPU, _POSITIONS_ON_GPU = 512, 2**15
+_RETRY_SECONDS = 0.02
+
+
+class Task(ABC):
+    """It is shaped like a Servable. One is made for each request, since a cycle would keep the sessions alive."""
+
+    signature: ClassVar[Signature]
+
+    def __init__(self, servable: Servable) -> None:
+        self.servable, self.plan = servable, servable.task.plan
+
+    @abstractmethod
+    async def predict(
+        self, feeds: Feeds, outputs: tuple[str, ...], deadline: float, is_gone: Callable[[], bool]
+    ) -> Answer:
+        """Returns the answer to feeds that fit `signature`. Raises a ServiceError, or CallerGone."""
+
+    async def run_rows(
+        self,
+        order: Sequence[int],
+        sizes: Sequence[int],
+        feeds_of: Callable[[int], Awaitable[Feeds]],
+        reduce: Callable[[int, Tensor], Value],
+        deadline: float,
+        is_gone: Callable[[], bool],
+    ) -> Answer:
+        """Runs the items in this order, and returns what `reduce` makes of each one's row of the output, by index.
+
+        Each is a request of its own, so only the scheduler merges and pads them, as far as that is proven.
+        `sizes` are their positions. `reduce` must not keep a view, which would keep the whole batch's output.
+        """
+        servable, names = self.servable, (self.plan.output,)
+        whole = Answer([None] * len(sizes), ())
+
+        async def run(index: int) -> None:
+            feeds = await feeds_of(index)
+            while True:
+                try:
+                    answer = await servable.predict(feeds, names, deadline, is_gone)
+                    break
+                except Unavailable as error:
+                    # A request that has been let in waits for room, so that its work so far is not lost.
+                    if error.code != "queue_full" or index == order[0]:
+                        raise
+                await asyncio.sleep(_RETRY_SECONDS)
+                require_wanted(deadline, is_gone)
+            whole.outputs[index] = reduce(index, answer.outputs[0][0])
+            whole.fallback = whole.fallback or answer.fallback
+            if answer.devices != whole.devices:
+                whole.devices = tuple(sorted({*whole.devices, *answer.devices}))
+
+        if len(order) == 1:
+            await run(order[0])
+        else:
+            await self._run_in_window(run, order, sizes)
+        return whole
+
+    async def _run_in_window(self, run: Callable[[int], Any], order: Sequence[int], sizes: Sequence[int]) -> None:
+        pool, settings = self.servable.pool, self.servable.settings
+        most_positions = pool.slots * (_POSITIONS_ON_CPU if pool.on_cpu else _POSITIONS_ON_GPU)
+        most_rows = max(1, min(2 * pool.slots * settings.max_batch_rows, settings.max_queue_rows // 4))
+        running: dict[asyncio.Task[None], int] = {}
+        ended = asyncio.Queue[asyncio.Task[None]]()
+        positions = 0
+        try:
+            for index in order:
+                while len(running) >= most_rows or (positions >= most_positions and len(running) > pool.slots):
+                    (task := await ended.get()).result()
+                    positions -= running.pop(task)
+                (task := asyncio.create_task(run(index))).add_done_callback(ended.put_nowait)
+                running[task] = sizes[index]
+                positions += sizes[index]
+            while running:
+                (task := await ended.get()).result()
+                del running[task]
+        finally:
+            for task in running:
+                # Retrieve the exception, or asyncio would log it.
+                if not task.cancel() and not task.cancelled():
+                    task.exception()
+
+    @staticmethod
+    def answer(values: Mapping[str, Value], outputs: tuple[str, ...], ran: Answer) -> Answer:
+        return Answer([values[name] for name in outputs], ran.devices, ran.fallback)
+
+
+def require_wanted(deadline: float, is_gone: Callable[[], bool]) -> None:
+    if is_gone():
+        raise CallerGone
+    if time.perf_counter() > deadline:
+        raise deadline_passed()

@@ -1,0 +1,67 @@
+"""The predictions of /predict that carry texts or images."""
+
+import base64
+from dataclasses import replace
+
+import numpy as np
+
+from service.codecs.outputs import encode_json
+from service.codecs.predict_request import PredictRequest
+from service.codecs.texts import as_items, objects, read_texts, wrong_item
+from service.core.errors import Invalid, NotAcceptable
+from service.core.tensors import Feeds, Signature
+from service.http.bodies import JSON
+from service.http.errors import JSON_TYPE, Reply
+from service.inference.call import Prediction
+from service.models.tasks.text import COUNTS
+from service.protocols.native.predictions import NativePrediction
+from service.protocols.routes import HttpCall
+from service.scheduling.execution import Answer
+
+MOST_IMAGES = 256
+
+
+def task_prediction(call: HttpCall, request: PredictRequest, is_large: bool, reply: str) -> Prediction[Reply]:
+    if request.sequence is not None:
+        raise Invalid("invalid_request", f"a sequence cannot take `{request.kind}`; send `inputs`, or no `sequence`")
+    if reply != JSON:
+        raise NotAcceptable("not_acceptable", f"`{request.kind}` is answered in JSON; send `Accept: application/json`")
+    prediction = (_TextPrediction if request.kind == "text" else _ImagePrediction)(call, request, is_large)
+    prediction.batch_key = None
+    return prediction
+
+
+class _TextPrediction(NativePrediction):
+    tasks = ("embed", "rerank", "classify")
+
+    def output_names(self, signature: Signature) -> tuple[str, ...]:
+        shown = replace(signature, outputs=signature.outputs[: -len(COUNTS)])
+        return *super().output_names(shown), "truncated"
+
+    def feeds(self, signature: Signature) -> Feeds:
+        return {"text": objects(read_texts(self.request.inputs, "text")), "truncate": np.array(self.request.truncate)}
+
+    def encode(self, signature: Signature, names: tuple[str, ...], answer: Answer, turn: int | None) -> Reply:
+        outputs = dict(zip(names, answer.outputs, strict=True))
+        envelope = self.envelope(answer, turn) | {"truncated": np.flatnonzero(outputs.pop("truncated")).tolist()}
+        return Reply(200, [JSON_TYPE], encode_json(envelope, outputs))
+
+
+class _ImagePrediction(NativePrediction):
+    tasks = ("classify_image",)
+
+    def feeds(self, signature: Signature) -> Feeds:
+        images = as_items(self.request.inputs, "images", MOST_IMAGES)
+        return {"images": objects([_image_bytes(image, index) for index, image in enumerate(images)])}
+
+
+def _image_bytes(image: object, index: int) -> bytes:
+    if isinstance(image, bytes):
+        return image
+    if isinstance(image, str):
+        text = image.partition(",")[2] if image.startswith("data:") else image
+        try:
+            return base64.b64decode("".join(text.split()), validate=True)
+        except ValueError:
+            pass
+    raise wrong_item("images", index, "the file's bytes in base64, since the server fetches no URL")
