@@ -5,9 +5,11 @@ whether it has truncated, and so that a query is tokenized once for all its docu
 """
 
 import importlib.util
+import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +26,8 @@ from service.schemas.tasks import TextSteps
 MOST_CHARACTERS = 2**20
 # The first try at a long text takes so many characters for each token that is needed.
 _CHARACTERS_PER_TOKEN = 6
+# A chunk has about so many characters, and a short text counts as this many.
+_CHARACTERS_AT_ONCE, _LEAST_CHARACTERS = 2**15, 128
 
 
 class Tokens(NamedTuple):
@@ -37,6 +41,19 @@ class _Part(NamedTuple):
 
     token: int | None
     type_id: int
+
+
+@dataclass(slots=True)
+class _Read:
+    """A text, with the tokens of as many of its characters as have been needed."""
+
+    text: str
+    characters: int = -1
+    ids: list[int] = field(default_factory=list)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.characters == len(self.text)
 
 
 def missing_tokenizers() -> Invalid | None:
@@ -91,20 +108,26 @@ class Tokenizer:
             templates.append(parts)
         return templates
 
-    def tokenize(self, texts: Sequence[Text], most_second: int | None = None) -> list[Tokens]:
-        """Each is a text, a pair, or the ids that the model is to get. `most_second` limits a pair's second text."""
-        prompt, parts = self.steps.prompt, list[tuple[str, ...]]()
-        for text in texts:
-            own = (text,) if isinstance(text, str) else text if isinstance(text, tuple) else ()
-            parts.append(own and (prompt + own[0], *own[1:]))
-        distinct = list(dict.fromkeys(part for each in parts for part in each))
-        known = dict(zip(distinct, self._enough_ids(distinct), strict=True))
-        return [
-            self._given(text)
-            if isinstance(text, np.ndarray)
-            else self._truncated([known[p] for p in each], most_second)
-            for text, each in zip(texts, parts, strict=True)
-        ]
+    def tokenize(self, texts: Sequence[Text]) -> list[Tokens]:
+        """Each is a text, a pair of texts, or the ids that the model is to get."""
+        return [tokens for chunk in self.in_chunks(texts) for tokens in chunk]
+
+    def in_chunks(self, texts: Iterable[Text], most_second: int | None = None) -> Iterator[list[Tokens]]:
+        """Tokenizes a few texts at each step. `most_second` limits the tokens of a pair's second text."""
+        prompt, size = self.steps.prompt, self.steps.most_tokens * _CHARACTERS_PER_TOKEN
+        known: dict[str, _Read] = {}
+        for chunk in _chunks(texts):
+            parts = [(prompt + own[0], *own[1:]) if (own := _strings(text)) else () for text in chunk]
+            # A query is kept from one chunk to the next.
+            known = {text: known.get(text) or _Read(text) for each in parts for text in each}
+            self._read([each for each in known.values() if each.characters < 0], size)
+            for each in known.values():
+                while not each.is_whole and len(each.ids) <= self.steps.most_tokens:
+                    self._read([each], 2 * each.characters)
+            yield [
+                self._given(text) if isinstance(text, np.ndarray) else self._fit([known[p] for p in own], most_second)
+                for text, own in zip(chunk, parts, strict=True)
+            ]
 
     def feeds(self, tokens: Tokens) -> Feeds:
         """Returns a request of one row."""
@@ -130,18 +153,10 @@ class Tokenizer:
             raise Invalid("invalid_value", "a text holds half of a surrogate pair; send valid Unicode") from None
         return [encoding.ids for encoding in self._encode(texts, add_special_tokens=False)]
 
-    def _enough_ids(self, texts: list[str]) -> list[list[int]]:
-        """Returns each text's tokens, or more of them than the model takes."""
-        most = self.steps.most_tokens
-        size = most * _CHARACTERS_PER_TOKEN
-        kept = [self._kept(text, size) for text in texts]
-        found = self._ids(kept)
-        for index, text in enumerate(texts):
-            part = kept[index]
-            while len(part) < len(text) and len(found[index]) <= most:
-                part = self._kept(text, 2 * len(part))
-                (found[index],) = self._ids([part])
-        return found
+    def _read(self, texts: list[_Read], size: int) -> None:
+        kept = [self._kept(each.text, size) for each in texts]
+        for each, part, ids in zip(texts, kept, self._ids(kept), strict=True):
+            each.characters, each.ids = len(part), ids
 
     def _kept(self, text: str, size: int) -> str:
         """Returns whole words from the end of the text that truncation keeps, with at least `size` characters."""
@@ -159,14 +174,25 @@ class Tokenizer:
             )
         return text
 
+    def _fit(self, texts: list[_Read], most_second: int | None) -> Tokens:
+        # The longer of two long texts gets the odd token, so they are read until it is known which that is.
+        if len(texts) == 2 and self._room(2) % 2:
+            while not (shorter := min(texts, key=lambda each: len(each.ids))).is_whole:
+                if len(shorter.ids) >= (most_second or math.inf):
+                    break
+                self._read([shorter], 2 * shorter.characters)
+        return self._truncated([each.ids for each in texts], most_second)
+
+    def _room(self, count: int) -> int:
+        """How many tokens of so many texts fit beside the special ones."""
+        return max(0, self.steps.most_tokens - len(self._templates[count - 1]) + count)
+
     def _truncated(self, texts: list[list[int]], most_second: int | None = None) -> Tokens:
-        most = self.steps.most_tokens
-        room = max(0, most - len(self._templates[len(texts) - 1]) + len(texts))
-        lengths = [len(ids) for ids in texts]
+        lengths, room = [len(ids) for ids in texts], self._room(len(texts))
         if len(texts) == 1:
             counts = [min(lengths[0], room)]
         else:
-            counts = _longest_first(min(lengths[0], most), min(lengths[1], most, most_second or most), room)
+            counts = _longest_first(lengths[0], min(lengths[1], most_second or lengths[1]), room)
         return self._join([self._cut(ids, count) for ids, count in zip(texts, counts, strict=True)], counts != lengths)
 
     def _cut(self, ids: list[int], count: int) -> list[int]:
@@ -197,6 +223,22 @@ class Tokenizer:
         if [*own[:head], None, *own[len(own) - tail :]] == template:
             return self._truncated([own[head : len(own) - tail]])
         return self._given(np.array(self._cut(own, self.steps.most_tokens)))._replace(is_truncated=True)
+
+
+def _strings(text: Text) -> tuple[str, ...]:
+    return (text,) if isinstance(text, str) else text if isinstance(text, tuple) else ()
+
+
+def _chunks(texts: Iterable[Text]) -> Iterator[list[Text]]:
+    chunk, size = list[Text](), 0
+    for text in texts:
+        chunk.append(text)
+        size += max(_LEAST_CHARACTERS, sum(map(len, _strings(text))) or len(text))
+        if size >= _CHARACTERS_AT_ONCE:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
 def _longest_first(first: int, second: int, room: int) -> list[int]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -22,8 +22,6 @@ _INPUTS = (Spec("text", "string", ("N",)), Spec("truncate", "bool", (), has_defa
 # How many tokens of each text the model got, and whether there were more.
 COUNTS = (Spec("tokens", "int64", ("N",)), Spec("truncated", "bool", ("N",)))
 
-# A request is tokenized in turns of about so many characters, between which other requests get the threads.
-_CHARACTERS_AT_ONCE, _LEAST_CHARACTERS = 2**15, 128
 # More logits than this are scored on a thread.
 _QUICK_LOGITS = 4096
 _threads = ThreadPoolExecutor(4, "tokenize")
@@ -51,10 +49,11 @@ class _TextTask(Task):
         self._check(texts := feeds["text"])
         self.servable.require_room()
         tokenizer, loop, tokens = self._tokenizer, asyncio.get_running_loop(), list[Tokens]()
-        most_second = int(feeds.get("document_tokens", 0)) or None
-        for chunk in _chunks(texts):
+        chunks = tokenizer.in_chunks(texts, int(feeds.get("document_tokens", 0)) or None)
+        # Between two chunks, other requests get the threads.
+        while len(tokens) < len(texts):
             require_wanted(deadline, is_gone)
-            tokens += await loop.run_in_executor(_threads, tokenizer.tokenize, chunk, most_second)
+            tokens += await loop.run_in_executor(_threads, next, chunks)
         lengths, truncated = [len(each.ids) for each in tokens], [each.is_truncated for each in tokens]
         if any(truncated) and not feeds.get("truncate", True):
             raise Invalid(
@@ -127,12 +126,3 @@ class Classify(_TextTask):
         if rows.size > _QUICK_LOGITS:
             return await asyncio.to_thread(classes, self.plan, rows)
         return classes(self.plan, rows)
-
-
-def _chunks(texts: Sequence[Text]) -> Iterator[Sequence[Text]]:
-    start = size = 0
-    for end, text in enumerate(texts, 1):
-        size += max(_LEAST_CHARACTERS, len(text[1]) + len(text[0]) if isinstance(text, tuple) else len(text))
-        if size >= _CHARACTERS_AT_ONCE or end == len(texts):
-            yield texts[start:end]
-            start, size = end, 0
