@@ -10,12 +10,35 @@ from typing import Any
 import typer
 
 from service.cli.terminal import CliError
+from service.codecs.tables.formats import ARROW, CSV, PARQUET
 from service.core.errors import ServiceError, Unreadable, quote
 
 NPZ = "application/x-npz"
+JSON_LINES = "application/jsonl"
 
-_ARRAY_FORMATS = {b"\x93NUMPY": "application/x-npy", b"PK": NPZ}
-_REQUEST_FIELDS = {"inputs", "model", "outputs", "timeout_ms", "sequence"}
+_BINARY_FORMATS = {
+    b"\x93NUMPY": "application/x-npy",
+    b"PK": NPZ,
+    b"PAR1": PARQUET,
+    b"\xff\xd8\xff": "image/jpeg",
+    b"\x89PNG": "image/png",
+    b"RIFF": "image/webp",
+}
+_TABLE_SUFFIXES = {
+    **dict.fromkeys((".csv", ".tsv", ".tab"), CSV),
+    **dict.fromkeys((".parquet", ".pq"), PARQUET),
+    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), ARROW),
+    **dict.fromkeys((".jsonl", ".ndjson"), JSON_LINES),
+}
+_DATA_FIELDS = {"inputs", "text", "images", "records"}
+_REQUEST_FIELDS = {"model", "outputs", "timeout_ms", "sequence", "truncate"}
+
+
+def table_type(path: Path) -> str | None:
+    """The media type of a table with this file name. Text may be in gzip."""
+    if path.suffix.lower() != ".gz":
+        return _TABLE_SUFFIXES.get(path.suffix.lower())
+    return inner if (inner := table_type(path.with_suffix(""))) in (CSV, JSON_LINES) else None
 
 
 def request_body(source: str, overridden: Collection[str]) -> tuple[bytes, str]:
@@ -23,7 +46,7 @@ def request_body(source: str, overridden: Collection[str]) -> tuple[bytes, str]:
     from service.codecs.json_text import parse_data
 
     content, is_inline = read_argument(source)
-    for magic, media_type in _ARRAY_FORMATS.items():
+    for magic, media_type in _BINARY_FORMATS.items():
         if not is_inline and content.startswith(magic):
             return content, media_type
     try:
@@ -47,10 +70,17 @@ def read_argument(source: str) -> tuple[bytes, bool]:
 
 def _is_whole_request(document: Any) -> bool:
     """Tells a whole request from bare inputs, one of which may itself be named `inputs`."""
-    if not isinstance(document, dict) or "inputs" not in document:
+    if not isinstance(document, dict):
         return False
-    inputs = document["inputs"]
-    return document.keys() <= _REQUEST_FIELDS or (isinstance(inputs, dict) and inputs.keys() != {"shape", "data"})
+    if "inputs" in document:
+        inputs = document["inputs"]
+        is_named = isinstance(inputs, dict) and inputs.keys() != {"shape", "data"}
+        return is_named or document.keys() <= {"inputs", *_REQUEST_FIELDS}
+    records = document.get("records")
+    has_records = isinstance(records, list) and any(isinstance(record, dict) for record in records)
+    # `text` and `images` are common names of inputs, so alone they stay inputs.
+    has_envelope = not _REQUEST_FIELDS.isdisjoint(document) and not _DATA_FIELDS.isdisjoint(document)
+    return (has_records or has_envelope) and document.keys() <= _DATA_FIELDS | _REQUEST_FIELDS
 
 
 def unreadable(source: str, is_inline: bool, error: ServiceError, flag: str = "INPUT") -> Exception:

@@ -3,6 +3,7 @@
 import io
 import re
 import struct
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,7 +14,7 @@ from service.codecs.json_numbers import count_byte
 from service.codecs.tables.cells import feeds_from_table
 from service.codecs.tables.columns import Header, Layout, layout_of
 from service.codecs.tables.csv_text import CsvReader
-from service.codecs.tables.formats import CSV, PARQUET, TableBody, check_column_count
+from service.codecs.tables.formats import ARROW, CSV, PARQUET, TableBody, check_column_count
 from service.codecs.tables.numerals import Numerals
 from service.codecs.tables.sizes import arrow_bytes, cell_bytes, parquet_bytes
 from service.core.errors import TooLarge, Unreadable, quote
@@ -29,8 +30,8 @@ def reading(media_type: str) -> Iterator[None]:
     """Turns pyarrow's errors into ours."""
     try:
         yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError, struct.error, OverflowError) as error:
-        name = "CSV" if media_type == CSV else "Parquet" if media_type == PARQUET else "Arrow"
+    except (pa.ArrowException, OSError, UnicodeDecodeError, struct.error, OverflowError, EOFError, zlib.error) as error:
+        name = {CSV: "CSV", PARQUET: "Parquet", ARROW: "Arrow"}.get(media_type, media_type)
         text = f"the table cannot be read as {name} ({quote(str(error))}); check its format, and that it is whole"
         raise Unreadable("invalid_table", text) from None
 
