@@ -95,9 +95,8 @@ def main() -> None:
     )
     for millions, (seconds, command, of_server) in lines.items():
         alone = millions * median(bare)
-        print(
-            f"| {millions * _MILLION:,} | {alone:.2f} | {seconds:.2f} | {seconds / alone:.2f} | {command:.0f} | {of_server:.0f} |"
-        )
+        times = f"{alone:.2f} | {seconds:.2f} | {seconds / alone:.2f}"
+        print(f"| {millions * _MILLION:,} | {times} | {command:.0f} | {of_server:.0f} |")
 
 
 if __name__ == "__main__":

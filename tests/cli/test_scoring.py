@@ -1,0 +1,94 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.cli.support import Command, misused, printed, refused
+from tests.support.models import onnx_text
+
+ROWS = 40_000
+LOOKUP = "g (int64[N] at, float[N] x) => (float[N] y) <float[2] t = {%s, 20}> { v = Gather (t, at)  y = Add (v, x) }"
+FORMATS = {
+    "csv": (lambda frame, path: frame.to_csv(path, index=False), lambda path: pd.read_csv(path, dtype={"id": str})),
+    "parquet": (pd.DataFrame.to_parquet, pd.read_parquet),
+    "arrow": (pd.DataFrame.to_feather, pd.read_feather),
+    "jsonl": (
+        lambda frame, path: frame.to_json(path, orient="records", lines=True),
+        lambda path: pd.read_json(path, lines=True, dtype={"id": str}),
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def model(server):
+    return server.publish("lookup", onnx_text(LOOKUP % 10), max_batch_rows=4096)["name"]
+
+
+@pytest.fixture
+def frame():
+    return pd.DataFrame({"x": np.arange(ROWS), "id": [f"{row:06}" for row in range(ROWS)], "at": 0})
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_file_is_scored_in_order(ortserve, model, frame, tmp_path, suffix):
+    write, read = FORMATS[suffix]
+    write(frame, tmp_path / f"rows.{suffix}")
+    summary = printed(ortserve("predict", model, f"rows.{suffix}", "-o", f"scored.{suffix}", "--keep", "id"))
+    assert json.loads(summary) == {"model": model, "version": 1, "device": "cpu", "rows": ROWS}
+    scored = read(tmp_path / f"scored.{suffix}")
+    assert scored.to_dict("list") == {"id": frame["id"].tolist(), "y": (frame["x"] + 10).tolist()}
+
+
+def test_kept_cells_are_unchanged_unless_they_would_run(ortserve, model, tmp_path):
+    (tmp_path / "rows.csv").write_text("Title\nID;at;x\n01234;1;-20,5\n=A1;0;\n-7;0;1\n")
+    assert printed(ortserve("predict", model, "rows.csv", "--keep", "id")) == "ID,y\n01234,-0.5\n'=A1,nan\n-7,11\n"
+    assert "3 rows" in ortserve.on_terminal("predict", model, "rows.csv", "-o", "scored.csv")
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"), [("", "row 30001, column 'at' is empty"), (7, "row 30001: the model fails")]
+)
+def test_a_failure_names_the_row_and_leaves_no_output(ortserve, model, frame, tmp_path, cell, message):
+    frame.assign(at=[cell if row == 30_000 else 0 for row in range(ROWS)]).to_csv(tmp_path / "rows.csv")
+    assert message in refused(ortserve("predict", model, "rows.csv", "-o", "scored.csv"))
+    assert [path.name for path in tmp_path.iterdir()] == ["rows.csv"]
+
+
+def test_a_503_is_retried_and_a_new_version_changes_nothing(server, frame, tmp_path):
+    server.publish("moving", onnx_text(LOOKUP % 10))
+    posts = []
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            headers = {name: self.headers[name] for name in ("Content-Type", "Accept") if name in self.headers}
+            reply = server.http.request(self.command, self.path, content=body, headers=headers)
+            status, content = reply.status_code, reply.content
+            posts.extend([self.path] * (self.command == "POST"))
+            if len(posts) == 2:
+                server.publish("moving", onnx_text(LOOKUP % 11))
+                status, content = 503, b'{"error": "full", "code": "queue_full"}'
+            self.send_response(status)
+            self.send_header("Content-Type", reply.headers["Content-Type"])
+            self.end_headers()
+            self.wfile.write(content)
+
+        do_POST = do_GET
+
+    frame[:2000].to_csv(tmp_path / "rows.csv.gz")
+    with HTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
+        result = Command(tmp_path, f"http://127.0.0.1:{proxy.server_port}")("predict", "moving", "rows.csv.gz")
+        proxy.shutdown()
+    assert len(posts) > 2
+    assert printed(result).split() == ["y", *map(str, range(10, 2010))]
+
+
+def test_json_may_be_records_and_be_saved_as_a_table(ortserve, model, tmp_path):
+    printed(ortserve("predict", model, '{"records": [{"at": 1, "x": 1}]}', "-o", "one.csv"))
+    assert (tmp_path / "one.csv").read_text() == "y\n21\n"
+    assert "need a table" in misused(ortserve("predict", model, "[1]", "--keep", "id"))
+    assert ".parquet" in misused(ortserve("predict", model, "one.csv", "-o", "scored.xlsx"))
