@@ -90,7 +90,9 @@ class CsvReader:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(block + b"\n"),
                 pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block) + 16),
-                pyarrow.csv.ParseOptions(self._delimiter, newlines_in_values=True, invalid_row_handler=on_misfit),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self._delimiter, newlines_in_values=True, invalid_row_handler=on_misfit
+                ),
                 pyarrow.csv.ConvertOptions(
                     check_utf8=False,
                     column_types=dict.fromkeys(names, pa.string()),
