@@ -2,6 +2,7 @@
 
 import os
 import ssl
+import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -112,8 +113,8 @@ class Client:
                 raise CliError(f"{doubt}; the change may have been made, with the key {headers['Idempotency-Key']}")
             time.sleep(pause)
 
-    def patient_call(self, method: str, *path: str, **request: Any) -> httpx.Response:
-        """For a call that is safe to repeat. It outlasts a full queue and a restart."""
+    def patient_call(self, method: str, *path: str, unwanted: threading.Event, **request: Any) -> httpx.Response:
+        """For a call that is safe to repeat. It outlasts a full queue and a restart, until `unwanted` is set."""
         for pause in _PATIENT_PAUSES_SECONDS:
             try:
                 return self.call(method, *path, **request)
@@ -122,7 +123,8 @@ class Client:
             except Refused as error:
                 if error.status != 503:
                     raise
-            time.sleep(pause)
+            if unwanted.wait(pause):
+                break
         return self.call(method, *path, **request)
 
     def document(self, reply: httpx.Response, *fields: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Progress bars."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
@@ -49,7 +50,7 @@ def transfer(label: str, total_bytes: int | None, afterwards: str | None = None)
 
 @contextmanager
 def scoring(label: str) -> Iterator[Callable[[int, float], None]]:
-    """Gives a function that takes the rows done, and their share of the file. Draws only on a terminal."""
+    """Gives a function that takes rows that are done, and their share of the file. Draws only on a terminal."""
     with Progress(
         SpinnerColumn(finished_text="·"),
         TextColumn("{task.description}", markup=False),
@@ -61,5 +62,12 @@ def scoring(label: str) -> Iterator[Callable[[int, float], None]]:
         redirect_stdout=False,
     ) as progress:
         task = progress.add_task(label, total=1, rows=0)
-        yield lambda rows, share: progress.update(task, completed=share, rows=rows)
+        lock, done = threading.Lock(), 0
+
+        def advance(rows: int, share: float) -> None:
+            nonlocal done
+            with lock:
+                progress.update(task, advance=share, rows=(done := done + rows))
+
+        yield advance
         progress.update(task, completed=1)

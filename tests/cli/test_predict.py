@@ -88,8 +88,8 @@ def test_a_refusal_is_the_servers_and_writes_no_file(ortserve, model, tmp_path):
 
 
 def test_input_that_cannot_be_read(offline, tmp_path):
-    (tmp_path / "in.csv").write_text("1,2\n")
+    (tmp_path / "in.txt").write_text("1,2\n")
     assert "there is no file 'absent.npy'" in misused(offline("predict", "m", "absent.npy"))
     assert "not valid JSON" in misused(offline("predict", "m", "{x: [1]}"))
-    assert "in.csv is not npy or npz" in refused(offline("predict", "m", "in.csv"))
+    assert "in.txt is not npy or npz" in refused(offline("predict", "m", "in.txt"))
     assert "Is a directory" in refused(offline("predict", "m", "."))

@@ -3,8 +3,7 @@
 import shutil
 import sys
 import tempfile
-from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from service.cli.client import Client
 from service.cli.inputs import table_type
 from service.cli.progress import scoring
 from service.cli.saving import put_in_place, scratch_near
-from service.cli.scoring.scorer import Scorer
+from service.cli.scoring.scorer import PIECES_AT_ONCE, Scorer
 from service.cli.scoring.sinks import table_writer
 from service.cli.scoring.sources import Block, read_blocks
 from service.cli.terminal import CliError, printable, say_json
@@ -24,6 +23,9 @@ from service.codecs.tables.formats import CSV
 from service.core.columns import with_columns
 from service.core.errors import ServiceError, quote
 from service.core.tensors import Signature, Spec
+
+# The rest of the model's queue is left to other callers.
+_SHARE_OF_QUEUE = 0.75
 
 
 def score_file(
@@ -42,13 +44,16 @@ def score_file(
         )
         name, version = described["name"], described["version"]
         # An alias may move, or have several versions.
-        scorer = Scorer(client, query | {"model": f"{name}:{version}"}, as_text=text_column is not None)
-        blocks, rows = _read_ahead(source, _signature(described, text_column), keep), 0
+        query = query | {"model": f"{name}:{version}"}
+        most_rows = max(1, int(described["settings"]["max_queue_rows"] * _SHARE_OF_QUEUE / PIECES_AT_ONCE))
+        blocks, rows = _blocks(source, _signature(described, text_column), keep), 0
         writer = table_writer(scratch / "table", table_type(target) or CSV, target.suffix.lower() == ".arrows")
-        with closing(blocks), writer as write, scoring(printable(source.name)) as advance:
-            for block in blocks:
-                write(_with_kept(block, scorer.score(block)))
-                advance(rows := rows + block.rows, block.share)
+        with writer as write, scoring(printable(source.name)) as advance:
+            scorer = Scorer(client, query, text_column is not None, most_rows, advance)
+            with closing(scorer.score(blocks)) as scored:
+                for block, answers in scored:
+                    write(_with_kept(block, answers))
+                    rows += block.rows
         if not rows:
             raise CliError(f"{source} has no rows; give a table with at least one")
         if output is None:
@@ -72,17 +77,11 @@ def _signature(described: dict[str, Any], text_column: str | None) -> Signature:
     return with_columns(Signature(tuple(inputs), ()), described["settings"].get("columns"))
 
 
-def _read_ahead(source: Path, signature: Signature, keep: Sequence[str]) -> Generator[Block]:
-    """Reads the next block while the server answers this one."""
-    blocks = read_blocks(source, signature, keep)
-    with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(next, blocks, None)
-        try:
-            while (block := coming.result()) is not None:
-                coming = reader.submit(next, blocks, None)
-                yield block
-        except (ServiceError, OSError) as error:
-            raise CliError(f"{source}: {error}") from None
+def _blocks(source: Path, signature: Signature, keep: Sequence[str]) -> Iterator[Block]:
+    try:
+        yield from read_blocks(source, signature, keep)
+    except (ServiceError, OSError) as error:
+        raise CliError(f"{source}: {error}") from None
 
 
 def _with_kept(block: Block, scores: pa.Table) -> pa.Table:

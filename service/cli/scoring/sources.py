@@ -20,7 +20,9 @@ from service.codecs.tables.records import feeds_from_records
 from service.core.errors import Invalid, Unreadable, quote
 from service.core.tensors import Feeds, Signature
 
-_BLOCK_ROWS, _BLOCK_BYTES = 2**14, 2**23
+# A block is one piece for a quick model with the default queue. Parquet is quicker to read several at once.
+_BLOCK_ROWS = 6144
+_BATCH_ROWS, _BATCH_BYTES = 4 * _BLOCK_ROWS, 2**23
 _READ_BYTES = 2**18
 
 
@@ -29,7 +31,7 @@ class Block(NamedTuple):
     rows: int
     feeds: Feeds
     kept: dict[str, pa.Array]
-    # The share of the file that has been read, for the progress bar.
+    # Its share of the file, for the progress bar.
     share: float
 
 
@@ -47,9 +49,18 @@ def read_blocks(path: Path, signature: Signature, keep: Sequence[str]) -> Iterat
         else:
             tables, total_rows = _parquet(raw, signature, keep) if media_type == PARQUET else (_arrow(raw), 0)
             blocks = _converted(tables, signature, keep, Numerals())
+        position = 0
         for block in blocks:
-            done_rows = block.first_row + block.rows - 1
-            yield block._replace(share=done_rows / total_rows if total_rows else raw.tell() / size)
+            share = block.rows / total_rows if total_rows else (raw.tell() - position) / size
+            position = raw.tell()
+            yield from _split(block, share)
+
+
+def _split(block: Block, share: float) -> Iterator[Block]:
+    for start in range(0, block.rows, _BLOCK_ROWS):
+        rows, part = min(_BLOCK_ROWS, block.rows - start), slice(start, start + _BLOCK_ROWS)
+        feeds, kept = ({name: each[part] for name, each in columns.items()} for columns in (block.feeds, block.kept))
+        yield Block(block.first_row + start, rows, feeds, kept, share * rows / block.rows)
 
 
 def _converted(
@@ -60,8 +71,8 @@ def _converted(
         if layout is None:
             header = Header(table.column_names)
             layout, kept_at = layout_of(header, signature), _find_kept(header, keep)
-        for start in range(0, len(table), _BLOCK_ROWS):
-            part = table.slice(start, _BLOCK_ROWS)
+        for start in range(0, len(table), _BATCH_ROWS):
+            part = table.slice(start, _BATCH_ROWS)
             kept = {part.column_names[at]: plain(part.column(at).combine_chunks()) for at in kept_at}
             yield Block(first_row, len(part), feeds_from_table(part, layout, signature, numerals, first_row), kept, 0)
             first_row += len(part)
@@ -87,7 +98,7 @@ def _parquet(raw: BinaryIO, signature: Signature, keep: Sequence[str]) -> tuple[
     leaves = [leaf for leaf, path in enumerate(file.reader.column_paths) if path[0] in wanted]
     groups = range(metadata.num_row_groups)
     stored = sum(metadata.row_group(group).column(leaf).total_uncompressed_size for group in groups for leaf in leaves)
-    rows = max(1, min(_BLOCK_ROWS, _BLOCK_BYTES * metadata.num_rows // max(1, stored)))
+    rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES * metadata.num_rows // max(1, stored)))
     batches = (
         batch for group in groups for batch in file.reader.iter_batches(rows, [group], leaves, use_threads=False)
     )

@@ -39,10 +39,17 @@ def encode_table(table: pa.Table, media_type: str) -> bytes:
     if media_type == CSV:
         return b"".join([csv_header(table), *csv_rows(table)])
     sink = pa.BufferOutputStream()
-    with (pq.ParquetWriter if media_type == PARQUET else pa.ipc.new_stream)(sink, table.schema) as writer:
+    with (parquet_writer if media_type == PARQUET else pa.ipc.new_stream)(sink, table.schema) as writer:
         writer.write_table(table)
     encoded: bytes = sink.getvalue().to_pybytes()
     return encoded
+
+
+def parquet_writer(sink: Any, schema: pa.Schema) -> pq.ParquetWriter:
+    # Scores seldom repeat, so a dictionary of them would only cost time.
+    return pq.ParquetWriter(
+        sink, schema, use_dictionary=[each.name for each in schema if not pa.types.is_floating(each.type)]
+    )
 
 
 def csv_header(table: pa.Table) -> bytes:
