@@ -21,8 +21,20 @@ MOST_PIXELS = 64_000_000
 MOST_ASPECT_RATIO = 200
 # Each scan of a progressive JPEG is a pass over all its pixels, and may take only a few bytes.
 MOST_JPEG_SCANS = 500
+# pillow parses segments in Python and keeps many, so millions of empty ones would cost minutes and gigabytes.
+MOST_READS = 300_000
 _FORMATS = ("JPEG", "PNG", "WEBP")
 _START_OF_SCAN = b"\xff\xda"
+
+
+class _File(BytesIO):
+    _reads = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self._reads += 1
+        if self._reads > MOST_READS:
+            raise TooLarge("image_too_large", "has too many segments; save it again with an image library")
+        return super().read(size)
 
 
 @cache
@@ -63,13 +75,15 @@ def _opened(data: bytes) -> Iterator["Image"]:
     from PIL import Image, UnidentifiedImageError
 
     try:
-        yield Image.open(BytesIO(data), formats=_FORMATS)
+        yield Image.open(_File(data), formats=_FORMATS)
     except (ServiceError, MemoryError):
         raise
     except Image.DecompressionBombError:
         raise _too_many_pixels() from None
     except UnidentifiedImageError:
-        raise Invalid("invalid_image", "is not a JPEG, PNG or WebP file; convert it to one of those") from None
+        raise Invalid(
+            "invalid_image", "is not a JPEG, PNG or WebP file, or has a damaged header; send it as one of those"
+        ) from None
     # pillow's parsers raise errors of many kinds for a damaged file.
     except Exception:
         raise Invalid("invalid_image", "is damaged or cut short; send the whole file") from None

@@ -90,12 +90,16 @@ class _Options(BaseModel, allow_inf_nan=False):
     include_top: bool = False
 
 
+# A null does not mean the class's default: it turns a step off.
+_NULLS = {key: False for key, field in _Options.model_fields.items() if field.annotation is bool} | {"crop_pct": 1}
+
+
 def read_preprocessor(document: dict[str, Any], model_type: object = None) -> ImageSteps:
     """`model_type` is that of config.json, which decides the class if the document names none."""
     processor = _processor(document, model_type)
     options = _options(document, PROCESSORS[processor])
     resize, crops = _resizing(processor, options) if options.do_resize else (None, [])
-    if options.do_center_crop:
+    if options.do_center_crop and processor != "Segformer":
         crop = _size("crop_size", options.crop_size, is_square=True)
         if isinstance(crop, int):
             raise _unsupported("has a `crop_size` without a height and a width")
@@ -137,7 +141,8 @@ def _options(document: dict[str, Any], defaults: dict[str, Any]) -> _Options:
     if steps:
         raise _unsupported(f"asks for {listing(steps)}, which is not supported")
     ignored = {"crop_pct", "rescale_offset", "include_top"} - defaults.keys()
-    stated = {key: value for key, value in document.items() if value is not None and key not in ignored}
+    stated = {key: _NULLS.get(key) if value is None else value for key, value in document.items()}
+    stated = {key: value for key, value in stated.items() if value is not None and key not in ignored}
     try:
         return _Options.model_validate(defaults | stated)
     except ValidationError as error:

@@ -11,6 +11,7 @@ from tests.support.manual import quoted, rows, section
 from tests.support.server import ROOT
 
 LIMITS, EDITS, RUNS = ("docs/limits.md", None), ("docs/editing.md", "Limits"), ("docs/running.md", "Limits")
+IMAGES = ("docs/images.md", "Limits")
 UNITS = {"": 1, "KB": 2**10, "MB": 2**20, "GB": 2**30}
 
 # Each entry has a table, the first words of a row, and the constants that the row states.
@@ -40,6 +41,14 @@ FIXED = [
     (LIMITS, "Calls on one", "_MOST_CALLS_ON_A_CONNECTION"),
     (LIMITS, "Unanswered", "_MOST_IN_FLIGHT"),
     (LIMITS, "Log lines", "_LINES_PER_SECOND"),
+    (IMAGES, "Images in", "MOST_IMAGES"),
+    (IMAGES, "Pixels", "MOST_PIXELS"),
+    (IMAGES, "The longer side", "MOST_ASPECT_RATIO"),
+    (IMAGES, "Scans", "MOST_JPEG_SCANS"),
+    (IMAGES, "Reads", "MOST_READS"),
+    (IMAGES, "A side", "MOST_PREPARED_SIDE"),
+    (IMAGES, "A version's images", "_MOST_PREPARED_IMAGES"),
+    (IMAGES, "Threads", "_MOST_DECODING_THREADS _LARGE_PIXELS"),
     (EDITS, "The request", "MAX_EDITS _DEEPEST"),
     (EDITS, "A field", "_LONGEST_REMEMBERED_FIELD"),
     (RUNS, "Turns", "MOST_TURNS"),

@@ -4,11 +4,17 @@ from collections.abc import Collection
 
 from service.core.errors import Invalid
 from service.models.servable import Servable
+from service.models.tasks.images import ClassifyImage
 from service.models.tasks.task import Task
 from service.models.tasks.text import Classify, Embed, Rerank
 from service.schemas.tasks import TaskName
 
-_KINDS: dict[TaskName, type[Task]] = {"embed": Embed, "rerank": Rerank, "classify": Classify}
+_KINDS: dict[TaskName, type[Task]] = {
+    "embed": Embed,
+    "rerank": Rerank,
+    "classify": Classify,
+    "classify_image": ClassifyImage,
+}
 _USES = {
     "embed": "send `text` to /predict, or use /v1/embeddings",
     "rerank": "use /v1/rerank",
