@@ -10,7 +10,7 @@ DESCRIPTORS := $(PROTO)/descriptors.binpb
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-clients test-docs soak test-large test-gpu-minilm gpu-report test-image test-compose test-kubernetes conformance lint bench bench-gpu bench-console bench-parse bench-edit bench-quantize bench-shortcuts bench-binary bench-trace bench-store bench-overload fuzz fuzz-merging batching-table proto lock reference
+.PHONY: run test test-clients test-docs test-libraries test-real-models soak test-large test-gpu-minilm gpu-report test-image test-compose test-kubernetes conformance lint bench bench-gpu bench-console bench-parse bench-edit bench-quantize bench-shortcuts bench-binary bench-trace bench-store bench-overload bench-tables fuzz fuzz-merging batching-table proto lock reference
 
 # Serve the example model. Pass further flags as ARGS="--port 9000".
 run: .venv/runtime
@@ -55,6 +55,14 @@ build/perf-analyzer/installed: tests/clients/perf-analyzer.lock | $(BIN)/python
 # The parts of the manual that install something: the README's `pip install .`, and the PyTorch example.
 test-docs: .venv/development build/torch/installed
 	$(BIN)/pytest -m installs --numprocesses 2 tests/docs $(ARGS)
+
+# Text and images through a server, beside sentence-transformers and transformers, on small models with random weights.
+test-libraries: .venv/development build/torch/installed build/libraries/installed
+	$(BIN)/pytest -m installs tests/libraries $(ARGS)
+
+# The same on seven real models. ARGS="-k vit" picks one. Their exports stay in build/library-models.
+test-real-models: .venv/development build/torch/installed build/libraries/installed
+	$(BIN)/pytest -m pretrained -s tests/libraries $(ARGS)
 
 build/torch/installed: tests/docs/torch.txt
 build/libraries/installed: tests/libraries/requirements.txt
@@ -128,6 +136,9 @@ bench-shortcuts: .venv/development
 
 bench-binary: .venv/development
 	$(BIN)/python -m benchmarks.binary
+
+bench-tables: .venv/development
+	$(BIN)/python -m benchmarks.tables $(ARGS)
 
 bench-trace: .venv/development
 	$(BIN)/python -m benchmarks.tracing

@@ -7,7 +7,8 @@ from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
 _FILES = _ROOT / "build/batching-models"
-_PACKAGES = (_ROOT / "build/libraries", _ROOT / "build/torch")
+# The PYTHONPATH of a process that needs torch, transformers or sentence-transformers.
+LIBRARIES_PATH = os.pathsep.join(str(_ROOT / "build" / name) for name in ("libraries", "torch"))
 
 
 def model_file(name: str) -> Path:
@@ -15,7 +16,7 @@ def model_file(name: str) -> Path:
     if not file.exists():
         _FILES.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, "-m", "benchmarks.batching_table.export", name, str(partial)]
-        variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, _PACKAGES)), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        variables = os.environ | {"PYTHONPATH": LIBRARIES_PATH, "HF_HUB_DISABLE_TELEMETRY": "1"}
         done = subprocess.run(command, cwd=_ROOT, env=variables, capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(f"{name} could not be exported:\n{done.stderr[-3000:]}")
