@@ -10,13 +10,13 @@ from pathlib import Path
 
 import onnxruntime
 
-from benchmarks import chart, contest, neighbours, overload, protocols, report, scale, starts
+from benchmarks import chart, contest, neighbours, overload, protocols, report, scale, starts, text
 from benchmarks.figures import Figures
 from benchmarks.run import MODELS, Run
 from benchmarks.servers import PEERS, PEERS_PYTHON, ROOT
 from benchmarks.tuning import Winners
 
-_PARTS = ("peers", "neighbours", "connections", "models", "start", "protocols", "overload")
+_PARTS = ("peers", "text", "neighbours", "connections", "models", "start", "protocols", "overload")
 _SERVERS = ("ortserve", *PEERS)
 _OUTPUT = ROOT / "build/bench"
 
@@ -54,12 +54,13 @@ def _overload(run: Run) -> None:
 def _measure(arguments: argparse.Namespace) -> Figures:
     parts = arguments.parts or (["peers"] if arguments.models or arguments.servers else _PARTS)
     models, servers = arguments.models or list(MODELS), arguments.servers or list(_SERVERS)
-    if {"peers", "start"} & set(parts) and servers != ["ortserve"]:
+    if {"peers", "text", "start"} & set(parts) and servers != ["ortserve"]:
         _check_peers_environment()
     winners = Winners(_OUTPUT / f"tuning-{arguments.device}.json", arguments.reuse_tuning)
     results = arguments.results or _OUTPUT / f"results-{arguments.device}.json"
     measures = {
         "peers": lambda run: contest.measure(run, winners, arguments.connections),
+        "text": lambda run: text.measure(run, winners),
         "neighbours": neighbours.measure,
         "connections": scale.measure_connections,
         "models": scale.measure_models,

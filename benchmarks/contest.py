@@ -15,7 +15,7 @@ _HEAVY = ("dense", "minilm")
 # With 64, there are too few callers for the batches at which bare onnxruntime is fastest.
 _BINARY_CONNECTIONS = (64, 256)
 # As long as a peer's trial.
-_WARM_UP_SECONDS = 2
+WARM_UP_SECONDS = 2
 
 
 def measure(run: Run, winners: Winners, connection_counts: list[int]) -> None:
@@ -36,7 +36,7 @@ def _contest(run: Run, winners: Winners, model: str, counts: list[int], stack: c
                 count: _warm(run, case.workload, case.examples, bodies[name], count, stack) for count in counts
             }
         else:
-            entrants[name] = _tune(run, winners, name, model, counts, bodies[name], stack)
+            entrants[name] = tune(run, winners, name, model, counts, bodies[name], stack)
     if (ours := entrants.get("ortserve", {}).get(64)) and model in _HEAVY:
         ours.check_binary(case.examples)
         extras += [partial(_binary, run, ours, model, connections) for connections in _BINARY_CONNECTIONS]
@@ -72,7 +72,7 @@ def _warm(
     server = stack.enter_context(run.ortserve({"model": workload.file}))
     # Checking them all at once is a load of its own.
     server.check(examples if connections > 1 else examples[:1])
-    server.drained_load(bodies, connections, _WARM_UP_SECONDS)
+    server.drained_load(bodies, connections, WARM_UP_SECONDS)
     return server
 
 
@@ -100,7 +100,7 @@ def _per_token(run: Run, model: str, bodies: list[bytes], stack: contextlib.Exit
     return measure_round
 
 
-def _tune(
+def tune(
     run: Run,
     winners: Winners,
     peer: str,

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-DATATYPES = {"float32": "FP32", "int64": "INT64"}
+DATATYPES = {"float32": "FP32", "int64": "INT64", "object": "BYTES"}
 JSON_LENGTH = "Inference-Header-Content-Length"
 PATHS = {
     "ortserve": "/predict",
@@ -20,7 +20,7 @@ def request_body(server: str, row: dict[str, Any], model: str = "model") -> byte
     else:
         fields = {"inputs": {name: array.tolist() for name, array in row.items()}}
     if server == "ortserve":
-        fields = {"model": model} | fields
+        fields = {"model": model} | (fields["inputs"] if "text" in row else fields)
     return json.dumps(fields, separators=(",", ":")).encode()
 
 

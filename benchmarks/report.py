@@ -7,6 +7,13 @@ from benchmarks.figures import LABELS, Figures, number
 from benchmarks.run import SENTENCES
 
 _WORK = "Model, connections"
+_TEXT_WAYS = {
+    "ortserve": "ortserve",
+    "mosec": "mosec, with tokenizers and onnxruntime",
+    "fastapi": "sentence-transformers behind FastAPI",
+    "token arrays": "ortserve, from token ids to embeddings",
+    "inputs": "ortserve, from token ids to each token's state",
+}
 
 
 def print_tables(figures: Figures) -> None:
@@ -17,6 +24,7 @@ def print_tables(figures: Figures) -> None:
     _by_server("The peers' fastest configurations", figures.where(part="winner"), _configuration)
     _shares_of_bare(figures)
     _per_token(figures)
+    _text(figures.where(part="text"))
     _spreads(
         "The MLP at one connection, beside heavy work",
         figures.where(part="neighbour").by("heavy"),
@@ -58,6 +66,17 @@ def _per_token(figures: Figures) -> None:
         if (best := _best_peer_rate(figures.where(part="load", model=model)))
     ]
     _table("After per_token", ["Model", "Requests a second", "Times the best peer on float32"], rows)
+
+
+def _text(figures: Figures) -> None:
+    ours = figures.where(way="ortserve")
+    rows = [
+        [_TEXT_WAYS[way], of.spread("rate"), f"{ours.median('rate') / of.median('rate'):.2f}"]
+        + [number(of.median(field)) for field in ("p50_ms", "p99_ms", "mib")]
+        for way, of in figures.by("way").items()
+    ]
+    heads = ["Server", "Texts a second", "ortserve's multiple of it", "p50, ms", "p99, ms", "MiB"]
+    _table("Text in and embeddings out, at 64 connections", heads, rows)
 
 
 def _by_server(title: str, figures: Figures, cell: Callable[[Figures], str]) -> None:

@@ -19,6 +19,8 @@ from benchmarks.workloads import WORKLOADS, Workload
 # Real sentences for MiniLM, as its downloaded file and as PyTorch exports it now.
 SENTENCES = ("sentences", "exported")
 MODELS = (*WORKLOADS, *SENTENCES)
+# The same sentences as text, with an embedding for an answer.
+TEXT = "text"
 _CHECKED_ROWS = 24
 
 
@@ -46,9 +48,11 @@ class Run:
     _started: float = field(default_factory=time.monotonic)
 
     def seconds_for(self, model: str) -> int:
-        return self.seconds or (4 if model in ("minilm", *SENTENCES) else 3)
+        return self.seconds or (4 if model in ("minilm", TEXT, *SENTENCES) else 3)
 
     def case(self, model: str) -> Case:
+        if model == TEXT and model not in self._cases:
+            self._cases[model] = self._text_case()
         if model not in self._cases:
             workload = WORKLOADS["minilm" if model in SENTENCES else model](self.folder / f"{model}.onnx")
             if model == "exported":
@@ -65,6 +69,14 @@ class Run:
             examples = list(map(Example, checked, bare.answers(workload, checked)))
             self._cases[model] = Case(workload, rows, examples)
         return self._cases[model]
+
+    def _text_case(self) -> Case:
+        tokens, rows = self.case("sentences"), sentences.texts()
+        means = [example.outputs["last_hidden_state"].mean(axis=1) for example in tokens.examples]
+        examples = [
+            Example(row, {"embedding": mean / np.linalg.norm(mean)}) for row, mean in zip(rows, means, strict=False)
+        ]
+        return Case(Workload(sentences.model_folder(tokens.workload.file, self.folder / TEXT), rows[0]), rows, examples)
 
     def ortserve(self, models: Mapping[str, Path]) -> Server:
         return start_ortserve(models, Path(tempfile.mkdtemp(dir=self.folder), "store"), self.device)

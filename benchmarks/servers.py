@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from benchmarks import dialects, processes, wrk
+from benchmarks.batching_table.files import LIBRARIES_PATH
 from benchmarks.peers import plan
 
 ROOT = Path(__file__).parents[1]
@@ -51,9 +52,9 @@ class Server:
     def __init__(self, name: str, port: int, command: Sequence[Any], variables: Mapping[str, str]) -> None:
         self.name, self.port = name, port
         self.url = f"http://127.0.0.1:{port}{dialects.PATHS[name]}"
-        self._headers = {"Content-Type": "application/json"}
+        self.headers = {"Content-Type": "application/json"}
         if key := variables.get("ORTSERVE_PREDICT_KEY"):
-            self._headers["Authorization"] = f"Bearer {key}"
+            self.headers["Authorization"] = f"Bearer {key}"
         # Default settings and cached bytecode, whatever the caller's shell has.
         unwanted = ("ORTSERVE_", "MOSEC_", "MLSERVER_", "UVICORN_", "PYTHONDONTWRITEBYTECODE")
         environment = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
@@ -89,7 +90,7 @@ class Server:
 
     def call(self, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None) -> tuple[int, bytes]:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, _START_SECONDS)) as connection:
-            connection.request("GET" if body is None else "POST", path, body, {**self._headers, **(headers or {})})
+            connection.request("GET" if body is None else "POST", path, body, {**self.headers, **(headers or {})})
             reply = connection.getresponse()
             return reply.status, reply.read()
 
@@ -126,7 +127,7 @@ class Server:
                 raise SystemExit(f"{self.name} answered {status}: {reply[:300]!r}")
             outputs = dialects.outputs_of(reply)
             for name, expected in example.outputs.items():
-                _require_close(outputs[name], expected, f"{self.name} gave a wrong {name}")
+                require_close(outputs[name], expected, f"{self.name} gave a wrong {name}")
         self.wait_until_idle()
 
     def check_binary(self, examples: Sequence[Example]) -> None:
@@ -135,16 +136,16 @@ class Server:
             replies = list(callers.map(lambda each: self.call(_INFER, *dialects.binary_request(each.row)), examples))
         for example, (_, reply) in zip(examples, replies, strict=True):
             (expected,) = example.outputs.values()
-            _require_close(np.frombuffer(reply[-expected.nbytes :], expected.dtype), expected, "a wrong binary answer")
+            require_close(np.frombuffer(reply[-expected.nbytes :], expected.dtype), expected, "a wrong binary answer")
 
     def binary_load(self, row: dict[str, Any], connections: int, seconds: int) -> wrk.Load:
         body, headers = dialects.binary_request(row)
-        load = wrk.load(f"http://127.0.0.1:{self.port}{_INFER}", [body], self._headers | headers, connections, seconds)
+        load = wrk.load(f"http://127.0.0.1:{self.port}{_INFER}", [body], self.headers | headers, connections, seconds)
         self.wait_until_idle()
         return load
 
     def load(self, bodies: Sequence[bytes], connections: int, seconds: int) -> wrk.Load:
-        return wrk.load(self.url, bodies, self._headers, connections, seconds)
+        return wrk.load(self.url, bodies, self.headers, connections, seconds)
 
     def drained_load(self, bodies: Sequence[bytes], connections: int, seconds: int) -> wrk.Load:
         load = self.load(bodies, connections, seconds)
@@ -158,7 +159,7 @@ class Server:
         return processes.resident_mib(self.process.pid)
 
 
-def _require_close(found: Any, expected: Any, message: str) -> None:
+def require_close(found: Any, expected: Any, message: str) -> None:
     # Relative to the output's size, since a softmax over 1,000 classes is small throughout.
     np.testing.assert_allclose(np.ravel(found), expected.ravel(), 1e-4, 1e-4 * np.abs(expected).max(), err_msg=message)
 
@@ -199,4 +200,10 @@ def start_peer(name: str, file: Path, example: Example, tuning: Tuning, folder: 
         # The same CUDA libraries as ortserve's, where pip installed those.
         libraries = [*Path(sysconfig.get_path("purelib")).glob("nvidia/*/lib"), os.getenv("LD_LIBRARY_PATH")]
         variables["LD_LIBRARY_PATH"] = os.pathsep.join(str(library) for library in libraries if library)
-    return Server(name, asked.port, [PEERS_PYTHON, "-m", f"benchmarks.peers.on_{name}"], variables)
+    python = PEERS_PYTHON
+    if "text" in inputs:
+        # tokenizers' own threads would compete with those of the model.
+        variables |= {"PYTHONPATH": LIBRARIES_PATH, "TOKENIZERS_PARALLELISM": "false"}
+        # sentence-transformers needs packages that only the development environment has.
+        python = Path(sys.executable) if name == "fastapi" else python
+    return Server(name, asked.port, [python, "-m", f"benchmarks.peers.on_{name}"], variables)

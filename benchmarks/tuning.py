@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from benchmarks.run import SENTENCES
+from benchmarks.run import SENTENCES, TEXT
 from benchmarks.servers import Tuning
 from service.runtime.cpus import usable_cpus
 
@@ -14,12 +14,15 @@ def candidates(peer: str, model: str, connections: int) -> list[Tuning]:
         tried = [Tuning(), Tuning(threads=cpus)] if is_small else [Tuning(threads=cpus)]
     elif peer == "fastapi":
         tried = [Tuning(workers=cpus), Tuning(pooled=not is_small)]
+        tried += [Tuning(threads=cpus)] * (model == TEXT)
     else:
         tried = {
             "dense": [Tuning(64, threads=cpus), Tuning(32, threads=cpus), Tuning(32, workers=cpus)],
             "minilm": [Tuning(16, threads=cpus), Tuning(8, workers=cpus), Tuning(4, workers=cpus)],
             # Unbatched, and padded.
             "sentences": [Tuning(batch, workers=cpus) for batch in (1, 2, 4)],
+            # peers/text.py sorts the larger batches by length.
+            TEXT: [Tuning(batch, workers=cpus) for batch in (1, 2, 16, 32)],
         }.get("sentences" if model in SENTENCES else model, [Tuning(64), Tuning(32), Tuning(32, workers=cpus)])
     return list(dict.fromkeys(tried))
 

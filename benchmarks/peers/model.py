@@ -12,15 +12,20 @@ _DTYPES = {"FP32": np.float32, "INT64": np.int64}
 _MASK = "attention_mask"
 
 
+def open_session(plan: Plan) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = plan.threads
+    # As exact as ortserve's default.
+    provider = ("CUDAExecutionProvider", {"use_tf32": 0}) if plan.device == "gpu" else ("CPUExecutionProvider", {})
+    session = onnxruntime.InferenceSession(plan.file, options, [provider])
+    if provider[0] not in session.get_providers():
+        raise RuntimeError(f"onnxruntime could not use {provider[0]}")
+    return session
+
+
 class Model:
     def __init__(self, plan: Plan) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = plan.threads
-        # As exact as ortserve's default.
-        provider = ("CUDAExecutionProvider", {"use_tf32": 0}) if plan.device == "gpu" else ("CPUExecutionProvider", {})
-        self._session = onnxruntime.InferenceSession(plan.file, options, [provider])
-        if provider[0] not in self._session.get_providers():
-            raise RuntimeError(f"onnxruntime could not use {provider[0]}")
+        self._session = open_session(plan)
         self._dtypes = {name: _DTYPES[datatype] for name, (datatype, _) in plan.inputs.items()}
         self._outputs = list(plan.outputs)
 

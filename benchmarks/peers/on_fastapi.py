@@ -1,4 +1,4 @@
-"""A FastAPI route that calls `session.run`, with orjson in place of FastAPI's validation and encoder."""
+"""A FastAPI route that calls the model, with orjson in place of FastAPI's validation and encoder."""
 
 import orjson
 import uvicorn
@@ -7,11 +7,12 @@ from fastapi.concurrency import run_in_threadpool
 
 from benchmarks.peers.model import Model
 from benchmarks.peers.plan import given_plan
+from benchmarks.peers.text import LibraryEncoder
 
 
 def application() -> FastAPI:
     plan, app = given_plan(), FastAPI()
-    model = Model(plan)
+    model = LibraryEncoder(plan) if "text" in plan.inputs else Model(plan)
 
     @app.post("/predict")
     async def predict(request: Request) -> Response:
@@ -31,6 +32,8 @@ if __name__ == "__main__":
         host="127.0.0.1",
         port=plan.port,
         workers=plan.workers,
+        # A worker that is importing torch answers no health check for a while.
+        timeout_worker_healthcheck=120,
         access_log=False,
         proxy_headers=False,
         log_level="warning",

@@ -13,9 +13,11 @@ class Single(mosec.Worker):
     def __init__(self) -> None:
         # Imported here, so that the supervising process spends neither time nor memory on onnxruntime.
         from benchmarks.peers.model import Model
+        from benchmarks.peers.text import OnnxEncoder
 
         super().__init__()
-        self.model = Model(given_plan())
+        plan = given_plan()
+        self.model = OnnxEncoder(plan) if "text" in plan.inputs else Model(plan)
 
     def deserialize(self, data: bytes) -> Any:
         return orjson.loads(data)["inputs"]
