@@ -11,10 +11,10 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from service import __version__
-from service.admin import schemas
 from service.admin.idempotency import Idempotency
 from service.admin.oip.openapi import INFER_PATHS
 from service.admin.openai import MODELS_PATH, text_paths
+from service.admin.predict_openapi import PREDICT
 from service.core.errors import CallerGone, Invalid, NotFound, ServiceError, Unreadable, WrongMethod, quote
 from service.http.errors import failure_reply
 from service.protocols.openai.errors import openai_error
@@ -43,7 +43,7 @@ def control_plane(routers: Sequence[APIRouter], idempotency: Idempotency) -> Fas
 
     def openapi() -> dict[str, Any]:
         schema = generate()
-        schema["paths"] = {"/predict": {"post": schemas.PREDICT}, **schema["paths"], **INFER_PATHS}
+        schema["paths"] = {"/predict": {"post": PREDICT}, **schema["paths"], **INFER_PATHS}
         schema["paths"] |= text_paths(schema["paths"]["/predict"]["post"]["responses"])
         schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         schema["security"] = [{}, {"key": []}]

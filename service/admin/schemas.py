@@ -6,8 +6,6 @@ from fastapi import Path
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from service.catalog.descriptions import EditedVersion, ModelSummary
-from service.codecs.npy import NPY, NPZ
-from service.codecs.sequence import LONGEST_ID
 from service.core.settings import Number, Settings
 from service.schemas.edits import Edit
 
@@ -131,10 +129,10 @@ ERRORS: dict[int | str, dict[str, Any]] = {
     "5XX": {"model": Error, "description": "Not possible now"},
 }
 
-_BINARY = {"type": "string", "format": "binary"}
+BINARY = {"type": "string", "format": "binary"}
 
 
-def _query(name: str, schema: dict[str, Any], description: str) -> dict[str, Any]:
+def query(name: str, schema: dict[str, Any], description: str) -> dict[str, Any]:
     return {"name": name, "in": "query", "required": False, "schema": schema, "description": description}
 
 
@@ -170,7 +168,7 @@ EDIT["requestBody"]["content"]["multipart/form-data"] = {
         "required": ["request"],
         "properties": {
             "request": {"type": "string", "description": "The JSON body.", "examples": ['{"edits": []}']},
-            "samples": {**_BINARY, "description": "An npz of real inputs, in place of the version's."},
+            "samples": {**BINARY, "description": "An npz of real inputs, in place of the version's."},
         },
     }
 }
@@ -180,15 +178,15 @@ PATCH = _json_body(
 )
 UPLOAD = {
     "parameters": [
-        _query("activate", {"type": "boolean"}, "Whether it becomes `live`. Left out, it does, or is a 409."),
-        _query("samples", {"type": "string", "enum": ["null"]}, "`null` inherits none from the live version."),
-        _query("assets", {"type": "string", "enum": ["inherit", "null"]}, "Takes the live version's assets, or none."),
-        *(_query(name, {"type": "string"}, str(field.description)) for name, field in Settings.model_fields.items()),
+        query("activate", {"type": "boolean"}, "Whether it becomes `live`. Left out, it does, or is a 409."),
+        query("samples", {"type": "string", "enum": ["null"]}, "`null` inherits none from the live version."),
+        query("assets", {"type": "string", "enum": ["inherit", "null"]}, "Takes the live version's assets, or none."),
+        *(query(name, {"type": "string"}, str(field.description)) for name, field in Settings.model_fields.items()),
     ],
     "requestBody": {
         "required": True,
         "content": {
-            "application/octet-stream": {"schema": _BINARY},
+            "application/octet-stream": {"schema": BINARY},
             "text/plain": {
                 "schema": {"type": "string"},
                 "example": '<ir_version: 10, opset_import: ["" : 21]>\ng (float[N] x) => (float[N] y) { y = Neg (x) }',
@@ -198,88 +196,17 @@ UPLOAD = {
                     "type": "object",
                     "required": ["model"],
                     "properties": {
-                        "model": _BINARY,
-                        "data": {"type": "array", "items": _BINARY, "description": "External weights."},
+                        "model": BINARY,
+                        "data": {"type": "array", "items": BINARY, "description": "External weights."},
                         "assets": {
                             "type": "array",
-                            "items": _BINARY,
+                            "items": BINARY,
                             "description": "The tokenizer and configuration. Each is named by its path.",
                         },
-                        "samples": {**_BINARY, "description": "An npz of real inputs."},
+                        "samples": {**BINARY, "description": "An npz of real inputs."},
                     },
                 }
             },
         },
-    },
-}
-
-_PREDICT_FIELDS: dict[str, dict[str, Any]] = {
-    "model": {"type": "string", "description": "A ref; optional with one model or `default_model`."},
-    "outputs": {"type": "array", "items": {"type": "string"}, "description": "All by default."},
-    "timeout_ms": {"type": "number", "exclusiveMinimum": 0, "description": "The request's deadline."},
-}
-_SEQUENCE_FIELDS: dict[str, dict[str, Any]] = {
-    "id": {"type": "string", "minLength": 1, "maxLength": LONGEST_ID, "description": "The sequence's name."},
-    "start": {"type": "boolean", "description": "Whether the sequence begins with this turn, from zeros."},
-    "end": {"type": "boolean", "description": "Whether the state is dropped after this turn."},
-    "turn": {"type": "integer", "minimum": 0, "description": "Counts from 0 or 1; one out of order is a 409."},
-}
-_ERROR = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
-PREDICT: dict[str, Any] = {
-    "tags": ["predict"],
-    "summary": "Predict",
-    "operationId": "predict",
-    "parameters": [
-        *(_query(name, schema, schema["description"]) for name, schema in _PREDICT_FIELDS.items()),
-        *(_query(f"sequence_{name}", schema, schema["description"]) for name, schema in _SEQUENCE_FIELDS.items()),
-    ],
-    "requestBody": {
-        "required": True,
-        "content": {
-            "application/json": {
-                "schema": {
-                    "type": "object",
-                    "additionalProperties": False,
-                    "properties": {
-                        "inputs": {"description": "Arrays by input name, or one bare array."},
-                        **_PREDICT_FIELDS,
-                        "sequence": {
-                            "type": "object",
-                            "description": "Keeps the model's `state` between calls.",
-                            "additionalProperties": False,
-                            "required": ["id"],
-                            "properties": _SEQUENCE_FIELDS,
-                        },
-                    },
-                },
-                "example": {"model": "iris", "inputs": {"X": [[5.1, 3.5, 1.4, 0.2]]}, "outputs": ["label"]},
-            },
-            NPY: {"schema": _BINARY},
-            NPZ: {"schema": _BINARY},
-        },
-    },
-    "responses": {
-        "200": {
-            "description": "The outputs, and which version computed them where",
-            "content": {
-                "application/json": {
-                    "schema": {
-                        "type": "object",
-                        "required": ["model", "version", "device", "outputs"],
-                        "properties": {
-                            "model": {"type": "string"},
-                            "version": {"type": "integer"},
-                            "device": {"type": "string"},
-                            "fallback_reason": {"type": "string"},
-                            "turn": {"type": "integer", "description": "In a sequence, this turn's number."},
-                            "outputs": {"type": "object"},
-                        },
-                    },
-                    "example": {"model": "iris", "version": 3, "device": "cpu", "outputs": {"label": [0]}},
-                },
-                NPZ: {"schema": _BINARY},
-            },
-        },
-        **{status: {"description": entry["description"], "content": _ERROR} for status, entry in ERRORS.items()},
     },
 }

@@ -79,7 +79,7 @@ def _is_whole_request(document: Any) -> bool:
     records = document.get("records")
     has_records = isinstance(records, list) and any(isinstance(record, dict) for record in records)
     # `text` and `images` are common names of inputs, so alone they stay inputs.
-    has_envelope = not _REQUEST_FIELDS.isdisjoint(document) and not _DATA_FIELDS.isdisjoint(document)
+    has_envelope = isinstance(document.get("model"), str) and not _DATA_FIELDS.isdisjoint(document)
     return (has_records or has_envelope) and document.keys() <= _DATA_FIELDS | _REQUEST_FIELDS
 
 

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from tests.cli.support import Command, misused, printed, refused
+from tests.support import text
 from tests.support.models import onnx_text
 
 ROWS = 40_000
@@ -92,3 +93,15 @@ def test_json_may_be_records_and_be_saved_as_a_table(ortserve, model, tmp_path):
     assert (tmp_path / "one.csv").read_text() == "y\n21\n"
     assert "need a table" in misused(ortserve("predict", model, "[1]", "--keep", "id"))
     assert ".parquet" in misused(ortserve("predict", model, "one.csv", "-o", "scored.xlsx"))
+
+
+def test_texts_come_from_flags_or_from_a_column(ortserve, server, tmp_path):
+    text.publish(server, "embedder", text.model(), text.sentence_files("Normalize"))
+    texts = ["The cat, sat.", "dogs ran far " * 9]
+    reply = json.loads(printed(ortserve("predict", "embedder", "--text", texts[0], "--text", texts[1])))
+    np.testing.assert_allclose(reply["outputs"]["embedding"], text.unit_means(texts), atol=1e-5)
+    pd.DataFrame({"review": texts}).to_csv(tmp_path / "rows.csv")
+    printed(ortserve("predict", "embedder", "rows.csv", "--text-column", "review", "-o", "scored.parquet"))
+    scored = pd.read_parquet(tmp_path / "scored.parquet")
+    assert scored.pop("truncated").tolist() == [False, True]
+    np.testing.assert_allclose(scored, text.unit_means(texts), atol=1e-5)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from service.admin import schemas
+from service.admin.predict_openapi import PREDICT
 from service.codecs.oip.datatypes import DATATYPES
 
 _TEXT = {"type": "string"}
@@ -40,7 +40,7 @@ def _operation(identity: str, *in_path: str) -> dict[str, Any]:
             "content": {"application/json": {"schema": _REQUEST, "example": _EXAMPLE}, **_WITH_BINARY_DATA},
         },
         "responses": {
-            **schemas.PREDICT["responses"],
+            **PREDICT["responses"],
             "200": {
                 "description": "The outputs",
                 "content": {"application/json": {"schema": _RESPONSE}, **_WITH_BINARY_DATA},

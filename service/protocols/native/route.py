@@ -13,8 +13,7 @@ from service.inference.call import Prediction
 from service.inference.in_flight import LARGE_BODY_BYTES
 from service.inference.router import until
 from service.protocols.native.peek import peek, peeked_timeout
-from service.protocols.native.predictions import JsonPrediction, NativePrediction, NpzPrediction
-from service.protocols.native.tables import RecordsPrediction, TableReplyPrediction
+from service.protocols.native.predictions import JsonPrediction, NativePrediction, NpzPrediction, RecordsPrediction
 from service.protocols.native.tasks import task_prediction
 from service.protocols.refused_turns import refused_turn
 from service.protocols.routes import HttpCall, Route
@@ -66,14 +65,15 @@ class PredictRoute(Route):
 
 def _prediction(call: HttpCall, request: PredictRequest, is_large: bool, reply: str) -> Prediction[Reply]:
     if request.kind in ("text", "images"):
-        return task_prediction(call, request, is_large, reply)
-    if reply == NPZ:
+        prediction = task_prediction(call, request, is_large, reply)
+    elif reply == NPZ:
         return NpzPrediction(call, request, is_large)
+    else:
+        of_kind = {"json": JsonPrediction, "records": RecordsPrediction}.get(request.kind, NativePrediction)
+        prediction = of_kind(call, request, is_large)
     if reply != JSON:
-        return TableReplyPrediction(call, request, is_large, reply)
-    if request.kind == "records":
-        return RecordsPrediction(call, request, is_large)
-    return (JsonPrediction if request.kind == "json" else NativePrediction)(call, request, is_large)
+        prediction.answer_as_table(reply)
+    return prediction
 
 
 def _media_type(headers: RequestHeaders) -> str:

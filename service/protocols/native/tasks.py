@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from service.codecs.npy import NPZ
 from service.codecs.outputs import encode_json
 from service.codecs.predict_request import PredictRequest
 from service.codecs.texts import as_items, objects, read_texts, wrong_item
 from service.core.errors import Invalid, NotAcceptable
 from service.core.tensors import Feeds, Signature
-from service.http.bodies import JSON
 from service.http.errors import JSON_TYPE, Reply
-from service.inference.call import Prediction
 from service.models.tasks.text import COUNTS
 from service.protocols.native.predictions import NativePrediction
 from service.protocols.routes import HttpCall
@@ -21,11 +20,11 @@ from service.scheduling.execution import Answer
 MOST_IMAGES = 256
 
 
-def task_prediction(call: HttpCall, request: PredictRequest, is_large: bool, reply: str) -> Prediction[Reply]:
+def task_prediction(call: HttpCall, request: PredictRequest, is_large: bool, reply: str) -> NativePrediction:
     if request.sequence is not None:
         raise Invalid("invalid_request", f"a sequence cannot take `{request.kind}`; send `inputs`, or no `sequence`")
-    if reply != JSON:
-        raise NotAcceptable("not_acceptable", f"`{request.kind}` is answered in JSON; send `Accept: application/json`")
+    if reply == NPZ:
+        raise NotAcceptable("not_acceptable", f"`{request.kind}` is not answered in npz; ask for JSON, or for a table")
     prediction = (_TextPrediction if request.kind == "text" else _ImagePrediction)(call, request, is_large)
     prediction.batch_key = None
     return prediction
@@ -42,6 +41,9 @@ class _TextPrediction(NativePrediction):
         return {"text": objects(read_texts(self.request.inputs, "text")), "truncate": np.array(self.request.truncate)}
 
     def encode(self, signature: Signature, names: tuple[str, ...], answer: Answer, turn: int | None) -> Reply:
+        if self.table_type is not None:
+            # `truncated` is then a column.
+            return super().encode(signature, names, answer, turn)
         outputs = dict(zip(names, answer.outputs, strict=True))
         envelope = self.envelope(answer, turn) | {"truncated": np.flatnonzero(outputs.pop("truncated")).tolist()}
         return Reply(200, [JSON_TYPE], encode_json(envelope, outputs))
