@@ -1,5 +1,8 @@
 """A version's tokenizer and configuration, from upload to collection."""
 
+import copy
+
+import numpy as np
 import pytest
 
 from service.catalog import changes
@@ -9,6 +12,7 @@ from service.core.tensors import Signature
 from service.store import layout
 from service.store.records import Content, ModelRecord, VersionRecord
 from tests.catalog.uploading import adding_external, floats, put_alias, sha256, unzipped, upload_parts
+from tests.support import text
 from tests.support.models import adding
 from tests.support.server import refusal, wait_until
 
@@ -115,7 +119,7 @@ def test_columns_must_fit_and_are_inherited_while_they_do(server):
 )
 def test_pooling_is_not_inherited_by_another_configuration(changed, kept):
     def version(files, **settings):
-        digests = {path: sha256(text) for path, text in files.items()}
+        digests = {path: sha256(each) for path, each in files.items()}
         content = Content(model=sha256("m"), runnable=sha256("m"), assets=digests)
         return VersionRecord(content=content, upload="", created="", settings=settings)
 
@@ -124,3 +128,21 @@ def test_pooling_is_not_inherited_by_another_configuration(changed, kept):
     heir = with_live_settings(record, version(changed), {}, Signature((), ()))
     assert heir.settings.keys() == kept
     assert bool(not_inherited(live, heir, {}, True)) == ("pooling" not in kept)
+
+
+def test_text_callers_keep_their_tokenizer_through_bare_uploads_and_rollbacks(server):
+    def embedding():
+        return server.http.post("/predict", json={"model": "words", "text": "cat"}).json()["outputs"]["embedding"]
+
+    files, retrained = text.sentence_files("Normalize"), text.model(words=100)
+    text.publish(server, "words", text.model(), files)
+    assert "assets=inherit" in refusal(server.upload("words", retrained), 409, "breaking_change")
+
+    swapped = copy.deepcopy(text.TOKENIZER)
+    vocabulary = swapped["model"]["vocab"]
+    vocabulary["cat"], vocabulary["dog"] = vocabulary["dog"], vocabulary["cat"]
+    text.publish(server, "words", text.model(), files | {"tokenizer.json": swapped})
+    np.testing.assert_allclose(embedding(), text.unit_means(["dog"]), atol=1e-5)
+    put_alias(server, "words", "live", 1)
+    np.testing.assert_allclose(embedding(), text.unit_means(["cat"]), atol=1e-5)
+    assert server.publish("words", retrained, assets="inherit")["task"] == "embed"
