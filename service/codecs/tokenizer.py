@@ -20,6 +20,7 @@ from service.codecs.texts import Text
 from service.codecs.tokenizer_file import read_tokenizer
 from service.core.errors import Invalid, TooLarge
 from service.core.tensors import NUMPY_DTYPES, Feeds, Tensor
+from service.schemas.model_folder import TOKENIZER, invalid_assets
 from service.schemas.tasks import TextSteps
 
 # Of one text, at most so many characters are tokenized.
@@ -61,6 +62,10 @@ def missing_tokenizers() -> Invalid | None:
         return None
     remedy = "install the extra text, as with `pip install '.[text]'` in ortserve's folder"
     return Invalid("missing_extra", f"texts need tokenizers; {remedy}")
+
+
+def unusable_tokenizer(error: BaseException) -> Invalid:
+    return invalid_assets(f"{TOKENIZER} cannot be used ({str(error)[:300]})")
 
 
 class Tokenizer:

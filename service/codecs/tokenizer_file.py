@@ -8,8 +8,6 @@ import orjson
 
 from service.schemas.tasks import TextSteps
 
-MOST_TOKENIZER_BYTES = 2**27
-
 _Document = dict[str, Any]
 # transformers takes the file as it is for these, and builds the steps of other classes from tokenizer_config.json.
 _PLAIN_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")

@@ -12,7 +12,7 @@ from service.core.errors import Invalid, quote
 
 TOKENIZER = "tokenizer.json"
 PREPROCESSOR = "preprocessor_config.json"
-MOST_CONFIG_BYTES = 2**24
+_MOST_ASSET_CONFIG_BYTES = 2**24
 
 PoolingMode: TypeAlias = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 _Form = TypeVar("_Form")
@@ -112,8 +112,8 @@ class ModelFolder:
     files: Mapping[str, Path]
 
     def read(self, path: str, form: type[_Form], default: bytes = b"{}") -> _Form:
-        if (file := self.files.get(path)) is not None and file.stat().st_size > MOST_CONFIG_BYTES:
-            raise invalid_assets(f"{quote(path)} is over {MOST_CONFIG_BYTES} bytes")
+        if (file := self.files.get(path)) is not None and file.stat().st_size > _MOST_ASSET_CONFIG_BYTES:
+            raise invalid_assets(f"{quote(path)} is over {_MOST_ASSET_CONFIG_BYTES} bytes")
         try:
             return TypeAdapter(form).validate_json(file.read_bytes() if file else default)
         except ValidationError as error:

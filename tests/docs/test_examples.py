@@ -17,7 +17,7 @@ PAGE = "docs/examples.md"
 @pytest.fixture
 def terminal(tmp_path):
     (tmp_path / "docs").symlink_to(ROOT / "docs")
-    # pip may only find that the locked packages are what the page asks for, and hf may only download.
+    # pip may only find that the locked packages are what the page asks for, and the hub's client may only download.
     switches = ["PIP_NO_INDEX", "PIP_DRY_RUN", "HF_HUB_DISABLE_UPDATE_CHECK", "HF_HUB_DISABLE_TELEMETRY"]
     with Terminal(tmp_path, **dict.fromkeys(switches, "1"), PYTHONPATH=str(ROOT / "build/torch")) as terminal:
         ((serve, _),) = commands(section(PAGE))
@@ -86,7 +86,7 @@ def test_the_hugging_face_example_answers_as_onnxruntime_with_pooling_in_numpy(t
     terminal.follow(section(PAGE, "Hugging Face"))
     with chdir(terminal.folder):
         embed = runpy.run_path("similar.py")["embed"]
-    for sentence, feeds in zip(minilm.SENTENCES, minilm.encoded_sentences(), strict=True):
+    for embedding, feeds in zip(embed(minilm.SENTENCES), minilm.encoded_sentences(), strict=True):
         mean = session.run(None, feeds)[0][0].mean(axis=0)
-        np.testing.assert_allclose(embed(sentence), mean / np.linalg.norm(mean), atol=1e-4)
+        np.testing.assert_allclose(embedding, mean / np.linalg.norm(mean), atol=1e-4)
     assert batching(terminal, "minilm")["paddable"]

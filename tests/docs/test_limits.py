@@ -12,6 +12,7 @@ from tests.support.server import ROOT
 
 LIMITS, EDITS, RUNS = ("docs/limits.md", None), ("docs/editing.md", "Limits"), ("docs/running.md", "Limits")
 IMAGES = ("docs/images.md", "Limits")
+TEXT = ("docs/text.md", "Limits")
 UNITS = {"": 1, "KB": 2**10, "MB": 2**20, "GB": 2**30}
 
 # Each entry has a table, the first words of a row, and the constants that the row states.
@@ -49,6 +50,11 @@ FIXED = [
     (IMAGES, "A side", "MOST_PREPARED_SIDE"),
     (IMAGES, "A version's images", "_MOST_PREPARED_IMAGES"),
     (IMAGES, "Threads", "_MOST_DECODING_THREADS _LARGE_PIXELS"),
+    (TEXT, "Texts or", "MOST_TEXTS"),
+    (TEXT, "Characters", "MOST_CHARACTERS"),
+    (TEXT, "Tokens", "MOST_TOKENS"),
+    (TEXT, "`tokenizer.json`", "MOST_ASSET_BYTES _GROWTH"),
+    (TEXT, "Each other", "_MOST_ASSET_CONFIG_BYTES"),
     (EDITS, "The request", "MAX_EDITS _DEEPEST"),
     (EDITS, "A field", "_LONGEST_REMEMBERED_FIELD"),
     (RUNS, "Turns", "MOST_TURNS"),

@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from service.codecs.texts import Text
-from service.codecs.tokenizer import Tokenizer
-from service.codecs.tokenizer_file import MOST_TOKENIZER_BYTES
+from service.codecs.tokenizer import Tokenizer, unusable_tokenizer
 from service.core.errors import quote
 from service.core.tensors import NUMPY_DTYPES, Feeds
 from service.graph.probes import probe_threads
@@ -47,8 +46,6 @@ def try_task(job: TryTask, context: Context[None]) -> None:
 
 
 def _text_trials(file: Path, steps: TextSteps, takes_pairs: bool) -> dict[str, Feeds]:
-    if file.stat().st_size > MOST_TOKENIZER_BYTES:
-        raise invalid_assets(f"{TOKENIZER} is over {MOST_TOKENIZER_BYTES} bytes")
     try:
         tokenizer = Tokenizer(file, steps)
         samples: list[Text] = [
@@ -58,7 +55,7 @@ def _text_trials(file: Path, steps: TextSteps, takes_pairs: bool) -> dict[str, F
         text, last = tokenizer.tokenize(samples)
     # The library raises plain exceptions, and a panic in it is not even one.
     except BaseException as error:
-        raise invalid_assets(f"{TOKENIZER} cannot be used ({str(error)[:_LONGEST_REASON]})") from None
+        raise unusable_tokenizer(error) from None
     if len(text.ids) > steps.most_tokens:
         raise invalid_assets(f"a limit of {steps.most_tokens} tokens leaves no room beside the special ones")
     with_last = text._replace(ids=np.concatenate([text.ids[:-1], last.ids]))

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from service.codecs.tokenizer import Tokenizer, missing_tokenizers
+from service.codecs.tokenizer import Tokenizer, missing_tokenizers, unusable_tokenizer
 from service.core.errors import Invalid
 from service.schemas.tasks import TaskPlan
 
@@ -25,4 +25,8 @@ def load_task(plan: TaskPlan, tokenizer_file: Path | None) -> LoadedTask:
         return LoadedTask(plan)
     if missing := missing_tokenizers():
         return LoadedTask(replace(plan, problem=missing))
-    return LoadedTask(plan, Tokenizer(tokenizer_file, plan.text), _GROWTH * tokenizer_file.stat().st_size)
+    try:
+        return LoadedTask(plan, Tokenizer(tokenizer_file, plan.text), _GROWTH * tokenizer_file.stat().st_size)
+    # Another release of the library may have checked it. `inputs` must go on working.
+    except Exception as error:
+        return LoadedTask(replace(plan, problem=unusable_tokenizer(error)))

@@ -12,6 +12,7 @@ from service.codecs.texts import Text
 from service.codecs.tokenizer import Tokenizer, Tokens
 from service.core.errors import Invalid, listing
 from service.core.tensors import Feeds, Signature, Spec, Tensor, Value
+from service.models.tasks.gathering import Gatherer
 from service.models.tasks.pooling import normalized, pool
 from service.models.tasks.scores import CLASS_OUTPUTS, classes, sigmoid
 from service.models.tasks.task import Task, require_wanted
@@ -25,6 +26,9 @@ COUNTS = (Spec("tokens", "int64", ("N",)), Spec("truncated", "bool", ("N",)))
 # More logits than this are scored on a thread.
 _QUICK_LOGITS = 4096
 _threads = ThreadPoolExecutor(4, "tokenize")
+# A request of one text up to this length has a thread that no long text can hold.
+_SHORT_CHARACTERS = 2048
+_short_texts = Gatherer[list[Tokens]](ThreadPoolExecutor(1, "tokenize-short"))
 
 
 class _TextTask(Task):
@@ -48,12 +52,8 @@ class _TextTask(Task):
     ) -> Answer:
         self._check(texts := feeds["text"])
         self.servable.require_room()
-        tokenizer, loop, tokens = self._tokenizer, asyncio.get_running_loop(), list[Tokens]()
-        chunks = tokenizer.in_chunks(texts, int(feeds.get("document_tokens", 0)) or None)
-        # Between two chunks, other requests get the threads.
-        while len(tokens) < len(texts):
-            require_wanted(deadline, is_gone)
-            tokens += await loop.run_in_executor(_threads, next, chunks)
+        tokenizer = self._tokenizer
+        tokens = await self._tokenize(texts, int(feeds.get("document_tokens", 0)) or None, deadline, is_gone)
         lengths, truncated = [len(each.ids) for each in tokens], [each.is_truncated for each in tokens]
         if any(truncated) and not feeds.get("truncate", True):
             raise Invalid(
@@ -75,6 +75,18 @@ class _TextTask(Task):
         ran = await self.run_rows(order, lengths, feeds_of, reduce, deadline, is_gone)
         counts = {"tokens": np.array(lengths), "truncated": np.array(truncated)}
         return self.answer(await self._outputs(np.array(ran.outputs)) | counts, outputs, ran)
+
+    async def _tokenize(
+        self, texts: Sequence[Text], most_second: int | None, deadline: float, is_gone: Callable[[], bool]
+    ) -> list[Tokens]:
+        chunks, tokens = self._tokenizer.in_chunks(texts, most_second), list[Tokens]()
+        if len(texts) == 1 and type(texts[0]) is str and len(texts[0]) <= _SHORT_CHARACTERS:
+            return await _short_texts.run(chunks.__next__)
+        # Between two chunks, other requests get the threads.
+        while len(tokens) < len(texts):
+            require_wanted(deadline, is_gone)
+            tokens += await asyncio.get_running_loop().run_in_executor(_threads, chunks.__next__)
+        return tokens
 
 
 class Embed(_TextTask):
