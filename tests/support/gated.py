@@ -22,5 +22,5 @@ def gate(owner, name, stage):
 if __name__ == "__main__":
     gate(OrtRuntime, "open_cpu", "load")
     gate(route, "parse_request", "parse")
-    gate(route._Prediction, "feeds", "convert")
+    gate(route.NativePrediction, "feeds", "convert")
     main()
