@@ -31,6 +31,17 @@ class OpenAiModels(BaseModel):
     data: list[OpenAiModel]
 
 
+class OpenAiErrorDetail(BaseModel):
+    message: str = Field(description="The cause and the remedy.")
+    type: str = Field(examples=["invalid_request_error"])
+    param: None
+    code: str = Field(examples=["model_not_found"])
+
+
+class OpenAiError(BaseModel):
+    error: OpenAiErrorDetail
+
+
 def _object(**properties: Any) -> dict[str, Any]:
     """Each property is a schema, or the name of a type. All but `document` are always there."""
     described = {name: {"type": each} if isinstance(each, str) else each for name, each in properties.items()}
@@ -45,8 +56,8 @@ def _json(schema: dict[str, Any], **more: Any) -> dict[str, Any]:
     return {"content": {"application/json": {"schema": schema, **more}}}
 
 
-_ERROR = _json(_object(error=_object(message="string", type="string", param="null", code="string")))
-_OPENAI_ERRORS: dict[int | str, dict[str, Any]] = {
+_ERROR = _json({"$ref": "#/components/schemas/OpenAiError"})
+_OPENAI_ERRORS = {
     "4XX": {"description": "The request is refused", **_ERROR},
     "5XX": {"description": "The server cannot answer now", **_ERROR},
 }
@@ -86,7 +97,8 @@ def text_paths(own_errors: dict[str, Any]) -> dict[str, Any]:
 
 def openai_routes(catalog: Catalog, registry: Registry, access: Access) -> APIRouter:
     reading, _ = permissions(access)
-    router = APIRouter(prefix=MODELS_PATH, tags=["text"], dependencies=reading, responses=_OPENAI_ERRORS)
+    errors: dict[int | str, dict[str, Any]] = {status: {"model": OpenAiError} for status in _OPENAI_ERRORS}
+    router = APIRouter(prefix=MODELS_PATH, tags=["text"], dependencies=reading, responses=errors)
 
     @router.get("")
     async def list_openai_models() -> OpenAiModels:

@@ -6,9 +6,12 @@ import socket
 import onnxruntime
 import pytest
 
-from tests.support.server import refusal
+from tests.support.server import own_error, refusal
 
 ROUTES = {
+    **{path: {"post"} for path in ("/v1/embeddings", "/v1/rerank", "/v2/rerank")},
+    "/v1/models": {"get"},
+    "/v1/models/{ref}": {"get"},
     "/predict": {"post"},
     "/models": {"get"},
     "/models/{name}": {"post", "patch"},
@@ -99,7 +102,7 @@ def test_every_route_echoes_the_request_id_and_keeps_the_error_form(server, path
         reply = server.http.request(method, re.sub("[{}]", "", path), headers={"X-Request-Id": f"{method} 7"})
         assert reply.headers.get_list("x-request-id") == [f"{method} 7"]
         assert reply.status_code < 500
-        assert reply.is_success or reply.json().keys() == {"error", "code"}
+        assert reply.is_success or own_error(path, reply.json()).keys() == {"error", "code"}
 
 
 def test_an_error_is_logged_with_its_request_id(server):

@@ -8,7 +8,7 @@ from schemathesis import GenerationMode
 
 from tests.support.fuzzing import fuzzing, require_no_bug
 from tests.support.models import adding
-from tests.support.server import PATIENCE_SECONDS
+from tests.support.server import PATIENCE_SECONDS, own_error
 
 # A valid request to one of these starts a child process.
 COSTLY = ("/graph", "/edit", "/run", "/compare")
@@ -23,6 +23,9 @@ METHODS = {
     "/models/{ref}/edit": "post",
     "/models/{ref}/run": "post",
     "/compare": "post",
+    **dict.fromkeys(("/v1/embeddings", "/v1/rerank", "/v2/rerank"), "post"),
+    "/v1/models": "get",
+    "/v1/models/{ref}": "get",
     "/v2": "get",
     "/v2/health/live": "get",
     "/v2/health/ready": "get",
@@ -75,6 +78,6 @@ def test_no_generated_request_meets_a_bug(target, schema, path, method):
                 if isinstance(case.body.get(side), dict):
                     case.body[side]["model"] = ref
         reply = case.call(base_url=target.url, timeout=PATIENCE_SECONDS, proxies={"all": None, "http": None})
-        require_no_bug(reply.status_code, reply.headers, reply.json)
+        require_no_bug(reply.status_code, reply.headers, lambda: own_error(path, reply.json()))
 
     check()

@@ -142,6 +142,14 @@ class Server:
             self.http.close()
 
 
+def own_error(path, document):
+    """An error of any route in the server's own form. OpenAI's routes must have OpenAI's."""
+    if not path.startswith(("/v1/embeddings", "/v1/models")):
+        return document
+    assert (document.keys(), document["error"].keys()) == ({"error"}, {"message", "type", "param", "code"})
+    return {"error": document["error"]["message"], "code": document["error"]["code"]}
+
+
 def refusal(reply, status, code):
     """Checks the form of an error, and gives its message."""
     assert (reply.status_code, reply.json().get("code")) == (status, code), reply.text
