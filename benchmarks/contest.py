@@ -6,7 +6,7 @@ from dataclasses import asdict
 from functools import partial
 
 from benchmarks import bare, dialects, quantizing
-from benchmarks.run import SENTENCES, Run
+from benchmarks.run import SENTENCES, TEXT, Run
 from benchmarks.servers import Example, Server, start_peer
 from benchmarks.tuning import Winners
 from benchmarks.workloads import Workload
@@ -124,7 +124,8 @@ def tune(
     for connections, tunings in tried.items():
         # A short load undercounts large batches, since those still running at its end count for nothing.
         is_slow = model not in ("mlp", "forest") and len(tunings) > 1
-        seconds, rates = min(2 if is_slow else 1, run.seconds_for(model)), {}
+        longest = 4 if model == TEXT else 2
+        seconds, rates = min(longest if is_slow else 1, run.seconds_for(model)), {}
         where = {"model": model, "connections": connections, "server": peer}
         for tuning in tunings:
             rates[tuning] = servers[tuning].drained_load(bodies, connections, seconds).rate

@@ -11,7 +11,7 @@ from benchmarks.peers.plan import Plan
 
 _MOST_TOKENS = 256
 # A larger batch is sorted by length and run in groups, since padding it whole wastes more than batching saves.
-GROUP = 4
+_GROUP = 4
 
 
 class OnnxEncoder:
@@ -31,8 +31,8 @@ class OnnxEncoder:
     def answer_all(self, requests: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         rows = [each.ids for each in self._tokenizer.encode_batch_fast([request["text"][0] for request in requests])]
         order, embeddings = sorted(range(len(rows)), key=lambda row: len(rows[row])), {}
-        for start in range(0, len(order), GROUP):
-            group = order[start : start + GROUP]
+        for start in range(0, len(order), _GROUP):
+            group = order[start : start + _GROUP]
             embeddings.update(zip(group, self._embed([rows[row] for row in group]), strict=True))
         return [{"embedding": embeddings[row][None]} for row in range(len(rows))]
 
