@@ -214,6 +214,7 @@ class Catalog:
         if merging and not analysis.mergeable:
             warnings.append("`batching` is force, so requests are merged although answers may change")
         plan = servable.task.plan if servable else await self._manager.tasks.plan(version.content, analysis, settings)
+        warnings += plan.warnings
         if plan.problem is not None and (plan.name or plan.problem.code != NO_TASK):
             warnings.append(plan.problem.message)
         return Description(

@@ -28,7 +28,7 @@ class TokenizerFile(NamedTuple):
 
 def read_tokenizer(file: Path, steps: TextSteps) -> TokenizerFile:
     document, config = orjson.loads(file.read_bytes()), steps.config
-    side = config.truncation_side or (document.get("truncation") or {}).get("direction", "right")
+    side = config.truncation_side or (document.get("truncation") or {}).get("direction") or "right"
     document["truncation"] = document["padding"] = None
     if not (config.tokenizer_class or "").startswith(_PLAIN_CLASSES):
         _apply_class(document, steps)

@@ -36,6 +36,7 @@ class TaskPlan:
     name: TaskName | None = None
     # Why texts or images are refused. A version without a task always has one.
     problem: ServiceError | None = None
+    warnings: tuple[str, ...] = ()
     # The model's output that the task reads.
     output: str = ""
     text: TextSteps | None = None

@@ -129,6 +129,10 @@ def _embedding(plan: TaskPlan, folder: ModelFolder, signature: Signature, settin
         raise _no_task(f"it has no output {listing((*_TOKEN_OUTPUTS, _POOLED_OUTPUT))}", "export it with one")
     if unsupported:
         raise _unsupported_modules(unsupported, f"export the model with all its modules, as {_POOLED_OUTPUT!r}")
+    # A default of the server that was meant for another model would otherwise change this one's answers unseen.
+    if stated is not None and modes != stated.modes:
+        warning = f"`pooling` is {settings.pooling}, but the files state {listing(stated.modes)}; auto follows them"
+        plan = replace(plan, warnings=(warning,))
     problem = Invalid(
         "pooling_required",
         "the model's files do not say how its tokens are pooled; set `pooling` to mean, cls or last as its model card "

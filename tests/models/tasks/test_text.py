@@ -88,6 +88,12 @@ def test_pooling_is_never_guessed_and_a_patch_sets_it_on_the_same_sessions(start
     assert_allclose(outputs(server, "m:4", TEXTS)["embedding"], text.unit_means(TEXTS), atol=1e-5)
 
 
+def test_a_pooling_that_contradicts_the_files_is_warned_of(server):
+    assert (
+        "the files state 'mean'" in publish(server, "other", ENCODER, sentence_files(), pooling="cls")["warnings"][-1]
+    )
+
+
 def test_a_default_prompt_is_added_and_can_be_left_out_of_the_pooling(server):
     files = sentence_files(pooling_mode=["max", "mean"], include_prompt=False)
     files["config_sentence_transformers.json"] = {"prompts": {"q": "query: "}, "default_prompt_name": "q"}
