@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -61,6 +62,8 @@ class Execution:
     _rules: Rules
     _outputs: Sequence[str]
     _divisible: bool
+    # A piece with more rows is answered in several runs.
+    _most_rows: int
     cancellation: Cancellation | None
     # The index of the request to run again alone, and the result of that audit.
     audited: int | None
@@ -142,16 +145,18 @@ class Execution:
         return mismatch is None
 
     def _alone(self, feeds: Feeds, rows: int) -> Answer | ServiceError:
+        if rows > self._most_rows and self._divisible:
+            return self._in_parts(feeds, rows, self._most_rows)
         try:
             return Answer(self._run(self.session, feeds, rows), (self.slot.device,))
         except SessionError as error:
             if error.fault is Fault.OUT_OF_MEMORY and rows > 1 and self._divisible:
-                return self._in_halves(feeds, rows)
+                return self._in_parts(feeds, rows, (rows + 1) // 2)
             return _run_failed(error) if self.slot.device == CPU else self._after_gpu_failure(feeds, rows, error)
 
-    def _in_halves(self, feeds: Feeds, rows: int) -> Answer | ServiceError:
+    def _in_parts(self, feeds: Feeds, rows: int, step: int) -> Answer | ServiceError:
         parts = []
-        for start, stop in ((0, rows // 2), (rows // 2, rows)):
+        for start, stop in pairwise((*range(0, rows, step), rows)):
             part = self._alone(row_ops.cut(feeds, self._rules.row_inputs, start, stop), stop - start)
             if isinstance(part, ServiceError):
                 return part

@@ -80,7 +80,8 @@ class Runner:
         cancellation: Cancellation | None = None,
     ) -> Execution:
         audited = self._auditor.choose(requests) if requests > 1 or session is not slot else None
-        return Execution(slot, session, self.rules, outputs, divisible, cancellation, audited)
+        most_rows = self.settings.max_batch_rows
+        return Execution(slot, session, self.rules, outputs, divisible, most_rows, cancellation, audited)
 
     def end(self, execution: Execution, size: int, has_answered: bool) -> None:
         """`size` is the batch's `input_size`."""

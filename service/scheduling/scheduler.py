@@ -40,6 +40,9 @@ class Scheduler:
         """Queues a request, or raises Unavailable if there is no room. `deadline` is by time.perf_counter."""
         settings = self._runner.settings
         plan = self._runner.planner.plan(feeds, outputs, settings.max_batch_rows, self._pool.session_count)
+        if plan.divisible and plan.piece_rows < plan.rows and self._pool.on_cpu:
+            runs = tuning.runs_in_a_piece(plan, self._runner.fit.cost, self._pool.slots)
+            plan = plan._replace(piece_rows=runs * settings.max_batch_rows) if runs > 1 else plan
         job = Job(feeds, outputs, *plan, now := time.perf_counter(), deadline, is_gone, self._loop.create_future())
         with self._queue.lock:
             if self._threads.running:

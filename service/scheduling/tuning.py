@@ -5,6 +5,7 @@ import sys
 from typing import NamedTuple
 
 from service.scheduling.cost import Cost
+from service.scheduling.planning import Plan
 from service.scheduling.policy import BatchLimits
 from service.scheduling.queue import Queue
 
@@ -22,6 +23,8 @@ _MOST_RUNS_WAITED, LONGEST_AUTO_WAIT_MS = 8, 50
 _WASTE_ON_CPU, _WASTE_ON_GPU = 0.1, 0.5
 # Fewer waiting rows than this share of a batch are no reason to leave them a core.
 _PART_OF_A_RUN = 0.25
+# A large request's piece may hold its slot for this long, if each slot still gets so many pieces.
+_PIECE_SECONDS, _PIECES_FOR_A_SLOT = 0.005, 4
 
 
 class Load(NamedTuple):
@@ -65,6 +68,14 @@ def batch_limits(
         cheap_padding=0 if cost.untried else cost.fixed / slope,
         min_queued_rows=enough if queue.rows >= enough or _may_wait(queue, cost, now) else 0,
     )
+
+
+def runs_in_a_piece(plan: Plan, cost: Cost, slots: int) -> int:
+    """For a split request. A quick model's runs are queued several at a time, since queuing costs as much as one."""
+    if not cost.per_position:
+        return 1
+    seconds = max(cost.fixed, 0) + cost.per_position * plan.piece_rows * max(1, plan.length)
+    return int(min(_PIECE_SECONDS / seconds, plan.rows / plan.piece_rows / (_PIECES_FOR_A_SLOT * slots)))
 
 
 def _may_wait(queue: Queue, cost: Cost, now: float) -> bool:
