@@ -1,6 +1,7 @@
 """`ortserve predict` on Parquet files of a million rows and of ten million, beside bare onnxruntime."""
 
 import argparse
+import contextlib
 import os
 import subprocess
 import sys
@@ -48,7 +49,11 @@ def score(server: Server, source: Path, output: Path) -> tuple[float, float, flo
 
 def _resident_mib(pids: list[int]) -> float:
     """Cheap enough to be polled beside the measurement, which `processes.resident_mib` is not."""
-    pages = sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids)
+    pages = 0
+    for pid in pids:
+        # A sandbox may have ended.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            pages += int(Path(f"/proc/{pid}/statm").read_text().split()[1])
     return pages * os.sysconf("SC_PAGESIZE") / 2**20
 
 
