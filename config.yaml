@@ -51,6 +51,7 @@ allowed_hosts: []          # Domain names by which browsers (on loopback, all ca
 max_output_mb: 256         # The size of one prediction's outputs.
 max_run_memory_mb: auto    # Memory for a CPU session's runs. auto is 1024 per CPU, at least 2048, within the cgroup.
 max_queued_mb: 1024        # The size of all predictions that are arriving, waiting or being sent back.
+max_kept_mb: 256           # The size of the requests that all models keep by keep_requests, over all workers.
 max_queue_wait_s: 10       # The longest expected wait in a queue. Half of the model's timeout_ms also limits it.
 client_timeout_s: 30       # The time allowed for headers, and for a body or reply that moves under 1 KB a second.
 max_body_mb: 64            # The size of a prediction's, edit's or run's body, and of an expanded npz.
@@ -81,6 +82,8 @@ max_wait_ms: auto          # How long a request may wait for others to merge wit
 max_queue_rows: 16384      # When this many rows are waiting, further requests get a 503.
 timeout_ms: 60000          # The deadline of a request that does not set its own.
 keep_versions: all         # How many of the newest versions to keep. A version with an alias is always kept.
+keep_requests: 0           # How many real requests to keep in memory as samples. See docs/real-inputs.md.
+keep_requests_mb: 32       # The size of the kept requests.
 
 # Defaults for each version
 # An upload's query or a PATCH overrides these for one version.

@@ -34,6 +34,7 @@ from service.inference.inference import Inference
 from service.inference.router import Router
 from service.inference.sequences import Limits, Sequences
 from service.models.budget import budgets, run_limits
+from service.models.kept_requests import KeptRequests
 from service.models.registry import Registry
 from service.protocols.native.route import PredictRoute
 from service.protocols.oip.facts import Facts
@@ -128,6 +129,7 @@ class _Server:
         )
 
         access = Access(config, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
+        self._kept = KeptRequests()
         router = Router(registry, manager, metrics, config.default_model)
         limits = Limits(config.max_sequences, config.sequence_idle_s, mebibytes(config.max_state_mb), context.workers)
         in_flight, output_limit = InFlightBytes(mebibytes(config.max_queued_mb)), mebibytes(config.max_output_mb)

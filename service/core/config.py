@@ -90,6 +90,7 @@ class Config(Settings):
     max_output_mb: _Megabytes = Field(256, description="a number above 0")
     max_run_memory_mb: _AutoOrMegabytes = Field("auto", description="auto, or a number above 0")
     max_queued_mb: _Megabytes = Field(1024, description="a number above 0")
+    max_kept_mb: _Megabytes = Field(256, description="a number above 0")
     max_queue_wait_s: _Seconds = Field(10, description=_SECONDS)
     client_timeout_s: _Seconds = Field(30, description=_SECONDS)
     max_body_mb: _Megabytes = Field(64, description="a number above 0")

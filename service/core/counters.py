@@ -12,6 +12,7 @@ _ROWS = tuple(2**power for power in range(13))
 _MOST_LISTED_ROWS = 1024
 # The key for requests that never reached a version. Names that callers make up must not become metric labels.
 UNATTRIBUTED = ("", 0)
+SHADOW_RESULTS = ("agreed", "disagreed", "failed", "dropped")
 
 
 class Histogram:
@@ -60,6 +61,23 @@ class Work:
             self.seconds_by_rows[rows] += seconds
 
 
+class ShadowMeter:
+    """What became of the copies of live's requests that a version got as a shadow."""
+
+    def __init__(self) -> None:
+        # Each copy has one of SHADOW_RESULTS.
+        self.results = Counter[str]()
+        # These count the copies that disagreed in that way.
+        self.changed_labels = self.new_nans = 0
+        self.seconds = Histogram()
+
+    def add(self, other: "ShadowMeter") -> None:
+        self.results.update(other.results)
+        self.changed_labels += other.changed_labels
+        self.new_nans += other.new_nans
+        self.seconds.add(other.seconds)
+
+
 class VersionMeter:
     def __init__(self) -> None:
         self.queue_rows = 0
@@ -71,6 +89,8 @@ class VersionMeter:
         # 1 while this version answers in place of a change that could not be loaded.
         self.stale = 0
         self.expired_sequences = 0
+        self.nan_answers = 0
+        self.shadow = ShadowMeter()
         self.statuses = Counter[int]()
         self.fallbacks = Counter[str]()
         self.audits = Counter[str]()
@@ -115,6 +135,8 @@ class VersionMeter:
         self.state_bytes += other.state_bytes
         self.stale += other.stale
         self.expired_sequences += other.expired_sequences
+        self.nan_answers += other.nan_answers
+        self.shadow.add(other.shadow)
         self.statuses.update(other.statuses)
         self.fallbacks.update(other.fallbacks)
         self.audits.update(other.audits)

@@ -15,6 +15,7 @@ LONGEST_TIMEOUT_MS = 86_400_000
 LONGEST_WAIT_MS = 60_000
 LARGEST_COUNT = 1_000_000_000
 MOST_COLUMNS = 16_384
+MOST_KEPT_REQUESTS = 10_000
 PROVIDER_PATTERN = r"^[a-z][a-z0-9_]{0,63}$"
 
 
@@ -111,6 +112,12 @@ class Settings(BaseModel):
         60_000, description=f"a number above 0, up to {LONGEST_TIMEOUT_MS}"
     )
     keep_versions: Annotated[Literal["all"] | _Count, Word] = Field("all", description="all, or a whole number from 1")
+    keep_requests: Annotated[int, Field(ge=0, le=MOST_KEPT_REQUESTS), Number] = Field(
+        0, description=f"a whole number from 0 to {MOST_KEPT_REQUESTS}"
+    )
+    keep_requests_mb: Annotated[float, Field(gt=0, le=1024), Number] = Field(
+        32, description="a number above 0, up to 1024"
+    )
     precision: Annotated[Literal["exact", "tf32"], Word] = Field("exact", description="exact or tf32")
     state: Annotated[dict[_ValueName, _ValueName], Field(max_length=1024), BeforeValidator(_pairs)] = Field(
         {}, description='up to 1024 inputs, each with the output that feeds it, as {"h0": "hn"} or h0=hn,c0=cn'
