@@ -19,6 +19,7 @@ from service.core.errors import Conflict, ServiceError, Unavailable, as_service_
 from service.core.names import LIVE, Ref
 from service.core.settings import VERSION_SETTINGS, Settings
 from service.core.state import fitting
+from service.core.tally import Tally
 from service.core.tensors import Signature
 from service.models.placement import same_pool
 from service.models.registry import FailedRevision, ModelState, Registry
@@ -338,6 +339,7 @@ class ModelManager:
     def _publish(self, record: ModelRecord, opened: dict[int, Opened]) -> None:
         previous = self._registry.find(record.name)
         state = ModelState(record, frozenset(record.versions), self.settings(record).timeout_ms)
+        state.tally = _tally(record, previous)
         if record.unloaded:
             opened = {}
         for number in () if record.unloaded else record.versions:
@@ -373,6 +375,13 @@ class ModelManager:
 
 def _newly_named(aliases: Mapping[str, Mapping[int, float]], record: ModelRecord) -> set[int]:
     return {n for alias, weights in record.aliases.items() for n in weights if n not in aliases.get(alias, {})}
+
+
+def _tally(record: ModelRecord, previous: ModelState | None) -> Tally | None:
+    """Each step of a rollout gets a new tally, which it keeps through other changes to the model."""
+    if (rollout := record.running_rollout) is None:
+        return None
+    return previous.tally if previous and previous.record.running_rollout == rollout else Tally()
 
 
 def _is_due(failed: float) -> bool:

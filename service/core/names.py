@@ -8,6 +8,8 @@ from typing import NamedTuple
 from service.core.errors import Invalid, NotFound, quote
 
 LIVE = "live"
+# Names both versions of a running rollout, so that every release keeps them stored and loaded. No ref can spell it.
+ROLLOUT = "_rollout"
 # Where a run or a comparison may take place.
 DEVICE_PATTERN = r"cpu|gpu|reference|[a-z][a-z0-9_]{0,63}:[0-9]{1,4}"
 DEVICE_CHOICES = "cpu, gpu, reference, or a card as `ortserve doctor` names it"

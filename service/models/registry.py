@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from service.core.errors import Invalid, NotFound, ServiceError, listing, nearest, quote, suggest
-from service.core.names import Ref, aliased_versions
+from service.core.names import ROLLOUT, Ref, aliased_versions
+from service.core.tally import Tally
 from service.models.servable import Servable
 from service.store.records import ModelRecord
 
@@ -33,6 +34,8 @@ class ModelState:
     # Why a version did not load, and when, by time.monotonic.
     failures: dict[int, tuple[ServiceError, float]] = field(default_factory=dict)
     refusal: FailedRevision | None = None
+    # This process's counts for the current step of `record.rollout`. None unless that is running.
+    tally: Tally | None = None
 
     @property
     def name(self) -> str:
@@ -57,9 +60,8 @@ def select(
     """The versions that a number or an alias names, with their weights."""
     if isinstance(selector, str):
         if selector not in aliases:
-            raise NotFound(
-                "alias_not_found", f"{quote(name)} has no alias {quote(selector)}; {suggest(selector, aliases)}"
-            )
+            remedy = suggest(selector, [alias for alias in aliases if alias != ROLLOUT])
+            raise NotFound("alias_not_found", f"{quote(name)} has no alias {quote(selector)}; {remedy}")
         return aliases[selector]
     if selector not in versions:
         raise NotFound(

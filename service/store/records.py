@@ -14,8 +14,10 @@ from pydantic import (
     model_validator,
 )
 
-from service.core.names import LIVE, aliased_versions
+from service.core.names import LIVE, ROLLOUT, aliased_versions
 from service.core.settings import Overrides
+from service.core.tally import ShadowComparison
+from service.schemas.rollouts import RolloutPlan, RolloutState
 from service.schemas.triton_config import TritonConfig
 from service.store import stored_settings
 
@@ -117,6 +119,38 @@ class Receipt(_Record):
     is_new: bool
 
 
+class RolloutRecord(_Record, RolloutPlan):
+    """A model's latest rollout. Its `version` is the candidate."""
+
+    # The revision that started it.
+    id: int
+    # The version that was live then.
+    baseline: int
+    state: RolloutState = "running"
+    # The position in `steps`, and when that step began, by time.time.
+    index: int = 0
+    since: float
+    # Why it ended.
+    reason: str = ""
+    # Of the steps that have ended.
+    comparison: ShadowComparison = Field(default_factory=ShadowComparison)
+
+    @property
+    def share(self) -> float:
+        return self.steps[self.index]
+
+    @property
+    def shadow(self) -> int | None:
+        """The version that has no callers at this step, and answers copies of the other's requests."""
+        return {0.0: self.version, 1.0: self.baseline}.get(self.share)
+
+    @property
+    def weights(self) -> dict[int, float]:
+        """What `live` names at this step."""
+        shares = {self.baseline: round(1 - self.share, 12), self.version: self.share}
+        return {number: share for number, share in sorted(shares.items()) if share}
+
+
 class ModelRecord(_WithSettings):
     """All of one model's state. A deleted model keeps a record without versions, for its `last_version`."""
 
@@ -140,6 +174,15 @@ class ModelRecord(_WithSettings):
     left_out_by: dict[str, str] = {}
     # By a digest of the key.
     receipts: dict[str, Receipt] = {}
+    rollout: RolloutRecord | None = Field(None, exclude_if=lambda rollout: rollout is None)
+
+    @property
+    def running_rollout(self) -> RolloutRecord | None:
+        """The rollout, unless it has ended or been overruled, perhaps by a release that knows no rollouts."""
+        rollout = self.rollout
+        if rollout is None or rollout.state != "running" or self.unloaded or ROLLOUT not in self.aliases:
+            return None
+        return rollout if self.aliases[LIVE] == rollout.weights else None
 
     @property
     def aliased(self) -> set[int]:
