@@ -13,6 +13,7 @@ from service.inference.in_flight import PIECE_BYTES
 from service.inference.turn_order import Sender
 from service.scheduling import rows
 from service.scheduling.execution import Answer
+from service.scheduling.timeline import Phase, Run, Timeline
 from service.schemas.tasks import TaskName
 
 _Reply = TypeVar("_Reply")
@@ -32,11 +33,30 @@ class Call(ABC, Generic[_Reply]):
     is_turn = False
     # The HTTP status of its reply.
     status = 200
+    # Where its time went. A call of an inline batch usually has only that batch's run.
+    timeline: Timeline | None = None
+    inline_run: Run | None = None
+
+    @property
+    def routing_key(self) -> bytes | None:
+        """Calls with the same key get the same version of a weighted alias. An empty one counts as none."""
+        return self.header(b"x-routing-key") or None
 
     @property
     def log_fields(self) -> dict[str, object]:
         """The model and version for a log line, once they are chosen."""
         return {"model": self.model, "version": self.version} if self.version else {}
+
+    def header(self, name: bytes) -> bytes | None:
+        """Returns an HTTP header or gRPC's metadata, by its name in lower case."""
+        return None
+
+    def enter(self, phase: Phase) -> Timeline:
+        """Records that its time goes into this phase from now on."""
+        if self.timeline is None:
+            self.timeline = Timeline()
+        self.timeline.enter(phase)
+        return self.timeline
 
     @abstractmethod
     def is_gone(self) -> bool:

@@ -23,6 +23,7 @@ from service.inference.shedding import Shedding
 from service.models.servable import Servable
 from service.models.tasks.kinds import task_of
 from service.scheduling.execution import Answer
+from service.scheduling.timeline import current_timeline
 
 # Gets calls that have just been answered, all by one version and with one status. It must not block or raise.
 Hook: TypeAlias = Callable[[Sequence[Call[Any]]], None]
@@ -93,6 +94,8 @@ class Inference:
         answer_inline(batches)
         for batch in batches:
             if batch.replies is not None:
+                for call in batch.calls:
+                    call.inline_run = batch.shared_run
                 self._complete(batch.calls, batch.replies, batch.starts)
                 batch.servable.meter.queue_seconds.observe_spans(batch.starts, batch.began)
                 continue
@@ -101,6 +104,7 @@ class Inference:
                 self._start(prediction, batch.servable)
 
     def _start(self, prediction: Prediction[Any], servable: Servable | None = None) -> None:
+        prediction.call.enter("queue")
         prediction.call.adopt(asyncio.create_task(self._settle(prediction.call, self._answer(prediction, servable))))
 
     async def _settle(self, call: Call[Any], work: Coroutine[None, None, Any]) -> None:
@@ -125,6 +129,7 @@ class Inference:
             raise await prediction.explained(error) from error.__cause__
 
     async def _predict(self, servable: Servable, prediction: Prediction[Any]) -> Any:
+        current_timeline.set(prediction.call.enter("parse"))
         target = task_of(servable, prediction.tasks) if prediction.tasks else servable
         call, signature = prediction.call, target.signature
         names, deadline = prediction.output_names(signature), servable.deadline(call.started, prediction.timeout_ms)
@@ -147,6 +152,7 @@ class Inference:
         """Converts, runs and encodes inside the turn, so that the state advances only with a reply of 200."""
         call = prediction.call
         async with self._sequences.turn(call, prediction.model, step, prediction.timeout_ms) as turn:
+            current_timeline.set(call.enter("parse"))
             signature, deadline = turn.signature, turn.servable.deadline(call.started, prediction.timeout_ms)
             names = prediction.output_names(signature)
             # A sequence may end with a turn that has no inputs.
@@ -177,6 +183,7 @@ class Inference:
         answer: Answer,
         turn: int | None,
     ) -> Any:
+        prediction.call.enter("encode").devices = answer.devices
         # The size is checked before encoding, since the encoded text is several times as large.
         size = sum(map(output_bytes, answer.outputs))
         if size > self._output_limit:
@@ -194,6 +201,7 @@ class Inference:
         self.in_flight.hold(call, 0)
         # A turn's error has been delayed already, and at a shutdown no time is left.
         if isinstance(error, Unavailable) and error.code != "not_ready" and not call.is_turn:
+            call.enter("queue")
             self.shedding.throttle(partial(self._complete, [call], [reply]))
         else:
             self._complete([call], [reply])

@@ -11,6 +11,7 @@ from service.inference.call import Call, Prediction
 from service.models.servable import Servable
 from service.scheduling.execution import Answer
 from service.scheduling.rows import RowsMismatch
+from service.scheduling.timeline import Run
 
 
 class InlineBatch:
@@ -18,6 +19,7 @@ class InlineBatch:
 
     __slots__ = (
         "_answer",
+        "_converted",
         "_feeds",
         "_names",
         "_sizes",
@@ -26,11 +28,13 @@ class InlineBatch:
         "predictions",
         "replies",
         "servable",
+        "shared_run",
         "starts",
     )
     _answer: Answer | None
     _feeds: Feeds
     _sizes: list[int]
+    shared_run: Run
 
     def __init__(self, servable: Servable, predictions: list[Prediction[Any]]) -> None:
         self.servable, self.predictions, self.began = servable, predictions, time.perf_counter()
@@ -50,6 +54,7 @@ class InlineBatch:
         self._feeds, self._sizes = (
             first.stacked_feeds(batch, signature) if len(batch) > 1 else (first.feeds(signature), [])
         )
+        self._converted = time.perf_counter()
         return True
 
     def run(self) -> bool:
@@ -58,6 +63,9 @@ class InlineBatch:
 
     def encode(self) -> bool:
         assert self._answer is not None
+        assert self._answer.run is not None
+        self.shared_run = self._answer.run
+        self.shared_run.ready = self._converted
         first, signature = self.predictions[0], self.servable.signature
         if self._sizes:
             self.replies = first.encode_each(self.predictions, signature, self._names, self._answer, self._sizes)

@@ -74,6 +74,7 @@ class Router:
         if (servable := self.loaded(call, ref)) is None:
             if timeout_ms is None and (state := self._registry.find(ref.name)) is not None:
                 timeout_ms = state.timeout_ms
+            call.enter("load")
             servable = await until(timeout_ms and call.started + timeout_ms / 1000, self._load(call, ref))
         _used(servable, ref, call)
         return servable

@@ -119,6 +119,7 @@ class Sequences:
         with self._entry(_Id(name, sender.key, step.id), step) as entry:
             order = entry.order
             place = order.join_as_lost(sender)
+            call.enter("queue")
             try:
                 await delay_error(sender, call.started)
             finally:
@@ -233,6 +234,7 @@ async def _until_answered(order: TurnOrder, place: Place, call: Call[Any], step:
         place.is_lost = not (isinstance(error, ServiceError) and error.code in ("sequence_not_found", "no_state"))
         # Numbered turns need no delay, since a gap shows in their numbers.
         if place.is_lost and isinstance(error, Exception) and step.turn is None:
+            call.enter("queue")
             await delay_error(place.sender, call.started)
         raise
     finally:

@@ -38,6 +38,9 @@ class HttpCall(Call[Reply]):
     # For a pipelined request: the earliest time at which it may have arrived.
     pipelined_since: float | None = None
 
+    def header(self, name: bytes) -> bytes | None:
+        return self.head.headers.get(name)
+
     def sender(self) -> Sender:
         key = self.head.route.access.key_of(self.head.headers)
         return Sender(key, self.pipelined_since or self.started, self.is_gone)

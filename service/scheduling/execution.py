@@ -15,6 +15,7 @@ from service.runtime.session import Cancellation, Fault, Session, SessionError
 from service.scheduling import rows as row_ops
 from service.scheduling.audits import Audit, Auditor
 from service.scheduling.pool import Fallback
+from service.scheduling.timeline import Run
 from service.schemas.analysis import Padding
 
 
@@ -23,6 +24,8 @@ class Answer:
     outputs: list[Value]
     devices: tuple[str, ...]
     fallback: Fallback | None = None
+    # Only for an inline batch. A queued request's runs are in its timeline.
+    run: Run | None = None
 
 
 @dataclass(frozen=True)

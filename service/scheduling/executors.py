@@ -16,6 +16,7 @@ from service.scheduling.execution import Answer, Execution
 from service.scheduling.queue import Piece, Queue
 from service.scheduling.rows import count_rows, cut, of_one_row
 from service.scheduling.runner import Runner
+from service.scheduling.timeline import Run
 
 # Encoding larger outputs would block the event loop for too long.
 _MOST_INLINE_BYTES = 2**18
@@ -62,11 +63,18 @@ class Batch:
         runner.meter.queue_seconds.observe_spans(arrivals, self.taken)
 
     def run(self) -> None:
+        run = Run(self.execution.slot.device, self.total_rows, len(self.pieces), time.perf_counter())
+        for piece in self.pieces:
+            if (timeline := piece.job.timeline) is not None:
+                timeline.joined(run)
         try:
             self.results = self.execution.answer(self.feeds, self.rows)
         except Exception as error:
             # A bug must still free the slot and reach the callers.
             self.results = [error] * len(self.pieces)
+        # A large piece takes several runs of the session.
+        run.rows = max((rows for _, rows, _ in self.execution.runs), default=run.rows)
+        run.ended = time.perf_counter()
 
     def end(self, runner: Runner) -> None:
         execution, results = self.execution, self.results
@@ -138,7 +146,7 @@ class InlineExecutor:
         self._row_size = size // (rows or 1) or 1
         if not 0 < size <= runner.short_runs.most_size:
             return None
-        runner.resources.last_inline_run = time.perf_counter()
+        runner.resources.last_inline_run = started = time.perf_counter()
         slot, results = runner.pool.next_slot, None
         execution = runner.begin(slot, slot, outputs, requests, False)
         try:
@@ -152,7 +160,7 @@ class InlineExecutor:
         if size > self._most_bytes:
             return None
         runner.meter.computed(requests, requests, rows, execution.seconds)
-        return Answer(results, (CPU,))
+        return Answer(results, (CPU,), None, Run(CPU, rows, requests, started, time.perf_counter()))
 
 
 class ThreadExecutor:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from service.core.counters import VersionMeter
 from service.core.tensors import Feeds
 from service.scheduling.execution import Answer
+from service.scheduling.timeline import Timeline
 
 # Other jobs run between the pieces of a split one, so it delays them by no more than a few pieces.
 _MOST_PIECES_COUNTED = 16
@@ -36,6 +37,8 @@ class Job:
     # The answers of its pieces so far, by first row.
     parts: dict[int, Answer] = field(default_factory=dict)
     parts_bytes: int = 0
+    # Its request's, until the job has ended.
+    timeline: Timeline | None = None
 
     def is_wanted(self, now: float) -> bool:
         return now <= self.deadline and not self.result.done() and not self.is_gone()
@@ -110,6 +113,9 @@ class Queue:
             self._discard(job)
         if job.timer is not None:
             job.timer.cancel()
+        if job.timeline is not None:
+            job.timeline.job_ended()
+            job.timeline = None
         if job.result.done():
             return
         if isinstance(result, Answer):

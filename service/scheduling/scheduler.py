@@ -15,6 +15,7 @@ from service.scheduling.executors import Batch, Executor, InlineExecutor, Thread
 from service.scheduling.policy import next_batch
 from service.scheduling.queue import Job, Piece, Queue
 from service.scheduling.runner import Runner
+from service.scheduling.timeline import current_timeline
 
 # How long inline runs may keep the event loop before it reads its sockets again.
 _MOST_BLOCKING_SECONDS = 0.002
@@ -50,6 +51,9 @@ class Scheduler:
             if not self._queue.add(job, settings.max_queue_rows):
                 raise _queue_full()
             self._returns.arrived(now)
+            if (timeline := current_timeline.get()) is not None:
+                job.timeline = timeline
+                timeline.job_queued()
         self._deadlines.new_jobs.append(job)
         self._schedule()
         return job.result

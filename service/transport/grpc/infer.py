@@ -44,6 +44,9 @@ class _GrpcCall(AwaitedCall[bytes | Refusal]):
     def is_gone(self) -> bool:
         return self._is_over
 
+    def header(self, name: bytes) -> bytes | None:
+        return self._rpc.headers.get(name)
+
     def sender(self) -> Sender:
         key = self._access.key_of(self._rpc.headers)
         return Sender(key, self.unread_since or self.started, self.is_gone, self.is_next)
