@@ -1,5 +1,6 @@
 """The README's commands, as they are written. tests/deploy covers those of Docker."""
 
+import json
 import re
 import sys
 
@@ -7,16 +8,23 @@ import numpy as np
 import onnx
 import pytest
 
+from tests.support import minilm
 from tests.support.manual import Terminal, commands, section
-from tests.support.models import parse
+from tests.support.models import bare_session, parse
 from tests.support.server import ROOT
 
 
 def test_the_first_screen_gets_the_answer_that_it_shows(tmp_path):
-    (serve, _), (request, answer), (test, _) = commands(section("README.md"))
+    (serve, _), (sentence, shown), (row, answer), (test, _) = commands(section("README.md"))
+    session = bare_session(ROOT / minilm.download("onnx/model.onnx"))
     with Terminal(tmp_path) as terminal:
         terminal.serve(serve, cwd=ROOT)
-        terminal.type(request, answer)
+        terminal.type(row, answer)
+        reply = terminal.type(sentence)
+        assert re.sub(r"\[\[.*\]\]", "[[...]]", reply) == shown.strip()
+        (feeds,) = minilm.encoded_sentences([json.loads(sentence.split("'")[1])["text"]])
+        mean = session.run(None, feeds)[0][0].mean(axis=0)
+        np.testing.assert_allclose(json.loads(reply)["outputs"]["embedding"], [mean / np.linalg.norm(mean)], atol=1e-4)
         assert "pytest" in terminal.type(f"{test} --dry-run", cwd=ROOT)
 
 

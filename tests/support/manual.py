@@ -63,7 +63,7 @@ class Terminal:
             self.server.stop()
 
     def serve(self, command, cwd=".", **settings):
-        shell = ["bash", "-c", f'cd "$0" && exec {command}', cwd]
+        shell = ["bash", "-c", f'cd "$0" && exec env {command}', cwd]
         self.server = Server(self.folder, command=shell, environment=self._variables, port=0, device="cpu", **settings)
 
     def type(self, command, shown=None, status=0, cwd=None):

@@ -35,10 +35,10 @@ def download(file):
         pytest.skip(f"needs {file} of Xenova/all-MiniLM-L6-v2 from huggingface.co: {error!r}")
 
 
-def encoded_sentences():
+def encoded_sentences(sentences=SENTENCES):
     """The model's inputs for each sentence, unpadded."""
     tokenizer = Tokenizer.from_file(download("tokenizer.json")).compile()
-    encodings = [tokenizer.encode(sentence, padding=None) for sentence in SENTENCES]
+    encodings = [tokenizer.encode(sentence, padding=None) for sentence in sentences]
     rows = [np.array([encoding.ids], np.int64) for encoding in encodings]
     return [
         {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)} for ids in rows
