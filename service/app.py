@@ -31,6 +31,8 @@ from service.core.errors import StartupError
 from service.http.access import Access
 from service.inference.in_flight import InFlightBytes
 from service.inference.inference import Inference
+from service.inference.rollouts.replay import Replayer
+from service.inference.rollouts.step import Steps
 from service.inference.router import Router
 from service.inference.sequences import Limits, Sequences
 from service.models.budget import budgets, run_limits
@@ -133,7 +135,10 @@ class _Server:
         router = Router(registry, manager, metrics, config.default_model)
         limits = Limits(config.max_sequences, config.sequence_idle_s, mebibytes(config.max_state_mb), context.workers)
         in_flight, output_limit = InFlightBytes(mebibytes(config.max_queued_mb)), mebibytes(config.max_output_mb)
-        inference = Inference(router, Sequences(router, limits), in_flight, metrics.unattributed, output_limit)
+        steps = Steps(registry, router, metrics, self._kept, Replayer(runtime.hardware.cpus))
+        inference = Inference(
+            router, Sequences(router, limits), in_flight, metrics.unattributed, output_limit, steps, self._kept
+        )
         inference.hooks.append(Polling().answered)
         facts = Facts(registry, manager.refresh, lifecycle.readings, self._why_not_ready)
         body_limit = mebibytes(config.max_body_mb)

@@ -1,10 +1,11 @@
 """What a transport and a protocol hand to `Inference`: a call, and the prediction that it carries."""
 
 import asyncio
+import copy
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from service.codecs.sequence import SequenceStep
 from service.core.counters import VersionMeter
@@ -143,6 +144,12 @@ class Prediction(ABC, Generic[_Reply]):
 
     @abstractmethod
     def encode(self, signature: Signature, names: tuple[str, ...], answer: Answer, turn: int | None) -> _Reply: ...
+
+    def copy_for(self, call: Call[Any]) -> Self:
+        """Returns the same request, to be converted for that call's version. The two share their parsed inputs."""
+        other = copy.copy(self)
+        other.call = call
+        return other
 
     async def explained(self, error: Exception) -> Exception:
         """Returns the error, with any explanation that the protocol can add."""

@@ -42,6 +42,10 @@ class InFlightBytes:
                 "queue_full", "the server holds too many requests' bytes; try again shortly, or raise max_queued_mb"
             )
 
+    def is_all_but_idle(self, held: int) -> bool:
+        """Whether all but one holder, which has `held`, use little of the limit."""
+        return self.used - held <= self.limit // 8
+
     def resize(self, held: int, wanted: int) -> int:
         self.require_room(held, wanted)
         self.used += wanted - held

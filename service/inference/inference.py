@@ -17,11 +17,14 @@ from service.core.tensors import Feeds, Signature
 from service.inference.call import Call, Prediction
 from service.inference.in_flight import PIECE_BYTES, InFlightBytes
 from service.inference.inline import InlineBatch, answer_inline
+from service.inference.rollouts.step import Step, Steps
 from service.inference.router import Router, until
 from service.inference.sequences import Sequences
 from service.inference.shedding import Shedding
+from service.models.kept_requests import KeptRequests
 from service.models.servable import Servable
 from service.models.tasks.kinds import task_of
+from service.runtime.agreement import has_nan
 from service.scheduling.execution import Answer
 from service.scheduling.timeline import current_timeline
 
@@ -41,6 +44,8 @@ class Inference:
         in_flight: InFlightBytes,
         unattributed: VersionMeter,
         output_limit: int,
+        steps: Steps,
+        kept: KeptRequests,
     ) -> None:
         self.in_flight = in_flight
         self.shedding = Shedding(router)
@@ -49,6 +54,8 @@ class Inference:
         self._sequences = sequences
         self._unattributed = unattributed
         self._output_limit = output_limit
+        self._steps = steps
+        self._kept = kept
         self._waiting = defaultdict[Hashable, list[Prediction[Any]]](list)
 
     def submit(self, predictions: Sequence[Prediction[Any]], at_once: bool = False) -> None:
@@ -97,7 +104,9 @@ class Inference:
                 for call in batch.calls:
                     call.inline_run = batch.shared_run
                 self._complete(batch.calls, batch.replies, batch.starts)
-                batch.servable.meter.queue_seconds.observe_spans(batch.starts, batch.began)
+                batch.record(self._kept)
+                if (step := self._steps.step_of(batch.predictions[0])) is not None:
+                    step.answered(batch.predictions)
                 continue
             # Each is handled alone, and so gets its own error.
             for prediction in batch.predictions:
@@ -118,17 +127,28 @@ class Inference:
             self._complete([call], [reply])
 
     async def _answer(self, prediction: Prediction[Any], servable: Servable | None) -> Any:
+        call, has_inputs = prediction.call, True
         try:
             if prediction.sequence is not None:
-                return await self._take_turn(prediction, prediction.sequence)
-            call = prediction.call
-            self.in_flight.hold(call, max(call.held, prediction.body_bytes))
-            servable = servable or await self._router.acquire(call, prediction.model, prediction.timeout_ms)
-            return await self._predict(servable, prediction)
+                reply = await self._take_turn(prediction, prediction.sequence)
+            else:
+                self.in_flight.hold(call, max(call.held, prediction.body_bytes))
+                servable = servable or await self._router.acquire(call, prediction.model, prediction.timeout_ms)
+                has_inputs = self._may_copy(call, self._steps.step_of(prediction))
+                reply = await self._predict(servable, prediction, has_inputs)
         except Exception as error:
+            if (step := self._steps.step_of(prediction)) is not None:
+                step.failed(prediction, error, has_inputs)
             raise await prediction.explained(error) from error.__cause__
+        if (step := self._steps.step_of(prediction)) is not None:
+            step.answered([prediction], has_inputs)
+        return reply
 
-    async def _predict(self, servable: Servable, prediction: Prediction[Any]) -> Any:
+    def _may_copy(self, call: Call[Any], step: Step | None) -> bool:
+        """A request that may be copied keeps its parsed form, which must not take the room of other callers."""
+        return step is not None and step.wants_inputs(call.version) and self.in_flight.is_all_but_idle(call.held)
+
+    async def _predict(self, servable: Servable, prediction: Prediction[Any], keeps_inputs: bool) -> Any:
         current_timeline.set(prediction.call.enter("parse"))
         target = task_of(servable, prediction.tasks) if prediction.tasks else servable
         call, signature = prediction.call, target.signature
@@ -136,7 +156,7 @@ class Inference:
         try:
             if prediction.is_large:
                 servable.require_room()
-            feeds = await self._convert(prediction, signature, deadline)
+            feeds = await self._convert(prediction, signature, deadline, keeps_inputs)
             answer = await target.predict(feeds, names, deadline, call.is_gone)
         except Unavailable as error:
             if error.code == "queue_full":
@@ -146,7 +166,10 @@ class Inference:
             if error.code == "missing_input" and servable.settings.state:
                 raise error.with_remedy("send `sequence` for the server to keep the state") from None
             raise
-        return await self._encode(prediction, signature, names, answer, None)
+        reply = await self._encode(prediction, signature, names, answer, None)
+        if servable.settings.keep_requests:
+            self._kept.offer(call.model, target, feeds)
+        return reply
 
     async def _take_turn(self, prediction: Prediction[Any], step: SequenceStep) -> Any:
         """Converts, runs and encodes inside the turn, so that the state advances only with a reply of 200."""
@@ -166,12 +189,16 @@ class Inference:
         await self._sequences.lose(call, model, step)
         raise error
 
-    async def _convert(self, prediction: Prediction[Any], signature: Signature, deadline: float) -> Feeds:
+    async def _convert(
+        self, prediction: Prediction[Any], signature: Signature, deadline: float, keeps_inputs: bool = False
+    ) -> Feeds:
         if not prediction.is_large:
-            return _take_feeds(prediction, signature)
-        feeds = await until(deadline, asyncio.to_thread(_take_feeds, prediction, signature))
+            return _take_feeds(prediction, signature, keeps_inputs)
+        feeds = await until(deadline, asyncio.to_thread(_take_feeds, prediction, signature, keeps_inputs))
         # Strings, maps and sequences stay Python objects, and so stay as large as their parsed form.
-        if all(type(value) is np.ndarray and not value.dtype.hasobject for value in feeds.values()):
+        if not keeps_inputs and all(
+            type(value) is np.ndarray and not value.dtype.hasobject for value in feeds.values()
+        ):
             self.in_flight.hold(prediction.call, sum(value.nbytes for value in feeds.values()))
         return feeds
 
@@ -191,8 +218,11 @@ class Inference:
         if size > PIECE_BYTES:
             self.in_flight.hold(prediction.call, prediction.call.held + size)
         if size > prediction.quick_answer_bytes:
-            return await asyncio.to_thread(prediction.encode, signature, names, answer, turn)
-        return prediction.encode(signature, names, answer, turn)
+            reply, is_nan = await asyncio.to_thread(_encoded, prediction, signature, names, answer, turn)
+        else:
+            reply, is_nan = _encoded(prediction, signature, names, answer, turn)
+        (prediction.call.meter or self._unattributed).nan_answers += is_nan
+        return reply
 
     def _fail(self, call: Call[Any], error: Exception) -> None:
         reply = call.refusal(error)
@@ -217,7 +247,15 @@ class Inference:
             hook(calls)
 
 
-def _take_feeds(prediction: Prediction[Any], signature: Signature) -> Feeds:
+def _take_feeds(prediction: Prediction[Any], signature: Signature, keeps_inputs: bool) -> Feeds:
     feeds = prediction.feeds(signature)
-    prediction.discard_inputs()
+    if not keeps_inputs:
+        prediction.discard_inputs()
     return feeds
+
+
+def _encoded(
+    prediction: Prediction[Any], signature: Signature, names: tuple[str, ...], answer: Answer, turn: int | None
+) -> tuple[Any, bool]:
+    """Returns the reply, and whether it has a NaN."""
+    return prediction.encode(signature, names, answer, turn), has_nan(answer.outputs)

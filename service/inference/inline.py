@@ -8,9 +8,11 @@ from service.core import logs
 from service.core.errors import ServiceError
 from service.core.tensors import Feeds
 from service.inference.call import Call, Prediction
+from service.models.kept_requests import KeptRequests
 from service.models.servable import Servable
+from service.runtime.agreement import has_nan
 from service.scheduling.execution import Answer
-from service.scheduling.rows import RowsMismatch
+from service.scheduling.rows import RowsMismatch, unstack
 from service.scheduling.timeline import Run
 
 
@@ -72,6 +74,16 @@ class InlineBatch:
         else:
             self.replies = [first.encode(signature, self._names, self._answer, None)]
         return True
+
+    def record(self, kept: KeptRequests) -> None:
+        """For a batch whose replies have been sent."""
+        assert self._answer is not None
+        servable, outputs, sizes = self.servable, self._answer.outputs, self._sizes
+        servable.meter.queue_seconds.observe_spans(self.starts, self.began)
+        if has_nan(outputs):
+            servable.meter.nan_answers += sum(map(has_nan, unstack(outputs, [0] * len(outputs), sizes))) if sizes else 1
+        if servable.settings.keep_requests:
+            kept.offer(self.calls[0].model, servable, self._feeds, sizes)
 
 
 _STEPS: tuple[Callable[[InlineBatch], bool], ...] = (InlineBatch.convert, InlineBatch.run, InlineBatch.encode)

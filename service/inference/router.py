@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
-import random
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable
 from typing import Any, Protocol, TypeVar
 
 from service.core.errors import NotFound, ServiceError, deadline_passed
-from service.core.names import Ref, parse_ref
+from service.core.names import LIVE, Ref, parse_ref
 from service.inference.call import Call, Prediction
+from service.inference.traffic_split import choose_versions
 from service.models.registry import ModelState, Registry
 from service.models.servable import Servable
 from service.telemetry.collection import Metrics
@@ -38,6 +38,11 @@ class Router:
     def ref(self, model: str | None) -> Ref:
         return parse_ref((self._default_model or self._registry.only_model()) if model is None else model)
 
+    def names_live(self, model: str | None) -> bool:
+        """For a ref that has been resolved already."""
+        ref = model or self._default_model
+        return ref is None or parse_ref(ref).selector == LIVE
+
     def split(self, group: list[Prediction[Any]]) -> list[tuple[Servable | None, list[Prediction[Any]]]]:
         """Chooses for new predictions that share a ref, and groups them by servable. None is for one not loaded."""
         try:
@@ -51,7 +56,8 @@ class Router:
             shares = {next(iter(weights)): group}
         else:
             shares = defaultdict(list)
-            for prediction, version in zip(group, _draw(weights, len(group)), strict=True):
+            keys = [prediction.call.routing_key for prediction in group]
+            for prediction, version in zip(group, choose_versions(ref.name, weights, keys), strict=True):
                 shares[version].append(prediction)
         found = []
         for version, share in shares.items():
@@ -97,7 +103,7 @@ class Router:
         state = self._registry.get(ref)
         weights = state.weights(ref.selector)
         if call.version not in state.versions:
-            (version,) = _draw(weights, 1) if len(weights) > 1 else weights
+            (version,) = choose_versions(ref.name, weights, [call.routing_key]) if len(weights) > 1 else weights
             call.model, call.version, call.meter = ref.name, version, self._metrics.meter(ref.name, version)
         return state
 
@@ -119,10 +125,6 @@ async def until(deadline: float | None, work: Awaitable[_Result]) -> _Result:
             return await work
     except TimeoutError:
         raise deadline_passed() from None
-
-
-def _draw(weights: Mapping[int, float], count: int) -> list[int]:
-    return random.choices([*weights], [*weights.values()], k=count)
 
 
 def _used(servable: Servable | None, ref: Ref, call: Call[Any]) -> Servable | None:

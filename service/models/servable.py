@@ -1,7 +1,7 @@
 """A loaded version of a model."""
 
-import asyncio
-from collections.abc import Callable
+import copy
+from collections.abc import Awaitable, Callable
 
 from service.core.columns import with_columns
 from service.core.settings import Settings
@@ -10,6 +10,7 @@ from service.core.tensors import Feeds
 from service.models.dimensions import Dimensions
 from service.models.output_limit import OutputLimit
 from service.models.tasks.loaded import LoadedTask
+from service.scheduling.background import BackgroundRuns, Mode
 from service.scheduling.execution import Answer
 from service.scheduling.runner import Runner
 from service.scheduling.scheduler import Scheduler
@@ -30,6 +31,15 @@ class Servable:
         self._dimensions = Dimensions(self.analysis)
         self._output_limit = OutputLimit(self.analysis, self.max_output_bytes, state.values())
         self._runner, self._scheduler = runner, Scheduler(runner)
+        self._runs: Scheduler | BackgroundRuns = self._scheduler
+        # How long the runs of the last request in the background took.
+        self.background_seconds = 0.0
+
+    def in_background(self, mode: Mode) -> tuple["Servable", BackgroundRuns]:
+        """Returns a copy whose `predict` bypasses the queue and the metrics, and the runs that it makes."""
+        other = copy.copy(self)
+        other._runs = runs = BackgroundRuns(self._runner, mode)
+        return other, runs
 
     @property
     def settings(self) -> Settings:
@@ -48,16 +58,16 @@ class Servable:
 
     def require_room(self) -> None:
         """Raises Unavailable if any request would be refused now."""
-        self._scheduler.require_room()
+        self._runs.require_room()
 
     async def predict(
         self, feeds: Feeds, outputs: tuple[str, ...], deadline: float, is_gone: Callable[[], bool]
     ) -> Answer:
         """Queues the request and returns its answer. Raises a ServiceError, or CallerGone."""
 
-        def run(feeds: Feeds) -> "asyncio.Future[Answer]":
+        def run(feeds: Feeds) -> Awaitable[Answer]:
             self._output_limit.check(feeds, outputs)
-            return self._scheduler.submit(feeds, outputs, deadline, is_gone)
+            return self._runs.submit(feeds, outputs, deadline, is_gone)
 
         return await self._dimensions.answer(feeds, outputs, run)
 

@@ -1,5 +1,7 @@
 """The one comparator of answers, and its tolerances. Floats agree within rounding, and everything else exactly."""
 
+import math
+import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +18,8 @@ REWRITE_TOLERANCE = 1e-3
 # For values that were computed in float16, and for a user who asked for TF32.
 COARSE_TOLERANCE = 1e-2
 
+_SCORES_NAME = re.compile("logit|score|prob", re.IGNORECASE)
+
 # One tolerance for all outputs, or one for each by name.
 Tolerance = float | Mapping[str, float]
 
@@ -26,6 +30,16 @@ class Mismatch(NamedTuple):
     position: list[int]
     expected: Any
     found: Any
+
+
+class Change(NamedTuple):
+    """How another version's answer to a request differs."""
+
+    disagrees: bool
+    changes_label: bool
+    has_new_nan: bool
+    # Over the elements that are finite in both. Integers count only in an answer without floats.
+    max_abs_diff: float
 
 
 class _Unlike(Exception):
@@ -97,6 +111,81 @@ def first_mismatch(expected: Value, found: Value, rtol: float, atol: float) -> M
             at = np.unravel_index(np.argmin(is_close), left.shape)
             return Mismatch([*place, *map(int, at)], left[at], right[at])
     return None
+
+
+def change(expected: Mapping[str, Value], found: Mapping[str, Value], tolerance: Mapping[str, float]) -> Change:
+    """Compares two versions' outputs by name. Their number types may differ, and `found` may have more outputs."""
+    disagrees = changes_label = has_new_nan = False
+    gaps: dict[bool, float] = {}
+    for name, value in expected.items():
+        allowed = tolerance[name]
+        has_new_nan |= has_nan([found.get(name)]) and not has_nan([value])
+        try:
+            pairs = [pair for _, *pair in _tensors(value, found.get(name))]
+        except _Unlike:
+            disagrees = True
+            changes_label |= _has_labels(value)
+            continue
+        for left, right in pairs:
+            is_float = left.dtype.kind == "f"
+            if np.array_equal(left, right):
+                gaps.setdefault(is_float, 0)
+                continue
+            if not _is_text(left):
+                gaps[is_float] = max(gaps.get(is_float, 0), _finite_gap(left, right))
+            if _close(left, right, allowed, allowed).all():
+                continue
+            if is_float:
+                disagrees = True
+                has_new_nan |= bool((np.isnan(right) & ~np.isnan(left)).any())
+                are_scores = _has_labels(value) or _are_scores(name, left)
+                changes_label |= are_scores and _best_differs(left, right, allowed)
+            elif not _only_ties_differ(left, right, [*expected.values()], allowed):
+                disagrees = changes_label = True
+    return Change(disagrees, changes_label, has_new_nan, gaps.get(True, gaps.get(False, 0)))
+
+
+def has_nan(values: Iterable[Value]) -> bool:
+    for value in values:
+        if type(value) is np.ndarray:
+            array = value if value.dtype.char == "f" else widened(value)
+            # argmax finds the first NaN, in a fifth of the time that isnan and any take on a small array.
+            if array.dtype.kind == "f" and array.size and math.isnan(array.item(array.argmax())):
+                return True
+        elif type(value) is dict:
+            if any(each != each for each in value.values()):
+                return True
+        elif type(value) is list and has_nan(value):
+            return True
+    return False
+
+
+def _has_labels(value: Value) -> bool:
+    """Whether it is a tensor of labels, or maps from labels to scores."""
+    if isinstance(value, list):
+        return bool(value) and _has_labels(value[0])
+    return isinstance(value, dict) or (isinstance(value, np.ndarray) and kind_of(value.dtype) != "f")
+
+
+def _are_scores(name: str, tensor: Tensor) -> bool:
+    """Whether the last axis has a score for each class. The largest element of an embedding is no label."""
+    if not tensor.ndim or tensor.shape[-1] < 2:
+        return False
+    if tensor.ndim > 1 and _SCORES_NAME.search(name):
+        return True
+    return bool((tensor >= 0).all() and np.allclose(tensor.sum(axis=-1), 1, atol=COARSE_TOLERANCE))
+
+
+def _best_differs(expected: Tensor, found: Tensor, tolerance: float) -> bool:
+    """Whether any row's best class is another, and not one that tied with it."""
+    chosen = np.take_along_axis(expected, found.argmax(axis=-1, keepdims=True), -1)
+    return not _close(expected.max(axis=-1, keepdims=True), chosen, tolerance, tolerance).all()
+
+
+def _finite_gap(expected: Tensor, found: Tensor) -> float:
+    with np.errstate(all="ignore"):
+        gaps = np.abs(np.subtract(expected, found, dtype=np.float64))
+    return float(gaps.max(initial=0, where=np.isfinite(gaps)))
 
 
 def _tensors(

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-import numpy as np
-
 from service.core.errors import Invalid, ServiceError, TooLarge, Unavailable
-from service.core.tensors import Feeds, Value, widened
+from service.core.tensors import Feeds, Value
+from service.runtime.agreement import has_nan
 from service.runtime.devices import CPU
 from service.runtime.padding import length_of, pad, unpad
 from service.runtime.session import Cancellation, Fault, Session, SessionError
@@ -224,14 +223,6 @@ def _trim(outputs: Sequence[Value], names: Sequence[str], padding: Padding, padd
                 raise row_ops.RowsMismatch
             trimmed[index] = unpad(outputs[index], axes, length)
     # The bounds on the padding rest partly on probes. Had it overflowed, zero times infinity would be NaN.
-    if length < padded and any(map(_has_nan, trimmed)):
+    if length < padded and has_nan(trimmed):
         raise row_ops.RowsMismatch
     return trimmed
-
-
-def _has_nan(output: Value) -> bool:
-    if type(output) is list:
-        return any(score != score for row in output if type(row) is dict for score in row.values())
-    if type(output) is not np.ndarray or (output := widened(output)).dtype.kind != "f":
-        return False
-    return bool(np.isnan(output).any())

@@ -96,6 +96,11 @@ class Pool:
         return self._free[0]
 
     @property
+    def first_slot(self) -> Session:
+        """A session that serves now, whether or not it is free."""
+        return self._slots[0]
+
+    @property
     def slots(self) -> int:
         return len(self._slots)
 

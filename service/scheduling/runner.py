@@ -86,7 +86,7 @@ class Runner:
     def end(self, execution: Execution, size: int, has_answered: bool) -> None:
         """`size` is the batch's `input_size`."""
         if execution.fatal is not None:
-            self._lose_device(execution.slot.device, execution.fatal)
+            self.lose_device(execution.slot.device, execution.fatal)
         for run in execution.runs:
             self.meter.ran(*run)
         self._auditor.earn(execution.seconds)
@@ -122,7 +122,7 @@ class Runner:
             if self.resources.merge_checks is not None:
                 self.resources.merge_checks.stop_merging(self._model, self._version)
 
-    def _lose_device(self, device: str, error: SessionError) -> None:
+    def lose_device(self, device: str, error: SessionError) -> None:
         logs.error("device lost", model=self._model, version=self._version, device=device, reason=str(error))
         fallback = Fallback(error.fault.value, f"{device} failed ({error})")
         for lost in self.pool.devices if error.fault is Fault.STICKY_ERROR else [device]:

@@ -35,5 +35,9 @@ class SingleThreaded:
         self._agreed.add(shape)
         self._agreements += 1
 
+    def want(self, now: float) -> None:
+        """Asks for the session, however little the version has run."""
+        self.wanted_seconds, self.last_wanted = math.inf, now
+
     def forbid(self) -> None:
         self.session, self.not_before = None, math.inf

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Protocol, Self, TypeVar, cast
+from typing import Any, Protocol, Self, TypeVar, cast
 
 from service.codecs.inputs import checked_feeds, require_rank
 from service.codecs.json_numbers import Numbers
@@ -87,6 +87,11 @@ class InferPrediction(Prediction[_Encoded]):
     async def explained(self, error: Exception) -> Exception:
         name = self._header.ref.partition(":")[0]
         return await self._models.explained(name, error) if isinstance(error, NotFound) else error
+
+    def copy_for(self, call: Call[Any]) -> Self:
+        other = super().copy_for(call)
+        other._found_config = None
+        return other
 
     def discard_inputs(self) -> None:
         self._data = []
