@@ -83,7 +83,7 @@ max_queue_rows: 16384      # When this many rows are waiting, further requests g
 timeout_ms: 60000          # The deadline of a request that does not set its own.
 keep_versions: all         # How many of the newest versions to keep. A version with an alias is always kept.
 keep_requests: 0           # How many real requests to keep in memory as samples. See docs/real-inputs.md.
-keep_requests_mb: 32       # The size of the kept requests.
+keep_requests_mb: 32       # The size of the recent requests that are kept, and again of those that disagreed.
 
 # Defaults for each version
 # An upload's query or a PATCH overrides these for one version.

@@ -131,7 +131,9 @@ class _Server:
         )
 
         access = Access(config, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
-        self._kept = KeptRequests()
+        self._kept = KeptRequests(manager.settings, mebibytes(config.max_kept_mb) // context.workers)
+        registry.observers.append(self._kept.follow)
+        registry.observers.append(lambda record: metrics.note_rollout(record.name, record.rollout))
         router = Router(registry, manager, metrics, config.default_model)
         limits = Limits(config.max_sequences, config.sequence_idle_s, mebibytes(config.max_state_mb), context.workers)
         in_flight, output_limit = InFlightBytes(mebibytes(config.max_queued_mb)), mebibytes(config.max_output_mb)
@@ -155,6 +157,7 @@ class _Server:
             from service.admin.console_routes import console_routes
             from service.admin.editing import edit_routes
             from service.admin.idempotency import Idempotency
+            from service.admin.kept_requests import kept_request_routes
             from service.admin.models import model_routes
             from service.admin.oip.repository import repository_routes
             from service.admin.oip.server import server_routes
@@ -162,14 +165,17 @@ class _Server:
             from service.admin.operations import operation_routes
             from service.admin.runs import run_routes
             from service.catalog.editor import Editor
+            from service.catalog.kept_samples import KeptSamples
             from service.catalog.repeats import Repeats
             from service.catalog.runner import VersionRunner
 
             repeats = Repeats(store, manager)
+            kept = KeptSamples(catalog, manager, analyses, lifecycle.ask_workers, body_limit)
             routers = (
                 model_routes(catalog, publisher, access, mebibytes(config.max_upload_mb)),
-                edit_routes(Editor(store, sandbox, catalog, publisher, repeats), access, mebibytes(config.max_body_mb)),
-                run_routes(VersionRunner(store, sandbox, catalog), access, mebibytes(config.max_body_mb)),
+                edit_routes(Editor(store, sandbox, catalog, publisher, repeats, kept), access, body_limit),
+                run_routes(VersionRunner(store, sandbox, catalog, kept), access, body_limit),
+                kept_request_routes(kept, access),
                 operation_routes(whole_runtime, self._scrape, access, self._why_not_ready),
                 server_routes(facts, access),
                 repository_routes(repository, access, mebibytes(config.max_upload_mb)),
@@ -203,6 +209,7 @@ class _Server:
         )
         metrics.add_gauge("loaded_versions", "Versions in memory.", lambda: sum(len(d.loaded) for d in self._registry))
         metrics.add_gauge("loaded_bytes", "Main memory that loaded versions count as.", lambda: loader.used()[CPU])
+        metrics.add_gauge("kept_request_bytes", "Memory that kept requests take.", lambda: self._kept.size)
         metrics.add_gauge("memory_budget_bytes", "The budget of main memory.", lambda: loader.budgets[CPU])
         metrics.add_gauge(
             "disabled_versions",
@@ -214,7 +221,7 @@ class _Server:
     async def run(self, startup_files: Mapping[str, ModelFiles]) -> int:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MOST_CHORE_THREADS, "chore"))
         await self._lifecycle.begin(
-            self._http, Duties(self._metrics.read, self._manager.refresh, self._unload_disabled)
+            self._http, Duties(self._metrics.read, self._manager.refresh, self._unload_disabled, self._kept)
         )
         logs.info(
             "worker started",

@@ -109,3 +109,37 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has disabled a version that kept killing its worker; its log names it."
+
+      # The greatest and not the sum, since every replica counts the same rollback.
+      - alert: OrtserveRolledBack
+        expr: max by (model) (increase(ortserve_rollouts_total{outcome="rolled_back"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A rollout of {{ $labels.model }} was rolled back; GET /models/{{ $labels.model }}/rollout says why."
+
+      - alert: OrtserveRolloutWaiting
+        expr: max by (model, version) (ortserve_rollout_overdue_seconds) > 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "The rollout of {{ $labels.model }}:{{ $labels.version }} has waited an hour for enough requests."
+
+      # No warning, since a retrained model is meant to differ. Dropped copies count on neither side.
+      - alert: OrtserveShadowDisagrees
+        expr: |
+          sum by (model, version) (rate(ortserve_shadow_requests_total{result=~"disagreed|failed"}[5m]))
+            / sum by (model, version) (rate(ortserve_shadow_requests_total{result!="dropped"}[5m])) > 0.05
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: >-
+            The shadow {{ $labels.model }}:{{ $labels.version }} differs or fails on
+            {{ $value | humanizePercentage }} of requests.
+
+      - alert: OrtserveNanAnswers
+        expr: |
+          sum by (model, version) (rate(ortserve_nan_answers_total[5m]))
+            / sum by (model, version) (rate(ortserve_requests_total{status="200"}[5m])) > 0.01
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the answers of {{ $labels.model }}:{{ $labels.version }} hold NaN."

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from service.catalog.descriptions import EditedVersion, ModelSummary
 from service.core.settings import Number, Settings
 from service.schemas.edits import Edit
+from service.schemas.runs import KeptKind
 
 _Version = Annotated[int, Field(ge=1, lt=10**18), Number]
 
@@ -54,6 +55,7 @@ class EditBody(BaseModel):
     dry_run: bool = Field(False, description="Check and compare, but store nothing.")
     activate: bool = Field(False, description="Whether the version becomes `live`.")
     save_as: str | None = Field(None, description="Another model's name, for the result.")
+    kept: KeptKind | None = Field(None, description="The kept requests to use, and store, as the result's samples.")
     graph: bool = Field(False, description="Whether the reply has the result's graph.")
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -99,7 +100,9 @@ class Compatibility:
                 warnings = await self._failures(old, Version(after, numbers[0]), tried)
         # Also log them, since a start-up model has no reply and Triton's load has an empty one.
         for warning in warnings:
-            logs.warning("an alias has moved, and its callers may break", model=after.name, alias=alias, reason=warning)
+            # What follows is the model's error, which may quote a sample's value.
+            reason = re.sub(r"(?s)(?<= answers): .*", "", warning)
+            logs.warning("an alias has moved, and its callers may break", model=after.name, alias=alias, reason=reason)
         return warnings
 
     async def _first_problems(self, baseline: Version, others: list[Version]) -> list[str]:

@@ -3,14 +3,16 @@
 import asyncio
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from service.catalog import receipts
 from service.catalog.catalog import Catalog
 from service.catalog.descriptions import EditedVersion
+from service.catalog.kept_samples import KeptSamples
 from service.catalog.publisher import Intent, Lineage, Publisher, Upload
 from service.catalog.repeats import Repeats
 from service.codecs.edit_request import EditRequest
-from service.core.errors import NotFound, ServiceError
+from service.core.errors import Invalid, NotFound, ServiceError
 from service.core.names import check_model_name, parse_ref
 from service.runtime.devices import CPU
 from service.sandbox.launcher import Sandbox
@@ -29,6 +31,7 @@ class Editor:
     _catalog: Catalog
     _publisher: Publisher
     _repeats: Repeats
+    _kept: KeptSamples
 
     def staging(self) -> AbstractAsyncContextManager[Staging]:
         return self._publisher.staging()
@@ -37,6 +40,8 @@ class Editor:
         """Applies the edits. Returns the new version, and its graph as JSON if the request asks for it."""
         if request.save_as is not None:
             check_model_name(request.save_as)
+        if request.kept is not None and request.samples is not None:
+            raise Invalid("invalid_request", "the edit has both `kept` and samples; keep one")
         try:
             return await self._edit(ref, request)
         except ServiceError:
@@ -70,8 +75,8 @@ class Editor:
             assets = await blobs.fetch_assets(parent.content)
             async with self._publisher.staging() as staging:
                 job = ApplyEdits(source, request.edits, fragments, request.graph, request.activate)
-                if request.samples is not None:
-                    samples = await asyncio.to_thread(staging.copy, request.samples)
+                samples, warnings = await self._own_samples(f"{record.name}:{number}", request, staging)
+                if samples is not None:
                     job = replace(job, source=source.model_copy(update={"samples": samples}), has_own_samples=True)
                 edited = await self._sandbox.run(staging.folder, job)
                 graph = await asyncio.to_thread((staging.folder / GRAPH_FILE).read_bytes) if request.graph else None
@@ -83,7 +88,9 @@ class Editor:
                     version_settings=parent.settings | ({"state": state} if state else {}),
                     activate=request.activate,
                     lineage=Lineage(
-                        f"{record.name}:{number}", await asyncio.to_thread(history, request.edits), edited.warnings
+                        f"{record.name}:{number}",
+                        await asyncio.to_thread(history, request.edits),
+                        warnings + edited.warnings,
                     ),
                 )
                 upload = Upload(staging, edited.model, edited.weights, edited.samples, assets)
@@ -93,6 +100,14 @@ class Editor:
                     description, _ = await self._publisher.publish(intent, upload)
         fields = dict(description) | ({"version": None} if request.dry_run else {})
         return EditedVersion(**fields, diff=edited.diff, comparison=edited.comparison), graph
+
+    async def _own_samples(self, ref: str, request: EditRequest, staging: Staging) -> tuple[Path | None, list[str]]:
+        """Stages the samples that the request brings or names. Returns them, and warnings about them."""
+        if request.kept is None:
+            return request.samples and await asyncio.to_thread(staging.copy, request.samples), []
+        _, npz = await self._kept.npz(ref, request.kept, "rows")
+        await asyncio.to_thread((file := staging.new_file()).write, npz.content)
+        return await asyncio.to_thread(file.finish), npz.warnings
 
     async def graph(self, ref: str, optimized: bool) -> tuple[int, bytes]:
         """Returns the version's number, and its graph as JSON."""

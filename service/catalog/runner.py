@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from service.catalog.catalog import Catalog
+from service.catalog.kept_samples import KeptSamples
+from service.codecs.run_request import kept_kind, with_inputs_file
 from service.core.settings import Settings
 from service.sandbox.launcher import Sandbox
 from service.schemas.jobs.run import OUTPUTS_FILE, REPLY_FILE, REQUEST_FILE, STEPS_FILE, Outcome, Run, Subject
+from service.schemas.runs import CompareRequest, RunRequest
 from service.store.store import Blobs, Store
 
 
@@ -19,10 +22,11 @@ class Result(NamedTuple):
 
 
 class VersionRunner:
-    def __init__(self, store: Store, sandbox: Sandbox, catalog: Catalog) -> None:
+    def __init__(self, store: Store, sandbox: Sandbox, catalog: Catalog, kept: KeptSamples) -> None:
         self._store = store
         self._sandbox = sandbox
         self._catalog = catalog
+        self._kept = kept
 
     async def run(
         self, refs: tuple[str, ...], body: bytes, media_type: str = "", query: str = "", npz: bool = False
@@ -30,7 +34,17 @@ class VersionRunner:
         # A version may be deleted meanwhile, and its files must outlive that.
         async with self._store.hold() as blobs:
             subjects = [await self._subject(blobs, ref) for ref in refs]
-            run = Run(subjects=subjects, media_type=media_type, query=query, results={"npz" if npz else "json"})
+            schema, warnings = RunRequest if len(refs) == 1 else CompareRequest, list[str]()
+            if kind := await asyncio.to_thread(kept_kind, body, media_type, schema):
+                _, kept = await self._kept.npz(f"{subjects[0].name}:{subjects[0].version}", kind, "turns")
+                body, warnings = await asyncio.to_thread(with_inputs_file, body, kept.content), kept.warnings
+            run = Run(
+                subjects=subjects,
+                media_type=media_type,
+                query=query,
+                results={"npz" if npz else "json"},
+                warnings=tuple(warnings),
+            )
             async with self._store.staging() as staging:
                 await asyncio.to_thread((staging.folder / REQUEST_FILE).write_bytes, body)
                 outcome = await self._sandbox.run(staging.folder, run)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from service.cli.options import DEFAULT_URL, AsJson, Key, Url, connect, names_a_file
+from service.cli.kept_requests import kept_inputs
+from service.cli.options import DEFAULT_URL, AsJson, Kept, Key, Url, check_kept, connect, names_a_file
 from service.cli.pull import download
 from service.cli.run_options import (
     Atol,
@@ -34,6 +35,7 @@ def compare(
     device_a: Device = "cpu",
     device_b: Device = "cpu",
     inputs: Input = None,
+    kept: Kept = None,
     symbols: Symbols = None,
     seed: Seed = 0,
     turns: Turns = None,
@@ -55,7 +57,10 @@ def compare(
         for model, device, pairs in ((a, device_a, state), (b or a, device_b, state_b or state))
     ]
     are_files = [names_a_file(model) for model in (a, b or a)]
+    check_kept(kept, not all(are_files), bool(inputs or turns))
     request = input_fields(inputs, symbols, seed, turns) | {"a": sides[0], "b": sides[1], "rtol": rtol, "atol": atol}
+    if kept:
+        request |= kept_inputs(connect(url, key), b if b and are_files[0] else a, kept)
     if any(are_files):
         from service.cli.local_run import run_locally
 

@@ -10,7 +10,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from service.cli.edit_file import read_edit_file
-from service.cli.options import DEFAULT_URL, MODEL_SUFFIXES, AsJson, FileOrRef, Key, Url, connect, names_a_file
+from service.cli.options import (
+    DEFAULT_URL,
+    MODEL_SUFFIXES,
+    AsJson,
+    FileOrRef,
+    Kept,
+    Key,
+    Url,
+    check_kept,
+    connect,
+    names_a_file,
+)
 from service.cli.pull import download
 from service.cli.terminal import CliError, say, say_columns, say_json, warn
 from service.cli.upload import find_weights
@@ -42,6 +53,7 @@ def edit(
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="An npz of real inputs, to calibrate and compare on."),
     ] = None,
+    kept: Kept = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and compare, but keep nothing.")] = False,
     activate: Annotated[bool, typer.Option("--activate", help="For a ref: make the result live.")] = False,
     save_as: Annotated[str | None, typer.Option(metavar="NAME", help="For a ref: keep it under this name.")] = None,
@@ -64,9 +76,11 @@ def edit(
     if output and output.suffix.lower() in MODEL_SUFFIXES[1:]:
         raise typer.BadParameter("the result is binary ONNX; end its name with .onnx", param_hint="-o")
     request, fragment_files = _read_request(edits, is_file)
-    dry_run = dry_run or request.dry_run
+    dry_run, kept = dry_run or request.dry_run, kept or request.kept
+    check_kept(kept, not is_file, samples is not None)
     if not is_file:
         options = {"dry_run": dry_run, "activate": activate or request.activate, "save_as": save_as or request.save_as}
+        options |= {"kept": kept} if kept else {}
         client = connect(url, key)
         ref = _edit_version(client, source, replace(request, samples=samples), options, as_json, idempotency_key)
         if output and not dry_run:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -51,6 +51,10 @@ ModelFile = Annotated[
         show_default="model.onnx or onnx/model.onnx",
     ),
 ]
+Kept = Annotated[
+    Literal["recent", "disagreed"] | None,
+    typer.Option(metavar="KIND", help="Use the real requests that the server has kept: recent or disagreed."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the server's JSON.")]
 
 
@@ -63,6 +67,15 @@ def names_a_file(source: str) -> bool:
         raise typer.BadParameter(f"there is no file {quote(source)}; a server's version is written NAME or NAME:{LIVE}")
     parse_ref(source)
     return False
+
+
+def check_kept(kept: str | None, has_version: bool, has_other_inputs: bool) -> None:
+    if kept and not has_version:
+        raise typer.BadParameter(
+            "it is for a server's version; for a file, use `ortserve requests`", param_hint="--kept"
+        )
+    if kept and has_other_inputs:
+        raise typer.BadParameter("it takes the place of other inputs; give only one", param_hint="--kept")
 
 
 def connect(url: str, key: str | None) -> "Client":

@@ -8,7 +8,8 @@ import typer
 from typer.core import TyperCommand
 
 from service.cli.inputs import NPZ
-from service.cli.options import DEFAULT_URL, AsJson, FileOrRef, Key, Url, connect, names_a_file
+from service.cli.kept_requests import kept_inputs
+from service.cli.options import DEFAULT_URL, AsJson, FileOrRef, Kept, Key, Url, check_kept, connect, names_a_file
 from service.cli.run_options import (
     Atol,
     Device,
@@ -53,6 +54,7 @@ class RunCommand(TyperCommand):
 def run(
     source: FileOrRef,
     inputs: Input = None,
+    kept: Kept = None,
     symbols: Symbols = None,
     seed: Seed = 0,
     turns: Turns = None,
@@ -90,6 +92,7 @@ def run(
 ) -> None:
     """Run a model, look at its nodes, and check assertions."""
     is_file = names_a_file(source)
+    check_kept(kept, not is_file, bool(inputs or turns))
     named: dict[Literal["outputs", "steps"], Path | None] = {"outputs": save_outputs, "steps": save_steps}
     saves = {kind: path for kind, path in named.items() if path is not None}
     _protect(list(saves.values()), [Path(each) for each in (source, inputs, expected) if each and len(each) < 256])
@@ -109,6 +112,9 @@ def run(
             )
         assertions["partial"] = partial
     base = input_fields(inputs, symbols, seed, turns) | {"device": device, "state": state_field(state)}
+    if kept:
+        # Downloaded once, so that the runs for saved files get the same inputs.
+        base |= kept_inputs(connect(url, key), source, kept)
     request: dict[str, Any] = base | {
         "steps": steps,
         "profile": profile,

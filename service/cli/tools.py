@@ -5,6 +5,7 @@ import typer
 from service.cli.compare import compare
 from service.cli.doctor import doctor
 from service.cli.edit import edit
+from service.cli.kept_requests import requests
 from service.cli.manage import alias, list_models, remove, show
 from service.cli.predict import predict
 from service.cli.pull import pull
@@ -17,6 +18,7 @@ def add_tools(app: typer.Typer) -> None:
     app.command("list")(list_models)
     app.command()(show)
     app.command()(pull)
+    app.command()(requests)
     app.command()(alias)
     app.command("rm")(remove)
     app.command()(predict)

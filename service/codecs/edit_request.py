@@ -6,6 +6,7 @@ from typing import Any
 
 from service.core.errors import Invalid, quote, suggest
 from service.schemas.edits import Edit, parse_edits
+from service.schemas.runs import KEPT_KINDS, KeptKind
 
 _FORM = 'write {"edits": [{"op": "optimize"}]}'
 _SAMPLES = "send -F request=@edits.json -F samples=@inputs.npz, or give `ortserve edit` --samples"
@@ -13,6 +14,7 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "dry_run": (bool, "true or false"),
     "activate": (bool, "true or false"),
     "graph": (bool, "true or false"),
+    "kept": (str, "recent or disagreed"),
     "save_as": (str, "a model's name in quotes, or null"),
 }
 
@@ -26,6 +28,8 @@ class EditRequest:
     graph: bool = False
     # An npz file that takes the place of the parent's samples.
     samples: Path | None = None
+    # Or else which of the model's kept requests do.
+    kept: KeptKind | None = None
 
 
 def parse_edit_request(document: Any) -> EditRequest:
@@ -38,7 +42,8 @@ def parse_edit_request(document: Any) -> EditRequest:
         if key not in _OPTIONS:
             remedy = f"edits go in a list, so {_FORM}" if "op" in options else suggest(key, ["edits", *_OPTIONS])
             raise Invalid("invalid_request", f"the request has no field {quote(key)}; {remedy}")
-        if value is not None and not isinstance(value, _OPTIONS[key][0]):
+        is_valid = value in KEPT_KINDS if key == "kept" else isinstance(value, _OPTIONS[key][0])
+        if value is not None and not is_valid:
             raise Invalid("invalid_request", f"`{key}` cannot be {quote(value)}; use {_OPTIONS[key][1]}")
     if not isinstance(document.get("edits"), list):
         raise Invalid("invalid_request", f"`edits` is missing, or is not a list; {_FORM}")

@@ -1,6 +1,7 @@
 """Parses a request to run or to compare models, from a body and a query string."""
 
 import base64
+import json
 import re
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
@@ -12,7 +13,7 @@ from service.codecs.npy import NPY, NPZ, read_npy, read_npz
 from service.core.errors import Invalid, TooLarge, listing, quote, suggest
 from service.core.names import DEVICE_CHOICES
 from service.core.tensors import Tensor
-from service.schemas.runs import MOST_TURNS, Assertions, CompareRequest, Fact, Inputs, RunRequest, Side
+from service.schemas.runs import MOST_TURNS, Assertions, CompareRequest, Fact, Inputs, KeptKind, RunRequest, Side
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
 Arrays = Tensor | dict[str, Tensor]
@@ -58,6 +59,18 @@ def compared_refs(body: bytes) -> tuple[str, str]:
     return request.a.model, request.b.model
 
 
+def kept_kind(body: bytes, media_type: str, schema: type[Inputs]) -> KeptKind | None:
+    """Returns which kept requests a run or a comparison names. Any other body is left to the sandbox."""
+    if media_type in (NPY, NPZ) or b'"kept"' not in body:
+        return None
+    return _with_one_source(_validate(schema, _object(parse_document(body)))).kept
+
+
+def with_inputs_file(body: bytes, npz: bytes) -> bytes:
+    """Returns the body with this file in place of `kept`."""
+    return json.dumps(parse_document(body) | {"kept": None, "inputs_file": base64.b64encode(npz).decode()}).encode()
+
+
 def read_file(encoded: str, max_bytes: int, subject: str) -> Arrays | list[dict[str, Tensor]]:
     """Decodes a base64 npy or npz. `turn_N/` keys make it a list of turns, each with the unprefixed keys too."""
     try:
@@ -89,7 +102,7 @@ _Request = TypeVar("_Request", bound=Inputs)
 
 
 def _with_one_source(request: _Request) -> _Request:
-    given = [field for field in ("inputs", "turns", "inputs_file") if getattr(request, field) is not None]
+    given = [field for field in ("inputs", "turns", "inputs_file", "kept") if getattr(request, field) is not None]
     if len(given) > 1:
         raise _wrong(f"the request has {listing(given)}; keep one of them")
     _limit_turns(len(request.turns or ()))

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _ROWS = tuple(2**power for power in range(13))
@@ -147,6 +148,12 @@ class VersionMeter:
             self.run_seconds[device].add(seconds)
 
 
+class RolloutEnd(NamedTuple):
+    model: str
+    id: int
+    outcome: str
+
+
 @dataclass
 class Readings:
     """A copy of the counts, which may go to another thread or process."""
@@ -155,6 +162,8 @@ class Readings:
     # The gauges that add up over processes, by metric name.
     gauges: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     cpu_seconds: float = 0
+    # A set, since every worker sees the same rollout end.
+    rollout_ends: set[RolloutEnd] = field(default_factory=set)
     restarts: Counter[str] = field(default_factory=Counter)
 
     def add(self, other: "Readings") -> None:
@@ -163,6 +172,7 @@ class Readings:
         for name, value in other.gauges.items():
             self.gauges[name] += value
         self.cpu_seconds += other.cpu_seconds
+        self.rollout_ends |= other.rollout_ends
 
     def counters(self) -> "Readings":
         """Returns a copy without the gauges, which is what still counts once the process has ended."""

@@ -115,8 +115,8 @@ class Settings(BaseModel):
     keep_requests: Annotated[int, Field(ge=0, le=MOST_KEPT_REQUESTS), Number] = Field(
         0, description=f"a whole number from 0 to {MOST_KEPT_REQUESTS}"
     )
-    keep_requests_mb: Annotated[float, Field(gt=0, le=1024), Number] = Field(
-        32, description="a number above 0, up to 1024"
+    keep_requests_mb: Annotated[float, Field(gt=0, le=256), Number] = Field(
+        32, description="a number above 0, up to 256"
     )
     precision: Annotated[Literal["exact", "tf32"], Word] = Field("exact", description="exact or tf32")
     state: Annotated[dict[_ValueName, _ValueName], Field(max_length=1024), BeforeValidator(_pairs)] = Field(

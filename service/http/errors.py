@@ -33,6 +33,13 @@ _STATUSES: dict[type[ServiceError], int] = {
     errors.DeadlinePassed: 504,
     errors.StoreFull: 507,
 }
+# Their messages may quote a caller's inputs, as onnxruntime's own errors do. Only the caller gets those.
+_QUOTING_INPUTS = frozenset(
+    {
+        *("invalid_json", "invalid_request", "invalid_value", "invalid_table", "invalid_image", "missing_input"),
+        *("run_failed", "invalid_samples", "samples_failed", "breaking_change", "device_unavailable"),
+    }
+)
 _EXTRA_HEADERS = {401: (b"www-authenticate", b"Bearer"), 503: (b"retry-after", b"1")}
 
 
@@ -78,12 +85,13 @@ def failure_reply(failure: Exception, request_id: bytes | None, **context: objec
     context["request_id"] = None if request_id is None else request_id.decode(errors="backslashreplace")
     if not isinstance(error, ServiceError):
         logs.error("request failed", failure, status=500, **context)
-        message = "the server hit a bug; its log has the details, which are worth reporting"
-        return Reply(500, [JSON_TYPE], error_body("internal_error", message))
+        apology = "the server hit a bug; its log has the details, which are worth reporting"
+        return Reply(500, [JSON_TYPE], error_body("internal_error", apology))
     status = _STATUSES[type(error)]
     # A request with an id is always logged, so that it can be looked up. Only 503s are too frequent for that.
     if (request_id is not None and status != 503) or _failure_log.admits(status, error.code):
         log = logs.warning if status >= 500 else logs.info
-        log("request failed", status=status, code=error.code, error=error.message, **context)
+        message = None if error.code in _QUOTING_INPUTS else error.message
+        log("request failed", status=status, code=error.code, error=message, **context)
     headers = [JSON_TYPE, _EXTRA_HEADERS[status]] if status in _EXTRA_HEADERS else [JSON_TYPE]
     return Reply(status, headers, error_body(error.code, error.message))

@@ -18,7 +18,7 @@ _EXPOSED = (
     b"access-control-expose-headers",
     b"Allow, Content-Disposition, ETag, Location, Retry-After, WWW-Authenticate, X-Device, X-Failures, "
     b"X-Fallback-Reason, X-Files-Bytes, X-Model, X-Model-Version, X-Request-Id, X-Sequence-Turn, X-Warnings, "
-    b"Idempotent-Replayed",
+    b"X-Requests, Idempotent-Replayed",
 )
 
 

@@ -1,6 +1,6 @@
 """Which version a ref means right now, and where it is loaded."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -79,6 +79,8 @@ def heaviest(weights: Mapping[int, float]) -> int:
 class Registry:
     def __init__(self) -> None:
         self._models: dict[str, ModelState] = {}
+        # They get each record that takes effect, even a deleted model's.
+        self.observers: list[Callable[[ModelRecord], None]] = []
 
     def __iter__(self) -> Iterator[ModelState]:
         return iter(list(self._models.values()))
@@ -101,6 +103,8 @@ class Registry:
             self._models[state.name] = state
         else:
             self._models.pop(state.name, None)
+        for observe in self.observers:
+            observe(state.record)
 
     def unload(self, name: str, number: int) -> bool:
         """Returns False if the version was not loaded. Requests that hold its servable are still answered."""

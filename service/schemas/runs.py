@@ -1,6 +1,6 @@
 """Requests to run and to compare, and their replies. The docstrings here appear in the OpenAPI schema."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -10,6 +10,9 @@ from service.schemas.comparison import Difference
 
 REFERENCE = "reference"
 MOST_TURNS = 10_000
+
+KeptKind: TypeAlias = Literal["recent", "disagreed"]
+KEPT_KINDS: tuple[KeptKind, ...] = ("recent", "disagreed")
 
 _Size = Annotated[int, Field(ge=0, le=2**31), Number]
 _Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False), Number]
@@ -66,6 +69,7 @@ class Inputs(_Strict):
     inputs: Any = Field(None, description="As for a prediction. Those left out are generated.")
     turns: list[Any] | None = Field(None, min_length=1, description="In place of `inputs`: those of each turn.")
     inputs_file: str | None = Field(None, description="In place of `inputs`: an npy or npz, in base64.")
+    kept: KeptKind | None = Field(None, description="In place of `inputs`: the model's kept requests, each as a turn.")
     symbols: dict[str, _Size] = Field({}, description="Sizes of named dimensions, for generated inputs.")
     seed: Annotated[int, Field(ge=0, lt=2**63), Number] = 0
 

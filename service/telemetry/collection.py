@@ -4,8 +4,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from service.core.counters import UNATTRIBUTED, Readings, VersionMeter
+from service.core.counters import UNATTRIBUTED, Readings, RolloutEnd, VersionMeter
 from service.runtime.session import Runtime
+from service.telemetry.rollout_record import Rollout
 
 
 class Metrics:
@@ -16,6 +17,8 @@ class Metrics:
         self._started = started or time.time()
         self._meters = defaultdict[str, defaultdict[int, VersionMeter]](lambda: defaultdict(VersionMeter))
         self._versions: dict[str, Collection[int]] = {}
+        self._rollouts: dict[str, Rollout | None] = {}
+        self._rollout_ends: set[RolloutEnd] = set()
         self._gauges: dict[str, tuple[str, Callable[[], float], bool]] = {}
 
     def meter(self, model: str, version: int) -> VersionMeter:
@@ -29,6 +32,13 @@ class Metrics:
             del self._meters[model]
         if not versions:
             del self._versions[model]
+            self._rollouts.pop(model, None)
+
+    def note_rollout(self, model: str, latest: Rollout | None) -> None:
+        self._rollouts[model] = latest
+        # An end from before the server's start would look like a new one after each restart.
+        if latest is not None and latest.state != "running" and latest.since >= self._started:
+            self._rollout_ends.add(RolloutEnd(model, latest.id, latest.state))
 
     def add_gauge(self, name: str, meaning: str, read: Callable[[], float], adds_up: bool = True) -> None:
         """Registers a gauge. With `adds_up` it is summed over workers, and otherwise any one worker's value is used."""
@@ -38,7 +48,7 @@ class Metrics:
         # Imported late, so that the first prediction does not wait for prometheus_client.
         from service.telemetry.exposition import process_gauges
 
-        readings = Readings(cpu_seconds=time.process_time())
+        readings = Readings(cpu_seconds=time.process_time(), rollout_ends=self._rollout_ends.copy())
         readings.meters[UNATTRIBUTED].add(self.unattributed)
         for model, meters in self._meters.items():
             for version, meter in meters.items():
@@ -61,4 +71,4 @@ class Metrics:
             (name, meaning, readings.gauges[name] if adds_up else read())
             for name, (meaning, read, adds_up) in self._gauges.items()
         ]
-        return render(readings, meters, gauges, self._runtime, self._started, self._as_triton)
+        return render(readings, meters, gauges, self._rollouts.copy(), self._runtime, self._started, self._as_triton)

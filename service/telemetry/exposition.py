@@ -1,6 +1,6 @@
 """Readings in Prometheus's form. prometheus_client only renders, since its own counters take a lock to count."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from prometheus_client import ProcessCollector, generate_latest
@@ -14,10 +14,12 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from service import __version__
-from service.core.counters import UNATTRIBUTED, Histogram, Readings, VersionMeter
+from service.core.counters import SHADOW_RESULTS, UNATTRIBUTED, Histogram, Readings, VersionMeter
 from service.runtime.devices import Device
 from service.runtime.providers import gpu_provider_of
 from service.runtime.session import Runtime
+from service.telemetry.rollout_record import Rollout
+from service.telemetry.rollouts import rollout_families
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -46,12 +48,15 @@ def render(
     readings: Readings,
     meters: list[tuple[list[str], VersionMeter]],
     gauges: list[tuple[str, str, float]],
+    rollouts: Mapping[str, Rollout | None],
     runtime: Runtime,
     started: float,
     as_triton: bool,
 ) -> bytes:
     """`meters` come with their labels, and each of `gauges` is a name, a meaning and a value."""
     families = _version_families(meters, readings.meters[UNATTRIBUTED])
+    families += _shadow_families(meters, rollouts)
+    families += rollout_families(rollouts, readings.rollout_ends)
     if as_triton:
         families += _triton_families(meters)
     families += (GaugeMetricFamily(*gauge) for gauge in gauges)
@@ -121,6 +126,7 @@ def _version_families(meters: list[tuple[list[str], VersionMeter]], unattributed
         queue_rows := gauge("queue_rows", "Rows waiting to run."),
         fallbacks := counter("device_fallbacks", "Loads and answers that the CPU took over from a GPU.", "reason"),
         audits := counter("merge_audits", "Merged answers that were checked against a run alone.", "result"),
+        nans := counter("nan_answers", "Answers with a NaN in any output."),
         sequences := gauge("sequences_open", "Sequences that hold state."),
         state := gauge("sequence_state_bytes", "The state of the open sequences."),
         expired := counter("sequences_expired", "Sequences dropped for being idle."),
@@ -140,12 +146,36 @@ def _version_families(meters: list[tuple[list[str], VersionMeter]], unattributed
             _add_histogram(run_seconds, [*labels, device], seconds)
         _add_histogram(queue_seconds, labels, meter.queue_seconds)
         _add_histogram(batch_rows, labels, meter.batch_rows)
+        nans.add_metric(labels, meter.nan_answers)
         queue_rows.add_metric(labels, meter.queue_rows)
         sequences.add_metric(labels, meter.sequences)
         state.add_metric(labels, meter.state_bytes)
         expired.add_metric(labels, meter.expired_sequences)
         stale.add_metric(labels, meter.stale)
     return families
+
+
+def _shadow_families(
+    meters: list[tuple[list[str], VersionMeter]], rollouts: Mapping[str, Rollout | None]
+) -> list[Metric]:
+    """Only versions that have been in a rollout have series."""
+    results, kinds = (
+        CounterMetricFamily(f"ortserve_shadow_{name}", meaning, labels=[*_VERSION_LABELS, label])
+        for name, meaning, label in (
+            ("requests", "Copies of requests that were meant for this version as a shadow.", "result"),
+            ("disagreements", "Copies whose answer differed in this way.", "kind"),
+        )
+    )
+    seconds = HistogramMetricFamily("ortserve_shadow_duration_seconds", "A copy's latency.", labels=_VERSION_LABELS)
+    for labels, meter in meters:
+        shadow, rollout = meter.shadow, rollouts.get(labels[0])
+        if shadow.results or (rollout is not None and int(labels[1]) in (rollout.version, rollout.baseline)):
+            for result in SHADOW_RESULTS:
+                results.add_metric([*labels, result], shadow.results[result])
+            kinds.add_metric([*labels, "changed_label"], shadow.changed_labels)
+            kinds.add_metric([*labels, "new_nan"], shadow.new_nans)
+            _add_histogram(seconds, labels, shadow.seconds)
+    return [results, kinds, seconds]
 
 
 def _triton_families(meters: list[tuple[list[str], VersionMeter]]) -> Iterator[Metric]:

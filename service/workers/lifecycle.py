@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import pickle
 import signal
 import socket
 from collections.abc import Awaitable, Callable
@@ -10,7 +11,9 @@ from typing import Any, NamedTuple
 from service.core import logs
 from service.core.config import Config
 from service.core.counters import Readings
-from service.workers.channel import Channel
+from service.models.kept_requests import KeptRequests
+from service.schemas.runs import KeptKind
+from service.workers.channel import Channel, Handlers
 from service.workers.context import WorkerContext
 from service.workers.draining import DrainingServer
 from service.workers.supervisor import STUCK
@@ -26,6 +29,7 @@ class Duties(NamedTuple):
     # Given the name of a model that another worker has changed.
     take_over: Callable[[str], Awaitable[object]]
     unload_disabled: Callable[[], None]
+    kept: KeptRequests
 
 
 class Lifecycle:
@@ -41,7 +45,13 @@ class Lifecycle:
             signal.signal(number, http.handle_exit)
         if self._context.accepts_at_once:
             http.may_accept.set()
-        handlers = {"ping": _pong, "readings": self._read, "changed": self._take_over}
+        handlers: Handlers = {
+            "ping": _pong,
+            "readings": self._read,
+            "changed": self._take_over,
+            "kept_requests": self._read_kept,
+            "clear_kept_requests": self._clear_kept,
+        }
         self._channel = await Channel.over(socket.socket(fileno=self._context.channel), handlers)
         http.before_accepting = lambda: self._channel.ask("accepting")
         http.is_last = lambda: self._channel.ask("is_last", seconds=_LAST_WORDS_SECONDS)
@@ -66,6 +76,11 @@ class Lifecycle:
         gathered: Readings | None = await self._channel.ask("readings")
         return gathered or self._duties.read()
 
+    async def ask_workers(self, question: str, argument: object) -> list[Any] | None:
+        """Returns the answers of all workers, this one included, or None if one does not answer."""
+        answers: list[Any] | None = await self._channel.ask("ask_workers", (question, argument))
+        return answers
+
     def on_poisoned(self) -> None:
         if self._status != _POISONED:
             logs.error("the GPU cannot recover in this worker, which drains and is replaced")
@@ -84,6 +99,14 @@ class Lifecycle:
 
     async def _read(self, _: None) -> Readings:
         return self._duties.read()
+
+    async def _read_kept(self, wanted: tuple[str, KeptKind]) -> bytes:
+        # As bytes, so that the supervisor need not import numpy to pass them on.
+        return await asyncio.to_thread(pickle.dumps, self._duties.kept.read(*wanted))
+
+    async def _clear_kept(self, model: str) -> bool:
+        self._duties.kept.clear(model)
+        return True
 
     async def _take_over(self, name: str) -> None:
         await self._duties.take_over(name)

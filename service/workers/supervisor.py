@@ -30,6 +30,7 @@ _REFUSALS = (1, 2)
 _VARIABLE = "_ORTSERVE_SUPERVISION"
 _PROCESS_NAME = Path("/proc/self/comm")
 _READING_SECONDS = 2
+_ASKING_SECONDS = 10
 _LONGEST_PAUSE_SECONDS = 10
 # A request can crash a worker before it is ready, and the other callers are waiting.
 _LONGEST_PAUSE_AFTER_CRASH_SECONDS = 0.3
@@ -212,6 +213,7 @@ class _Supervisor:
                 "last_readings": lambda readings: self._note_readings(worker, readings),
                 "is_last": lambda _: self._has_last_worker(),
                 "readings": lambda _: self._gather_readings(),
+                "ask_workers": lambda call: self._ask_workers(*call),
                 "changed": lambda name: self._announce(worker, name),
             },
         )
@@ -281,6 +283,13 @@ class _Supervisor:
         for readings in (self._past, *(worker.readings for worker in self._workers)):
             total.add(readings)
         return total
+
+    async def _ask_workers(self, question: str, argument: object) -> list[object] | None:
+        """Returns the answer of each worker, or None if one that still runs gives none."""
+        workers = [worker for worker in self._workers if worker.has_accepted]
+        answers = await asyncio.gather(*(each.channel.ask(question, argument, _ASKING_SECONDS) for each in workers))
+        of_running = [answer for each, answer in zip(workers, answers, strict=True) if not each.channel.closed.done()]
+        return None if None in of_running else of_running
 
     async def _announce(self, sender: _Worker, name: str) -> None:
         others = (worker for worker in self._workers if worker.is_ready and worker is not sender)

@@ -187,3 +187,65 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: a}
             exp_annotations: {summary: a has disabled a version that kept killing its worker; its log names it.}
+
+  - name: a rollback fires once for all replicas, and a promotion does not
+    interval: 1m
+    input_series:
+      - {series: 'ortserve_rollouts_total{instance="a", model="m", outcome="rolled_back"}', values: 0 0 1x20}
+      - {series: 'ortserve_rollouts_total{instance="b", model="m", outcome="rolled_back"}', values: 0 0 1x20}
+      - {series: 'ortserve_rollouts_total{instance="a", model="n", outcome="promoted"}', values: 0 0 1x20}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: OrtserveRolledBack}
+      - eval_time: 2m
+        alertname: OrtserveRolledBack
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m}
+            exp_annotations: {summary: A rollout of m was rolled back; GET /models/m/rollout says why.}
+      - {eval_time: 20m, alertname: OrtserveRolledBack}
+
+  - name: a step fires once it is an hour overdue
+    interval: 1m
+    input_series:
+      - {series: 'ortserve_rollout_overdue_seconds{instance="a", model="m", version="2"}', values: 3540 3600 3660 0}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: OrtserveRolloutWaiting}
+      - eval_time: 2m
+        alertname: OrtserveRolloutWaiting
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, version: "2"}
+            exp_annotations: {summary: "The rollout of m:2 has waited an hour for enough requests."}
+      - {eval_time: 3m, alertname: OrtserveRolloutWaiting}
+
+  - name: a shadow fires for disagreements and failures, and not for dropped copies
+    interval: 1m
+    input_series:
+      - {series: 'ortserve_shadow_requests_total{model="m", version="2", result="agreed"}', values: 0+92x15}
+      - {series: 'ortserve_shadow_requests_total{model="m", version="2", result="disagreed"}', values: 0+4x15}
+      - {series: 'ortserve_shadow_requests_total{model="m", version="2", result="failed"}', values: 0+4x15}
+      - {series: 'ortserve_shadow_requests_total{model="m", version="2", result="dropped"}', values: 0+900x15}
+      - {series: 'ortserve_shadow_requests_total{model="n", version="2", result="agreed"}', values: 0+96x15}
+      - {series: 'ortserve_shadow_requests_total{model="n", version="2", result="disagreed"}', values: 0+4x15}
+      - {series: 'ortserve_shadow_requests_total{model="n", version="2", result="dropped"}', values: 0+900x15}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: OrtserveShadowDisagrees}
+      - eval_time: 12m
+        alertname: OrtserveShadowDisagrees
+        exp_alerts:
+          - exp_labels: {severity: info, model: m, version: "2"}
+            exp_annotations: {summary: "The shadow m:2 differs or fails on 8% of requests."}
+
+  - name: NaN fires in over a hundredth of the answers
+    interval: 1m
+    input_series:
+      - {series: 'ortserve_nan_answers_total{model="m", version="1"}', values: 0+20x10}
+      - {series: 'ortserve_requests_total{model="m", version="1", status="200"}', values: 0+1000x10}
+      - {series: 'ortserve_requests_total{model="m", version="1", status="422"}', values: 0+9000x10}
+      - {series: 'ortserve_nan_answers_total{model="m", version="2"}', values: 0+5x10}
+      - {series: 'ortserve_requests_total{model="m", version="2", status="200"}', values: 0+1000x10}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: OrtserveNanAnswers}
+      - eval_time: 7m
+        alertname: OrtserveNanAnswers
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, version: "1"}
+            exp_annotations: {summary: "2% of the answers of m:1 hold NaN."}

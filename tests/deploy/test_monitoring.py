@@ -23,6 +23,8 @@ QUERIES = [
 ALERTS = {rule["alert"]: rule["expr"] for rule in GROUP["rules"]}
 RULE_TESTS = Path(__file__).with_name("alerts.test.yaml")
 
+# Unlike `adding`, it gives NaN for a negative number.
+ROOT = onnx_text("g (float[N] x) => (float[N] y) { y = Sqrt (x) }")
 # Runs for as many steps as it is told to.
 COUNTING = onnx_text("""g (int64 steps, float[N] x) => (float[N] y) <bool go = {1}> {
     y = Loop (steps, go, x) <body = b (int64 i, bool c, float[N] v) => (bool d, float[N] w) {
@@ -66,8 +68,9 @@ def shipped_config_for(server, folder):
 
 
 def load(server):
-    """Good requests to two versions, callers' mistakes, and a queue of requests that miss their deadline."""
-    requests = [("sound:1", [1, 2], {}), ("sound:2", [3], {})] * 16 + [("sound", ["a"], {}), ("absent", [1], {})]
+    """Good requests to two versions and a shadow, callers' mistakes, NaN, and requests that miss their deadline."""
+    requests = [("sound", [1, 2], {}), ("sound:2", [3], {})] * 16 + [("sound", ["a"], {}), ("absent", [1], {})]
+    requests += [("root", [-1], {})]
     requests += [("slow", {"steps": steps, "x": [1]}, {"timeout_ms": 200}) for steps in [1] + [10**12] * 8]
     concurrently(lambda request: server.predict(*request[:2], **request[2]), requests)
 
@@ -80,7 +83,12 @@ def prometheus(tmp_path_factory):
     server = Server(folder, environment={"CUDA_VISIBLE_DEVICES": ""})
     try:
         server.publish("sound", adding(1))
-        server.publish("sound", adding(2))
+        server.publish("sound", adding(2), activate=False)
+        server.publish("root", ROOT)
+        # The first is cancelled, so that one has ended.
+        for method in ("POST", "DELETE", "POST"):
+            reply = server.http.request(method, "/models/sound/rollout", json={"version": 2, "steps": [0]})
+            assert reply.is_success, reply.text
         server.publish("slow", COUNTING, sessions=1, threads=1, batching="off")
         with prometheus_with(shipped_config_for(server, folder / "config")) as http:
             prometheus = Prometheus(http, server)
@@ -88,7 +96,8 @@ def prometheus(tmp_path_factory):
             def load_shows():
                 load(server)
                 queued = prometheus.query("max_over_time(ortserve_queue_rows[10m]) > 0")
-                return queued and len(prometheus.query("rate(ortserve_requests_total[10m]) > 0")) >= 6
+                shadowed = prometheus.query('rate(ortserve_shadow_requests_total{result="disagreed"}[10m]) > 0')
+                return queued and shadowed and len(prometheus.query("rate(ortserve_requests_total[10m]) > 0")) >= 7
 
             wait_until(lambda: prometheus.query("up == 1"), "the first scrape")
             wait_until(load_shows, "Prometheus to see the load")
@@ -109,7 +118,7 @@ def test_every_query_draws_a_labelled_line_unless_it_needs_a_gpu(prometheus, tit
 
 def test_every_query_by_model_follows_the_chosen_model_and_version(prometheus):
     targets = (target for panel in DASHBOARD["panels"] for target in panel["targets"])
-    by_model = [target["expr"] for target in targets if "{{model}}" in target["legendFormat"]]
+    by_model = [target["expr"] for target in targets if "{{model}}:{{version}}" in target["legendFormat"]]
     assert by_model
     for expression in by_model:
         lines = prometheus.panel(expression, model="sound", version="2")
@@ -122,7 +131,7 @@ def test_the_menus_offer_the_models_and_the_chosen_models_versions(prometheus):
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", query).groups()
         return {labels[label] for labels, _ in prometheus.panel(selector, **chosen)}
 
-    assert offered("model") == {"sound", "slow"}
+    assert offered("model") == {"sound", "slow", "root"}
     assert (offered("version", model="sound"), offered("version", model="slow")) == ({"1", "2"}, {"1"})
 
 
@@ -134,13 +143,14 @@ def test_every_alert_reads_series_that_exist_unless_it_needs_a_gpu(prometheus, a
     assert prometheus.query(lenient) or alert == "OrtserveGpuMemoryFull"
 
 
-def test_the_failing_model_raises_the_error_alert_and_the_sound_one_nothing(prometheus):
+def test_each_faulty_model_raises_its_own_alert_and_no_other(prometheus):
     def raised():
         labels = (alert["labels"] for rule in prometheus.rules() for alert in rule["alerts"])
         # How long requests wait depends on the machine.
         return {(each["alertname"], each.get("model")) for each in labels if each["alertname"] != "OrtserveQueueSlow"}
 
-    wait_until(lambda: raised() == {("OrtserveErrors", "slow")}, "the error alert alone")
+    expected = {("OrtserveErrors", "slow"), ("OrtserveNanAnswers", "root"), ("OrtserveShadowDisagrees", "sound")}
+    wait_until(lambda: raised() == expected, "these alerts alone")
     assert {rule["name"]: rule["health"] for rule in prometheus.rules()} == dict.fromkeys(ALERTS, "ok")
 
 

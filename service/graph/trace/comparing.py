@@ -31,7 +31,7 @@ class Comparing:
             for subject, side in zip(run.subjects, (request.a, request.b), strict=True)
         ]
         check_symbols(request.symbols, a.signature, b.signature)
-        self._warnings: list[str] = []
+        self._warnings = list(run.warnings)
         self._inputs = self._pair("inputs", a.signature.inputs, b.signature.inputs)
         self._outputs = self._pair("outputs", a.signature.outputs, b.signature.outputs)
         paired = {*self._inputs, *self._inputs.values()}

@@ -45,6 +45,7 @@ class Running:
     def __init__(self, run: Run, request: RunRequest, caps: Caps, scratch: Path) -> None:
         self._request = request
         self._scratch = scratch
+        self._given_warnings = run.warnings
         self._engine = engine = Engine(run.subjects[0], request, request.seed, scratch, request.assertions.sane_floats)
         check_symbols(request.symbols, engine.signature)
         file_bytes = max(caps.samples_bytes, caps.trace_bytes)
@@ -79,7 +80,7 @@ class Running:
         of_turns = [*(finding.failure for finding in self._insane), *self._failures]
         self._failures = sorted(of_turns, key=lambda failure: failure.turn or 0)
         self._failures += (*unchecked_floats(self._engine), *self._judge.of_model())
-        warnings = self._warnings()
+        warnings = [*self._given_warnings, *self._warnings()]
         if self._wants_json:
             self._write_reply(
                 [name for name in self._engine.signature.input_by_name if name in feeder.generated], warnings

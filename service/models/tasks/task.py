@@ -15,6 +15,7 @@ from service.scheduling.execution import Answer
 # that a later request waits for.
 _POSITIONS_ON_CPU, _POSITIONS_ON_GPU = 512, 2**15
 _RETRY_SECONDS = 0.02
+_MOST_REMEMBERED_BYTES = 2**22
 
 
 class Task(ABC):
@@ -24,6 +25,9 @@ class Task(ABC):
 
     def __init__(self, servable: Servable) -> None:
         self.servable, self.plan = servable, servable.task.plan
+        # What the model itself was given for the first items, if it keeps requests.
+        self.model_feeds: list[Feeds] = []
+        self._bytes_to_remember = _MOST_REMEMBERED_BYTES if servable.settings.keep_requests else 0
 
     @abstractmethod
     async def predict(
@@ -50,6 +54,9 @@ class Task(ABC):
 
         async def run(index: int) -> None:
             feeds = await feeds_of(index)
+            if self._bytes_to_remember > 0:
+                self.model_feeds.append(feeds)
+                self._bytes_to_remember -= sum(value.nbytes for value in feeds.values())
             while True:
                 try:
                     answer = await servable.predict(feeds, names, deadline, is_gone)

@@ -53,6 +53,8 @@ class Run(Job[Outcome]):
     results: set[Literal["json", "outputs", "steps", "npz"]]
     media_type: str = ""
     query: str = ""
+    # About the inputs, for the reply.
+    warnings: tuple[str, ...] = ()
 
     @property
     def model_bytes(self) -> int:
