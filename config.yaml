@@ -17,6 +17,9 @@ stuck_after_s: 30          # A worker is replaced if an abandoned run lasts this
 triton_metrics: auto       # Adds the nv_inference_* metrics. auto adds them if there is a Triton repository.
 log_level: info            # The lowest level to log: debug, info, warning or error.
 log_format: auto           # auto writes text on a terminal, and json elsewhere.
+slow_request_ms: 1000      # A prediction that takes longer is logged with its timings. See docs/tracing.md.
+access_log: false          # Logs every prediction with its timings.
+otlp_endpoint: null        # The OpenTelemetry collector that gets traces. The standard OTEL_* variables also apply.
 unload_after_s: 300        # A version that no alias names is unloaded after this much idle time.
 memory_budget_mb: auto     # Memory for loaded versions, over all workers. auto is half of the cgroup's or host's.
 gpu_budget_mb: auto        # Memory for loaded versions on each card. auto is 70% of the card.

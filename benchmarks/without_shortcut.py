@@ -9,7 +9,7 @@ VARIABLE = "WITHOUT_SHORTCUT"
 # The class, the attribute that turns the shortcut off, and the loads that it is meant for.
 SHORTCUTS = {
     "Skipping ASGI": ("transport.http_protocol:HttpProtocol", "_ordinary_head", "1", "64"),
-    "Parsing equal heads once": ("transport.http_protocol:_Shared", "remember", "1", "64"),
+    "Parsing equal heads once": ("transport.head_cache:HeadCache", "remember", "1", "64"),
     "Parsing a small body without a task": ("protocols.routes:Route", "is_plain", "1", "64"),
     "Inline batches": ("models.servable:Servable", "inline_rows", "1", "64"),
     "Converting and encoding JSON together": ("protocols.native.route:", "JsonPrediction", "64"),

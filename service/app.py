@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import ipaddress
+import os
 import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import uvloop
 from starlette.types import ASGIApp
 
+# It sets the variables that grpc reads on import, which the exporter of traces may be the first to do.
+import service.transport.grpc  # noqa: F401
 from service.catalog.analyses import Analyses
 from service.catalog.busy_sessions import follow_load
 from service.catalog.catalog import Catalog
@@ -31,10 +34,12 @@ from service.core.errors import StartupError
 from service.http.access import Access
 from service.inference.in_flight import InFlightBytes
 from service.inference.inference import Inference
+from service.inference.request_log import RequestLog
 from service.inference.rollouts.replay import Replayer
 from service.inference.rollouts.step import Steps
 from service.inference.router import Router
 from service.inference.sequences import Limits, Sequences
+from service.inference.tracing import start_tracing
 from service.models.budget import budgets, run_limits
 from service.models.kept_requests import KeptRequests
 from service.models.registry import Registry
@@ -142,6 +147,11 @@ class _Server:
             router, Sequences(router, limits), in_flight, metrics.unattributed, output_limit, steps, self._kept
         )
         inference.hooks.append(Polling().answered)
+        # Tracing comes first, so that a request's log line can name its trace.
+        if tracing := start_tracing(config, os.environ):
+            inference.early_hooks.append(tracing.record)
+        self._tracing, self._request_log = tracing, RequestLog(config.slow_request_ms, config.access_log)
+        inference.early_hooks.append(self._request_log.write)
         facts = Facts(registry, manager.refresh, lifecycle.readings, self._why_not_ready)
         body_limit = mebibytes(config.max_body_mb)
         direct = (
@@ -234,6 +244,9 @@ class _Server:
         await self._http.serve([self._listener])
         failure = background.exception() if background.done() else None
         background.cancel()
+        self._request_log.sum_up()
+        if self._tracing is not None:
+            await asyncio.to_thread(self._tracing.close)
         status = await self._lifecycle.end()
         if failure is not None:
             raise failure

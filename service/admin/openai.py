@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from service.admin import schemas
 from service.admin.models import permissions
+from service.admin.predict_openapi import TIMING
 from service.catalog.catalog import Catalog
 from service.core.names import LIVE
 from service.http.access import Access
@@ -81,6 +82,7 @@ def text_paths(own_errors: dict[str, Any]) -> dict[str, Any]:
             "tags": ["text"],
             "summary": identity.partition("_")[0].title(),
             "operationId": identity,
+            "parameters": [TIMING],
             "requestBody": {"required": True, **_json(form.model_json_schema(), example=example)},
             "responses": {**errors, "200": {"description": "The answer", **_json(reply)}},
         }

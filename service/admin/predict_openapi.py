@@ -37,6 +37,7 @@ _SEQUENCE_FIELDS: dict[str, dict[str, Any]] = {
     "turn": {"type": "integer", "minimum": 0, "description": "Counts from 0 or 1; one out of order is a 409."},
 }
 _ERROR = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
+TIMING = query("timing", {"type": "boolean"}, "Adds the header Server-Timing to the reply.")
 PREDICT: dict[str, Any] = {
     "tags": ["predict"],
     "summary": "Predict",
@@ -46,6 +47,7 @@ PREDICT: dict[str, Any] = {
     "parameters": [
         *(query(name, schema, schema["description"]) for name, schema in _PREDICT_FIELDS.items()),
         *(query(f"sequence_{name}", schema, schema["description"]) for name, schema in _SEQUENCE_FIELDS.items()),
+        TIMING,
     ],
     "requestBody": {
         "required": True,

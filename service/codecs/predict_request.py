@@ -20,7 +20,7 @@ from service.core.tensors import Feeds, Signature
 Kind: TypeAlias = Literal["json", "arrays", "text", "images", "records", "table"]
 
 _KIND_OF_FIELD: dict[str, Kind] = {"inputs": "json", "text": "text", "images": "images", "records": "records"}
-_QUERY_FIELDS = ("model", "outputs", "timeout_ms", "truncate", *_SEQUENCE_FIELDS)
+_QUERY_FIELDS = ("model", "outputs", "timeout_ms", "truncate", "timing", *_SEQUENCE_FIELDS)
 _TENSOR_FIELDS = frozenset({"inputs", "model", "outputs", "timeout_ms", "sequence"})
 BODY_FIELDS = _TENSOR_FIELDS | {"truncate", *_KIND_OF_FIELD}
 _MOST_JSON_GROWTH = 16
@@ -165,6 +165,9 @@ def _add_query(fields: dict[str, Any], query: bytes) -> None:
             # `parse_step` refuses any other type later.
             if type(fields["sequence"]) is dict:
                 _set_once(fields["sequence"], *from_query(key, text))
+        elif key == "timing":
+            if text.lower() not in ("true", "false"):
+                raise _wrong_field("timing", "true or false")
         elif key == "truncate":
             _set_once(fields, key, {"true": True, "false": False}.get(text.lower(), text))
         else:

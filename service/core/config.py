@@ -114,6 +114,13 @@ class Config(Settings):
         "info", description="debug, info, warning or error"
     )
     log_format: Annotated[Literal["auto", "json", "text"], Word] = Field("auto", description="auto, json or text")
+    slow_request_ms: Annotated[float, Field(ge=0, le=86_400_000), Number] = Field(
+        1000, description="a number of milliseconds from 0 to 86400000"
+    )
+    access_log: bool = Field(False, description="true or false")
+    otlp_endpoint: Annotated[str, Field(pattern=r"^https?://[^/\s]+\S*$")] | None = Field(
+        None, description="a URL such as http://HOST:4318", repr=False
+    )
 
     @property
     def model_defaults(self) -> Settings:

@@ -37,10 +37,11 @@ def _without_keys(value: object) -> object:
         return {_without_keys(key): _without_keys(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_without_keys(item) for item in value]
-    return _masked(value) if isinstance(value, str) else value
+    return masked(value) if isinstance(value, str) else value
 
 
-def _masked(text: str) -> str:
+def masked(text: str) -> str:
+    """Returns the text without the keys that were given to `hide`."""
     for head in {secret[:_TELLING_CHARACTERS]: None for secret in _secrets}:
         rests = [secret[len(head) :] for secret in _secrets if secret.startswith(head)]
         start = 0
@@ -70,7 +71,7 @@ class _Formatter(logging.Formatter):
             fields["traceback"] = self.formatException(record.exc_info)
         if _secrets:
             fields = {key: _without_keys(value) for key, value in fields.items()}
-            event = event if record.name == _logger.name else _masked(event)
+            event = event if record.name == _logger.name else masked(event)
         if self._as_json:
             return json.dumps({"time": time, "level": level, "event": event, **fields}, default=str)
         pairs = (f"{key}={json.dumps(value, default=str)}" for key, value in fields.items())

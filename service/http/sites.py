@@ -18,7 +18,7 @@ _EXPOSED = (
     b"access-control-expose-headers",
     b"Allow, Content-Disposition, ETag, Location, Retry-After, WWW-Authenticate, X-Device, X-Failures, "
     b"X-Fallback-Reason, X-Files-Bytes, X-Model, X-Model-Version, X-Request-Id, X-Sequence-Turn, X-Warnings, "
-    b"X-Requests, Idempotent-Replayed",
+    b"X-Requests, Idempotent-Replayed, Server-Timing",
 )
 
 
@@ -71,6 +71,11 @@ class Sites:
             return [_VARY]
         origin = headers[b"origin"]
         return [_VARY, (b"access-control-allow-origin", origin if origin.lower() in self._origins else b"*"), _EXPOSED]
+
+    def timing_headers(self, headers: RequestHeaders) -> Headers:
+        """Without this, a browser hides Server-Timing from another origin's Performance API."""
+        allowed = dict(self.cors_headers(headers)).get(b"access-control-allow-origin")
+        return [] if allowed is None else [(b"timing-allow-origin", allowed)]
 
     def preflight(self, headers: RequestHeaders) -> Reply:
         """Answers a CORS preflight. It is the same for every route, since the real request is checked again."""

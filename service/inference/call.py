@@ -11,6 +11,7 @@ from service.codecs.sequence import SequenceStep
 from service.core.counters import VersionMeter
 from service.core.tensors import Feeds, Signature
 from service.inference.in_flight import PIECE_BYTES
+from service.inference.timings import Timings
 from service.inference.turn_order import Sender
 from service.scheduling import rows
 from service.scheduling.execution import Answer
@@ -18,6 +19,8 @@ from service.scheduling.timeline import Phase, Run, Timeline
 from service.schemas.tasks import TaskName
 
 _Reply = TypeVar("_Reply")
+# In a log line or a span, a caller's path or id is cut to so many characters.
+LONGEST_FIELD = 300
 
 
 class Call(ABC, Generic[_Reply]):
@@ -37,6 +40,22 @@ class Call(ABC, Generic[_Reply]):
     # Where its time went. A call of an inline batch usually has only that batch's run.
     timeline: Timeline | None = None
     inline_run: Run | None = None
+    _timings: Timings | None = None
+    # Set if it had to wait for the server's start, before `started`. That wait does not count against its deadline.
+    _waited_since: float | None = None
+    # Made up once it is logged, if its caller sent no id. The reply carries it.
+    given_id: str | None = None
+    # Set if it is traced.
+    trace_id: int | None = None
+
+    @property
+    def arrived(self) -> float:
+        return self._waited_since or self.started
+
+    @property
+    def path(self) -> str:
+        """Its HTTP path or gRPC method."""
+        return ""
 
     @property
     def routing_key(self) -> bytes | None:
@@ -58,6 +77,35 @@ class Call(ABC, Generic[_Reply]):
             self.timeline = Timeline()
         self.timeline.enter(phase)
         return self.timeline
+
+    def waited_for_start(self, since: float) -> None:
+        self._waited_since = since
+        self.enter("parse").marks.insert(0, (since, "load"))
+
+    def timings(self) -> Timings:
+        """Call it once the reply is ready. The header, the log and the span then all get the same figures."""
+        if self._timings is None:
+            self._timings = Timings.of(self.arrived, time.perf_counter(), self.timeline, self.inline_run)
+        return self._timings
+
+    def fields(self) -> dict[str, str | int]:
+        """What identifies it in the log of requests and in its span."""
+        sent_id = (self.header(b"x-request-id") or b"")[:LONGEST_FIELD].decode(errors="backslashreplace")
+        fields: dict[str, str | int] = {
+            "request_id": sent_id or self.given_id or "",
+            "model": self.model,
+            "version": self.version,
+        }
+        return {key: value for key, value in fields.items() if value}
+
+    def span_attributes(self) -> dict[str, str | int]:
+        """Those that OpenTelemetry's conventions define for its protocol."""
+        return {}
+
+    def added_headers(self, with_timing: bool) -> list[tuple[str, str]]:
+        """For its reply: the id that it was given, if any, and its timings."""
+        headers = [("x-request-id", self.given_id)] if self.given_id else []
+        return [*headers, ("server-timing", self.timings().server_timing(self.version))] if with_timing else headers
 
     @abstractmethod
     def is_gone(self) -> bool:

@@ -30,6 +30,8 @@ from service.scheduling.timeline import current_timeline
 
 # Gets calls that have just been answered, all by one version and with one status. It must not block or raise.
 Hook: TypeAlias = Callable[[Sequence[Call[Any]]], None]
+# Like a hook, but called just before the replies are sent. It also gets the time at which the oldest call arrived.
+EarlyHook: TypeAlias = Callable[[Sequence[Call[Any]], float], None]
 # The replies of so many inline batches wait for the last of them.
 _BATCHES_AT_ONCE = 8
 
@@ -50,6 +52,7 @@ class Inference:
         self.in_flight = in_flight
         self.shedding = Shedding(router)
         self.hooks: list[Hook] = []
+        self.early_hooks: list[EarlyHook] = []
         self._router = router
         self._sequences = sequences
         self._unattributed = unattributed
@@ -237,6 +240,8 @@ class Inference:
             self._complete([call], [reply])
 
     def _complete(self, calls: Sequence[Call[Any]], replies: Sequence[Any], starts: Sequence[float] = ()) -> None:
+        for early_hook in self.early_hooks:
+            early_hook(calls, min(starts) if len(calls) > 1 else calls[0].arrived)
         for call, reply in zip(calls, replies, strict=True):
             if call.held:
                 self.in_flight.hold(call, 0)

@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from urllib.parse import parse_qsl
 
 from service.codecs.sequence import SequenceStep
 from service.core.errors import CallerGone, ServiceError, WrongMethod, quote, shut_down
@@ -12,7 +13,7 @@ from service.http.access import Access
 from service.http.bodies import declared_length
 from service.http.errors import CALLER_GONE, Headers, Reply, failure_reply
 from service.http.sites import RequestHeaders
-from service.inference.call import Call, Prediction
+from service.inference.call import LONGEST_FIELD, Call, Prediction
 from service.inference.inference import Inference
 from service.inference.turn_order import Sender
 
@@ -27,6 +28,11 @@ class Head:
     path: str
     query: bytes
     headers: RequestHeaders
+    wants_timing: bool
+
+
+def asks_for_timing(query: bytes) -> bool:
+    return b"timing" in query and ("timing", "true") in parse_qsl(query.lower().decode("latin-1"))
 
 
 class HttpCall(Call[Reply]):
@@ -37,6 +43,23 @@ class HttpCall(Call[Reply]):
     chunks: Callable[[int], AsyncIterator[bytes]] | None = None
     # For a pipelined request: the earliest time at which it may have arrived.
     pipelined_since: float | None = None
+
+    @property
+    def path(self) -> str:
+        return self.head.path[:LONGEST_FIELD]
+
+    def span_attributes(self) -> dict[str, str | int]:
+        return {
+            "http.request.method": self.head.method,
+            "url.path": self.path,
+            "http.response.status_code": self.status,
+        }
+
+    def own_headers(self) -> Headers:
+        """The reply's headers that no other call shares."""
+        head = self.head
+        headers = [(name.encode(), value.encode()) for name, value in self.added_headers(head.wants_timing)]
+        return headers + head.route.access.sites.timing_headers(head.headers) if head.wants_timing else headers
 
     def header(self, name: bytes) -> bytes | None:
         return self.head.headers.get(name)
@@ -50,7 +73,7 @@ class HttpCall(Call[Reply]):
             reply = Reply(CALLER_GONE, [], b"")
         else:
             head = self.head
-            reply = failure_reply(error, head.headers.get(b"x-request-id"), path=head.path[:300], **self.log_fields)
+            reply = failure_reply(error, head.headers.get(b"x-request-id"), path=self.path, **self.log_fields)
             reply = head.route.restate_error(reply)
         if reply.status == 405:
             reply.headers.append((b"allow", b"POST"))

@@ -22,7 +22,13 @@ _NEEDED = re.compile(
 )
 # Keeps out secrets, such as a vendor's API key, that the patterns above would let through.
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH")
-_FILE_VARIABLES = ("ORTSERVE_CONFIG", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE")
+_FILE_VARIABLES = (
+    "ORTSERVE_CONFIG",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+    "OTEL_EXPORTER_OTLP_CLIENT_KEY",
+    "OTEL_EXPORTER_OTLP_TRACES_CLIENT_KEY",
+)
 
 
 def child_environment(config: Config, environment: Mapping[str, str]) -> dict[str, str]:

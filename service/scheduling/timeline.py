@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 Phase: TypeAlias = Literal["parse", "load", "queue", "run", "encode"]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Run:
     """One batch's time on a slot, which its requests share. That includes any audit, and the retries of a failure."""
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import cached_property, partial
@@ -15,7 +16,7 @@ from service.http.errors import Headers, Reply, failure_reply
 from service.http.sites import RequestHeaders
 from service.inference.call import AwaitedCall
 from service.inference.in_flight import PIECE_BYTES
-from service.protocols.routes import Head, HttpCall, Route
+from service.protocols.routes import Head, HttpCall, Route, asks_for_timing
 from service.transport.connection import Connection
 
 _REQUEST_ID = b"x-request-id"
@@ -90,9 +91,11 @@ class AsgiApp:
         if scope["method"] == "OPTIONS" and b"origin" in headers and b"access-control-request-method" in headers:
             await self._send(self._preflight(headers), _adding(send, self._common_headers(headers)))
             return
+        waited_since = None
         if not self._opened.is_set() and path.startswith(
             ("/predict", "/models", "/compare", "/v1/", "/v2/models", "/v2/repository", "/v2/rerank")
         ):
+            waited_since = time.perf_counter()
             await self._opened.wait()
         direct = next((route for route in self._direct if route.serves(path)), None)
         if direct is None:
@@ -102,11 +105,14 @@ class AsgiApp:
             route = self._counting_body if _HOLDS_BODY.fullmatch(path) else self._control_plane
             await route(scope, receive, _adding(send, self._common_headers(headers)))
             return
-        call = _AsgiCall(Head(direct, scope["method"], path, scope["query_string"], headers), scope, receive)
+        query = scope["query_string"]
+        call = _AsgiCall(Head(direct, scope["method"], path, query, headers, asks_for_timing(query)), scope, receive)
+        if waited_since is not None:
+            call.waited_for_start(waited_since)
         await direct.read_and_submit(call)
         reply = await call.reply()
         length = (b"content-length", b"%d" % len(reply.body))
-        await self._send(reply, _adding(send, [length, *direct.echoed_headers(headers)]))
+        await self._send(reply, _adding(send, [length, *direct.echoed_headers(headers), *call.own_headers()]))
 
     async def _counting_body(self, scope: Scope, receive: Receive, send: Send) -> None:
         in_flight, held = self._in_flight, 0

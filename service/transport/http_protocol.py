@@ -14,14 +14,14 @@ from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 from service.core.config import Config
 from service.http.bodies import declared_length
 from service.inference.in_flight import SMALL_BYTES
-from service.protocols.routes import Route
+from service.protocols.routes import Route, asks_for_timing
 from service.transport.client_timeouts import ClientTimeouts, Wait
 from service.transport.connection import Connection
+from service.transport.head_cache import HeadCache
 from service.transport.request_cycle import ParsedHead, RequestCollector, RequestCycle, header_lines
 
 _UNUSUAL_HEADERS = frozenset({b"expect", b"upgrade", b"transfer-encoding"})
 _END_OF_HEAD = b"\r\n\r\n"
-_MOST_HEADS = 1024
 _LONGEST_HEAD = 4096
 # Large bodies count as in flight only once whole, so those still arriving are capped at this share of the limit.
 _ARRIVING_SHARE = 1 / 32
@@ -33,8 +33,7 @@ class _Shared:
 
     def __init__(self, routes: Sequence[Route], opened: asyncio.Event, root: str) -> None:
         self.opened, self.collector = opened, RequestCollector(routes[0].inference)
-        # Parsed request heads, keyed by their raw bytes up to the blank line.
-        self.heads: dict[bytes, ParsedHead] = {}
+        self.heads = HeadCache()
         self.room = int(routes[0].inference.in_flight.limit * _ARRIVING_SHARE)
         self.find = lru_cache(maxsize=1024)(self._find)
         self._routes = routes
@@ -47,14 +46,6 @@ class _Shared:
         path = sent.decode()
         path = path.removeprefix(self._root) if path.startswith(f"{self._root}/") else path
         return next(((route, path) for route in self._routes if route.serves(path)), None)
-
-    def remember(self, text: bytes, head: ParsedHead) -> None:
-        """Caches a parsed head. `text` runs from the start of the request to the first CRLF CRLF."""
-        # With a leading blank line or a bare LF, `text` might not be exactly the head that the parser saw.
-        if text.startswith(b"POST ") and text.count(b"\n") == text.count(b"\r\n"):
-            if len(self.heads) >= _MOST_HEADS:
-                self.heads.clear()
-            self.heads[text] = head
 
 
 class HttpProtocol(Connection):
@@ -75,7 +66,8 @@ class HttpProtocol(Connection):
         last = self.cycle
         if self._part is _NOTHING and (last is None or last.response_complete):
             end = data.find(_END_OF_HEAD, 0, _LONGEST_HEAD) + 4
-            head = self._shared.heads.get(text := data[:end])
+            heads = self._shared.heads
+            head = heads.exact.get(text := data[:end]) or heads.similar(text)
             if head is None:
                 self._new_head = text if end > 4 else b""
             elif len(data) - end == head.length and not self.flow.write_paused:
@@ -111,9 +103,8 @@ class HttpProtocol(Connection):
         if head.length > SMALL_BYTES:
             self._room_taken = head.length
             self._shared.room -= head.length
-        # A head with a request id is never repeated, so it is not worth caching.
-        elif self._arriving.keep_alive and b"x-request-id" not in head.headers:
-            self._shared.remember(text, head)
+        elif self._arriving.keep_alive:
+            self._shared.heads.remember(text, head)
 
     def _ordinary_head(self) -> ParsedHead | None:
         shared = self._shared
@@ -135,7 +126,9 @@ class HttpProtocol(Connection):
         if not is_ordinary:
             return None
         is_plain, echoed = length <= SMALL_BYTES and bool(route.is_plain(headers)), route.echoed_headers(headers)
-        return ParsedHead(route, "POST", path, query, headers, length, is_plain, header_lines(*echoed))
+        return ParsedHead(
+            route, "POST", path, query, headers, asks_for_timing(query), length, is_plain, header_lines(*echoed)
+        )
 
     def on_body(self, body: bytes) -> None:
         self.body_arrived()

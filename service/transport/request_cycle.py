@@ -83,6 +83,8 @@ class RequestCycle(HttpCall):
             if reply.status == 503:
                 connection.last_refused = connection.requests
         lines = self.head.echoed if self.keep_alive else self.head.echoed + b"connection: close\r\n"
+        if self.head.wants_timing or self.given_id:
+            lines += header_lines(*self.own_headers())
         if len(body) <= PIECE_BYTES:
             connection.transport.write(b"%b%bcontent-length: %d\r\n\r\n%b" % (_start.text, lines, len(body), body))
             self._end()
@@ -150,6 +152,7 @@ class RequestCollector:
             # Retries are gathered, since a model's run empties the CPU's caches between two that come apart.
             if not self._retries:
                 asyncio.get_running_loop().call_later(_RETRY_WAIT_SECONDS, self._read_retries)
+            cycle.enter("queue")
             self._retries.append(cycle)
 
     def _read_retries(self) -> None:

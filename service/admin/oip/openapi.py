@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from service.admin.predict_openapi import PREDICT
+from service.admin.predict_openapi import PREDICT, TIMING
 from service.codecs.oip.datatypes import DATATYPES
 
 _TEXT = {"type": "string"}
@@ -34,7 +34,7 @@ def _operation(identity: str, *in_path: str) -> dict[str, Any]:
         "tags": ["Open Inference Protocol"],
         "summary": "Infer",
         "operationId": identity,
-        "parameters": [{"name": name, "in": "path", "required": True, "schema": _TEXT} for name in in_path],
+        "parameters": [*({"name": name, "in": "path", "required": True, "schema": _TEXT} for name in in_path), TIMING],
         "requestBody": {
             "required": True,
             "content": {"application/json": {"schema": _REQUEST, "example": _EXAMPLE}, **_WITH_BINARY_DATA},

@@ -1,4 +1,4 @@
-"""The Open Inference Protocol over gRPC. Imported only when `grpc_port` is set."""
+"""The Open Inference Protocol over gRPC. Its modules are imported only when `grpc_port` is set."""
 
 import os
 

@@ -122,6 +122,17 @@ def write_responses(
     return encoded
 
 
+def with_parameters(encoded: bytes, headers: Sequence[tuple[str, str]], in_stream: bool) -> bytes:
+    """Adds headers to an encoded response as its parameters. protobuf merges messages that follow each other."""
+    if not headers:
+        return encoded
+    sent, response = _new_response(in_stream)
+    for name, text in headers:
+        response.parameters[name.removeprefix("x-").replace("-", "_")].string_param = text
+    added: bytes = sent.SerializeToString()
+    return encoded + added
+
+
 def plain(parameters: Any) -> dict[str, Any]:
     """Converts protobuf parameters to a dict, leaving out those without a value."""
     if not parameters:

@@ -1,8 +1,10 @@
 """ModelInfer and ModelStreamInfer."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
+
+from grpc import StatusCode
 
 from service.codecs.oip.infer import InferRequest, InferResult
 from service.core.errors import ServiceError, deadline_passed
@@ -10,7 +12,7 @@ from service.core.settings import LONGEST_TIMEOUT_MS
 from service.core.tensors import Tensor
 from service.http.access import Access
 from service.http.errors import CALLER_GONE
-from service.inference.call import AwaitedCall
+from service.inference.call import LONGEST_FIELD, AwaitedCall
 from service.inference.in_flight import LARGE_BODY_BYTES, InFlightBytes
 from service.inference.inference import Inference
 from service.inference.turn_order import Sender
@@ -35,11 +37,28 @@ class _GrpcCall(AwaitedCall[bytes | Refusal]):
     is_next: asyncio.Event | None = None
     # In a stream: the earliest time at which the request may have arrived.
     unread_since: float | None = None
+    # What its response carries besides the answer, once it is complete.
+    added: Sequence[tuple[str, str]] = ()
+    _grpc_status = 0
 
     def __init__(self, rpc: Rpc, access: Access, in_flight: InFlightBytes) -> None:
         super().__init__()
         self._rpc, self._access, self._in_flight = rpc, access, in_flight
         self._is_over, self._unsent = False, 0
+        self.wants_timing = rpc.headers.get(b"x-timing", b"").lower() == b"true"
+
+    @property
+    def path(self) -> str:
+        return self._rpc.path
+
+    def fields(self) -> dict[str, str | int]:
+        # The requests of a stream share its metadata, and differ in this id.
+        return super().fields() | ({"message_id": self.id[:LONGEST_FIELD]} if self.id else {})
+
+    def span_attributes(self) -> dict[str, str | int]:
+        service, _, method = self.path[1:].partition("/")
+        status = self._grpc_status
+        return {"rpc.system": "grpc", "rpc.service": service, "rpc.method": method, "rpc.grpc.status_code": status}
 
     def is_gone(self) -> bool:
         return self._is_over
@@ -53,13 +72,17 @@ class _GrpcCall(AwaitedCall[bytes | Refusal]):
 
     def refusal(self, error: Exception) -> bytes | Refusal:
         if self._is_over:
-            self.status = CALLER_GONE
+            self.status, self._grpc_status = CALLER_GONE, StatusCode.CANCELLED.value[0]
             return b""
         refusal = self._rpc.refusal(error, **self.log_fields)
-        self.status = refusal.http_status
+        self.status, self._grpc_status = refusal.http_status, refusal.status.value[0]
         return refusal
 
     def complete(self, reply: bytes | Refusal) -> None:
+        if self.wants_timing or self.given_id:
+            self.added = self.added_headers(self.wants_timing)
+            if self.is_next is None:
+                self._rpc.trailers = self.added
         # A stream may hold many responses for a slow reader.
         if isinstance(reply, bytes) and not self._is_over:
             self._unsent = len(reply)
@@ -98,11 +121,14 @@ class Inferring:
     async def once(self, rpc: Rpc) -> bytes:
         await self._require_key(rpc)
         body, call = await self._gathering.read(rpc), self._begin(rpc)
+        if rpc.waited_since is not None:
+            call.waited_for_start(rpc.waited_since)
         # This task goes on to write the response, whose bytes are in flight until then. The context's own callbacks
         # would keep it in a reference cycle.
         cast("asyncio.Task[None]", asyncio.current_task()).add_done_callback(call.end)
         try:
             if prediction := await self._prediction(call, body, GrpcPrediction, rpc.context.time_remaining()):
+                call.enter("queue")
                 self._gathering.add(prediction)
             del body, prediction
             reply = await call.reply()
@@ -111,7 +137,8 @@ class Inferring:
             raise
         if isinstance(reply, Refusal):
             raise reply
-        return reply
+        # Triton's client does not show trailing metadata.
+        return codec.with_parameters(reply, call.added, in_stream=False) if call.wants_timing else reply
 
     async def stream(self, rpc: Rpc) -> None:
         """Requests run together, and so share batches, but are answered in the order in which they came."""
@@ -140,7 +167,7 @@ class Inferring:
                 try:
                     if isinstance(reply := await call.reply(), Refusal):
                         reply = codec.write_response(call.id, reply.message, in_stream=True)
-                    await arrivals.write(reply)
+                    await arrivals.write(codec.with_parameters(reply, call.added, in_stream=True))
                 finally:
                     call.end()
                 room.release()

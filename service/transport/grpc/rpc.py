@@ -3,7 +3,7 @@
 A handler can then check the key before the message is read.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -20,6 +20,11 @@ _REQUEST_ID = "x-request-id"
 
 
 class Rpc:
+    # Set if it had to wait for the server's start.
+    waited_since: float | None = None
+    # Trailing metadata that its method has added.
+    trailers: Sequence[tuple[str, str]] = ()
+
     def __init__(self, path: str, context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
         self.path = path
         self.context = context
@@ -75,12 +80,14 @@ def served(path: str, method: Method, streams: bool = False) -> "grpc.RpcMethodH
             refusal = rpc.refusal(failure)
             refusal.__traceback__ = None
         else:
-            if trailers:
-                context.set_trailing_metadata(trailers)
+            if trailers or rpc.trailers:
+                context.set_trailing_metadata((*trailers, *rpc.trailers))
             return response
         try:
             # With only its status set, a unary call would get an empty response too.
-            await context.abort(refusal.status, refusal.message, (*trailers, ("error-code", refusal.code)))
+            await context.abort(
+                refusal.status, refusal.message, (*trailers, *rpc.trailers, ("error-code", refusal.code))
+            )
         finally:
             # The call keeps the exception that this raises, whose traceback would keep the call.
             del _, context, rpc, refusal

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Mapping
 
 import grpc
@@ -96,6 +97,7 @@ def _after(opened: asyncio.Event, method: Method) -> Method:
 
     async def waiting(rpc: Rpc) -> bytes | None:
         if not opened.is_set():
+            rpc.waited_since = time.perf_counter()
             await opened.wait()
         return await method(rpc)
 
