@@ -22,6 +22,8 @@ from service.catalog.merge_checks import StoredMergeChecks
 from service.catalog.model_manager import ModelManager
 from service.catalog.publisher import Publisher
 from service.catalog.repository import Repository
+from service.catalog.rollouts.controller import Controller
+from service.catalog.rollouts.reporting import Reporting
 from service.catalog.startup_models import StartupModels
 from service.catalog.store_watcher import StoreWatcher
 from service.catalog.task_checks import Tasks
@@ -129,6 +131,8 @@ class _Server:
         publisher = Publisher(store, sandbox, analyses, manager, catalog, compatibility)
         self._startup_models = StartupModels(manager, publisher, config.republish)
         self._watcher = StoreWatcher(store, registry, manager)
+        reporting = Reporting(store, registry)
+        self._controller = Controller(registry, manager, reporting, config.read_only)
         interpreter, root = Interpreter(runtime.hardware, config.device, config.provider), config.triton_repository
         self._mirror = Mirror(root, store, analyses, manager, catalog, publisher, interpreter) if root else None
         repository = Repository(
@@ -173,26 +177,32 @@ class _Server:
             from service.admin.oip.server import server_routes
             from service.admin.openai import openai_routes
             from service.admin.operations import operation_routes
+            from service.admin.rollouts import rollout_routes
             from service.admin.runs import run_routes
             from service.catalog.editor import Editor
             from service.catalog.kept_samples import KeptSamples
             from service.catalog.repeats import Repeats
+            from service.catalog.rollouts.rollouts import Rollouts
             from service.catalog.runner import VersionRunner
 
             repeats = Repeats(store, manager)
+            rollouts = Rollouts(catalog, compatibility, reporting)
             kept = KeptSamples(catalog, manager, analyses, lifecycle.ask_workers, body_limit)
             routers = (
                 model_routes(catalog, publisher, access, mebibytes(config.max_upload_mb)),
                 edit_routes(Editor(store, sandbox, catalog, publisher, repeats, kept), access, body_limit),
                 run_routes(VersionRunner(store, sandbox, catalog, kept), access, body_limit),
                 kept_request_routes(kept, access),
+                rollout_routes(rollouts, access),
                 operation_routes(whole_runtime, self._scrape, access, self._why_not_ready),
                 server_routes(facts, access),
                 repository_routes(repository, access, mebibytes(config.max_upload_mb)),
                 openai_routes(catalog, registry, access),
                 console_routes(),
             )
-            idempotency = Idempotency(store, repeats, catalog, repository, access, mebibytes(config.max_upload_mb))
+            idempotency = Idempotency(
+                store, repeats, catalog, repository, rollouts, access, mebibytes(config.max_upload_mb)
+            )
             return control_plane(routers, idempotency)
 
         self._control_plane = LazyApp(build_control_plane)
@@ -272,6 +282,7 @@ class _Server:
         await self._lifecycle.become_ready()
         async with asyncio.TaskGroup() as group:
             group.create_task(self._watcher.run())
+            group.create_task(self._controller.run())
             group.create_task(follow_load(self._registry, self._loader))
 
     def _why_not_ready(self) -> str | None:

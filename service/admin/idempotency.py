@@ -20,6 +20,7 @@ from service.catalog.catalog import Catalog
 from service.catalog.descriptions import Change, summary_fields
 from service.catalog.repeats import Repeats
 from service.catalog.repository import Repository
+from service.catalog.rollouts.rollouts import Rollouts
 from service.core import logs
 from service.core.errors import CallerGone, NotFound, ServiceError
 from service.core.names import LIVE, parse_ref
@@ -30,9 +31,10 @@ from service.store.records import ModelRecord, Receipt
 from service.store.replies import MOST_REPLY_BYTES, StoredReply
 from service.store.store import Store
 
+_ROLLOUT_STATUSES = {"start_rollout": 202, "cancel_rollout": 200}
 _CHANGING_ROUTES = frozenset(
     {"upload", "edit", "change_settings", "set_alias", "delete_alias", "delete", "load_model", "unload_model"}
-)
+).union(_ROLLOUT_STATUSES)
 _STORED_HEADERS = ("content-type", "etag", "location")
 _REPLAYED = {"Idempotent-Replayed": "true"}
 _PARAMETER = {
@@ -49,6 +51,7 @@ class Idempotency:
     _repeats: Repeats
     _catalog: Catalog
     _repository: Repository
+    _rollouts: Rollouts
     _access: Access
     _max_upload_bytes: int
     _routes: list[APIRoute] = field(default_factory=list)
@@ -145,6 +148,8 @@ class Idempotency:
             if route == "load_model":
                 await self._repository.require_ready(name, "")
             return _json("{}")
+        if route in _ROLLOUT_STATUSES:
+            return _json((await self._rollouts.status(name)).model_dump_json(), _ROLLOUT_STATUSES[route])
         if route == "upload":
             description = await self._catalog.describe(ref := f"{name}:{receipt.version}")
             headers["Location"] = f"{root}/models/{ref}"

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from service.admin import schemas
 from service.admin.downloads import download
@@ -18,11 +18,13 @@ from service.http.bodies import check_headers, chunks, read_body
 from service.http.requester import Requester
 
 _CONTROL_BODY_BYTES = 2**20
+_ALIAS_EXAMPLES = '{"version": 3} or {"weights": {"3": 0.9, "4": 0.1}}'
 _INHERITS_ASSETS = {None: None, "inherit": True, "null": False}
 
 _Alias = Annotated[str, Path(examples=["live"])]
 _Asset = Annotated[str | None, Query(description="The path of one asset, to send in place of the model.")]
 _IfMatch = Annotated[str | None, Header(description="The model's ETag, or the version that the alias names.")]
+_Body = TypeVar("_Body", bound=BaseModel)
 _Tagged = TypeVar("_Tagged", Description, Change)
 
 
@@ -98,7 +100,7 @@ def model_routes(catalog: Catalog, publisher: Publisher, access: Access, max_upl
         name: schemas.Name, alias: _Alias, request: Request, response: Response, if_match: _IfMatch = None
     ) -> Change:
         """On `live`, this is a promotion, a rollback or a canary."""
-        weights = _alias_body(await _json_object(request)).as_weights
+        weights = (await json_body(request, schemas.AliasBody, "alias", _ALIAS_EXAMPLES)).as_weights
         return _tagged(await catalog.set_alias(name, alias, weights, if_match), response)
 
     @router.delete("/{name}/aliases/{alias}", dependencies=changing)
@@ -160,14 +162,13 @@ async def _json_object(request: Request) -> dict[str, Any]:
     return document
 
 
-def _alias_body(document: dict[str, Any]) -> schemas.AliasBody:
+async def json_body(request: Request, form: type[_Body], what: str, example: str) -> _Body:
     try:
-        return schemas.AliasBody.model_validate(document)
+        return form.model_validate(await _json_object(request))
     except ValidationError as error:
         first = error.errors()[0]
         where = f" at {quote('.'.join(map(str, first['loc'])))}" if first["loc"] else ""
         raise Invalid(
             "invalid_request",
-            f"the alias is not valid{where} ({first['msg'].removeprefix('Value error, ')}); "
-            'send {"version": 3} or {"weights": {"3": 0.9, "4": 0.1}}',
+            f"the {what} is not valid{where} ({first['msg'].removeprefix('Value error, ')}); send {example}",
         ) from None

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from service.catalog.descriptions import EditedVersion, ModelSummary
 from service.core.settings import Number, Settings
 from service.schemas.edits import Edit
+from service.schemas.rollouts import RolloutRequest
 from service.schemas.runs import KeptKind
 
 _Version = Annotated[int, Field(ge=1, lt=10**18), Number]
@@ -175,6 +176,11 @@ EDIT["requestBody"]["content"]["multipart/form-data"] = {
     }
 }
 ALIAS = _json_body(AliasBody.model_json_schema(), rollback={"version": 3}, canary={"weights": {"3": 0.9, "4": 0.1}})
+ROLLOUT = _json_body(
+    RolloutRequest.model_json_schema(),
+    defaults={"version": 3},
+    same_answers={"version": 3, "steps": [0, 0.5, 1], "max_disagreement": 0.01},
+)
 PATCH = _json_body(
     Settings.model_json_schema(), limits={"max_batch_rows": 128, "timeout_ms": 2000}, cpu={"device": "cpu"}
 )

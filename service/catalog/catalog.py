@@ -19,10 +19,12 @@ from service.catalog.descriptions import (
     StaleAliases,
     alias_targets,
     describe_batching,
+    describe_rollout,
     ports,
     summary_fields,
 )
 from service.catalog.model_manager import Check, ModelManager
+from service.catalog.rollouts import transitions
 from service.core.columns import check_columns
 from service.core.errors import Conflict, Invalid, NotFound, listing, quote, suggest
 from service.core.names import LIVE, check_alias, parse_ref
@@ -126,7 +128,7 @@ class Catalog:
             extended = changes.add_live_variant(record, live, settings=own)
             return record if settings(extended, extended.last_version) == settings(record, live) else extended
 
-        before, after = await self._change(name, transform)
+        before, after = await self.change(name, transform)
         ended_canary = len(before.aliases[LIVE]) > len(after.aliases[LIVE])
         warnings = ["`live` had weights, and now names only the new version"] if ended_canary else []
         return await self.description(after, heaviest(after.aliases[LIVE]), warnings)
@@ -136,10 +138,15 @@ class Catalog:
 
         def transform(record: ModelRecord) -> ModelRecord:
             changes.require_match(record, alias, if_match)
-            return changes.set_alias(record, alias, weights)
+            changed = changes.set_alias(record, alias, weights)
+            # Also if `live` stays as it is, since the rollout would move it later.
+            return transitions.overrule(changed) if alias == LIVE else changed
 
-        before, after = await self._change(name, transform, partial(self._compatibility.require_canary, alias=alias))
-        return _change_reply(after, await self._compatibility.move_warnings(before, after, alias, {}))
+        before, after = await self.change(name, transform, partial(self._compatibility.require_canary, alias=alias))
+        warnings = await self._compatibility.move_warnings(before, after, alias, {})
+        if before.running_rollout and not after.running_rollout:
+            warnings.append(f"the rollout of version {before.running_rollout.version} has been cancelled")
+        return _change_reply(after, warnings)
 
     async def delete_alias(self, name: str, alias: str, if_match: str | None) -> Change:
         def transform(record: ModelRecord) -> ModelRecord:
@@ -147,7 +154,7 @@ class Catalog:
             changes.require_match(record, alias, if_match)
             return changed
 
-        _, after = await self._change(name, transform)
+        _, after = await self.change(name, transform)
         return _change_reply(after)
 
     async def delete(self, ref: str, everything: bool, if_match: str | None) -> Change:
@@ -171,7 +178,7 @@ class Catalog:
 
         if ref == name and everything and await self._is_copy_without_folder(name):
             return _change_reply(await self._manager.mirror(name, transform))
-        _, after = await self._change(name, transform)
+        _, after = await self.change(name, transform)
         return _change_reply(after)
 
     async def _is_copy_without_folder(self, name: str) -> bool:
@@ -232,6 +239,7 @@ class Catalog:
             placement=placement,
             fallback_reason=reason,
             stale=stale,
+            rollout=describe_rollout(transitions.settle(record).rollout),
             batching=describe_batching(analysis, merging),
             settings=settings.model_dump(),
             warnings=warnings,
@@ -251,17 +259,25 @@ class Catalog:
         analysis = await self._analyses.get(record.versions[number].content)
         return self._manager.settings(record, number, analysis.signature).state
 
-    async def _change(
+    async def record(self, name: str) -> ModelRecord:
+        _require_bare(name)
+        return self._existing(await self._manager.refresh(name))
+
+    async def change(
         self, name: str, transform: Callable[[ModelRecord], ModelRecord], check: Check | None = None
     ) -> tuple[ModelRecord, ModelRecord]:
-        if parse_ref(name).name != name:
-            raise Invalid("invalid_name", f"{quote(name)} names a version; use the model's bare name here")
+        _require_bare(name)
         return await self._manager.change(name, lambda record: transform(self._existing(record)), check=check)
 
     def _existing(self, record: ModelRecord) -> ModelRecord:
         if not record.versions:
             raise self._registry.no_such_model(record.name)
         return record
+
+
+def _require_bare(name: str) -> None:
+    if parse_ref(name).name != name:
+        raise Invalid("invalid_name", f"{quote(name)} names a version; use the model's bare name here")
 
 
 def _change_reply(record: ModelRecord, warnings: list[str] | None = None) -> Change:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from service.core.errors import Conflict, Stale, listing, quote
-from service.core.names import LIVE
+from service.core.names import LIVE, ROLLOUT, without_rollout
 from service.core.settings import Overrides
 from service.models.registry import select
 from service.store.records import ModelRecord, VersionRecord
@@ -34,7 +34,7 @@ def set_alias(record: ModelRecord, alias: str, weights: Mapping[int, float]) -> 
 
 
 def remove_alias(record: ModelRecord, alias: str) -> ModelRecord:
-    select(record.name, record.versions, record.aliases, alias)
+    select(record.name, record.versions, without_rollout(record.aliases), alias)
     if alias == LIVE:
         raise Conflict("alias_required", "`live` is what the bare name means; move it, or delete the whole model")
     return _with(record, aliases={name: weights for name, weights in record.aliases.items() if name != alias})
@@ -42,6 +42,12 @@ def remove_alias(record: ModelRecord, alias: str) -> ModelRecord:
 
 def remove_version(record: ModelRecord, number: int) -> ModelRecord:
     select(record.name, record.versions, record.aliases, number)
+    if number in record.aliases.get(ROLLOUT, ()):
+        raise Conflict(
+            "version_in_use",
+            f"version {number} of {quote(record.name)} is part of a running rollout; "
+            f"wait for its end, or cancel it with `ortserve rollout {record.name} --cancel`",
+        )
     if naming := [alias for alias, weights in record.aliases.items() if number in weights]:
         raise Conflict(
             "version_in_use",
@@ -89,7 +95,7 @@ def summary(before: ModelRecord, after: ModelRecord) -> dict[str, object]:
     parts: dict[str, object] = {
         "added": added,
         "removed": sorted(before.versions.keys() - after.versions.keys()),
-        "aliases": _differences(before.aliases, after.aliases),
+        "aliases": _differences(without_rollout(before.aliases), without_rollout(after.aliases)),
         "settings": _differences(before.settings, after.settings),
     }
     switched = {"unloaded": after.unloaded} if before.unloaded != after.unloaded else {}

@@ -7,10 +7,13 @@ from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
 from service.core.errors import listing, quote
+from service.core.names import without_rollout
 from service.core.tensors import Shape, Signature, Spec
 from service.schemas.analysis import Analysis
 from service.schemas.comparison import Comparison, Diff
+from service.schemas.rollouts import RolloutSummary
 from service.schemas.tasks import TaskName, TaskPlan
+from service.store.records import RolloutRecord
 
 
 class Port(TypedDict):
@@ -66,6 +69,7 @@ class Description(ModelSummary):
     placement: dict[str, int] = Field(description="Nodes by device.", examples=[{"cpu": 12}])
     fallback_reason: str | None
     stale: StaleAliases | None
+    rollout: RolloutSummary | None
     batching: Batching
     settings: dict[str, Any] = Field(examples=[{"device": "auto", "max_batch_rows": 64}])
     warnings: list[str] = Field(examples=[[]])
@@ -92,7 +96,13 @@ def summary_fields(name: str, versions: Any, aliases: Mapping[str, Mapping[int, 
 
 
 def alias_targets(aliases: Mapping[str, Mapping[int, float]]) -> dict[str, AliasTarget]:
-    return {alias: _target(weights) for alias, weights in aliases.items()}
+    return {alias: _target(weights) for alias, weights in without_rollout(aliases).items()}
+
+
+def describe_rollout(rollout: RolloutRecord | None) -> RolloutSummary | None:
+    if rollout is None:
+        return None
+    return RolloutSummary(**rollout.model_dump(include=set(RolloutSummary.model_fields)), step=rollout.share)
 
 
 def describe_batching(analysis: Analysis, merging: bool) -> Batching:

@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 
 from service.catalog import changes, receipts
 from service.catalog.loader import Loader, Opened
+from service.catalog.rollouts import transitions
 from service.catalog.task_checks import Tasks
 from service.core import logs
 from service.core.errors import Conflict, ServiceError, Unavailable, as_service_error
@@ -76,7 +77,7 @@ class ModelManager:
         def checked(record: ModelRecord) -> ModelRecord:
             if alters_model:
                 changes.require_writable(record)
-            return transform(record)
+            return transitions.settle(transform(transitions.settle(record)))
 
         before, after = await self._change(name, checked, self._catch_up, check)
         await self._announce(name)
@@ -111,6 +112,7 @@ class ModelManager:
                 opened = await self._open_all(wanted, self._affected(current, wanted))
                 if await self._store.commit(wanted, current):
                     logs.info("model changed", model=name, revision=wanted.revision, **changes.summary(current, wanted))
+                    transitions.log(current, wanted)
                     if self._refusal(name):
                         # The record may still name the version that failed here, which must not get the traffic.
                         with contextlib.suppress(Unavailable):

@@ -10,6 +10,7 @@ from service.cli.manage import alias, list_models, remove, show
 from service.cli.predict import predict
 from service.cli.pull import pull
 from service.cli.push import push
+from service.cli.rollout import rollout
 from service.cli.run import RunCommand, run
 
 
@@ -20,6 +21,7 @@ def add_tools(app: typer.Typer) -> None:
     app.command()(pull)
     app.command()(requests)
     app.command()(alias)
+    app.command()(rollout)
     app.command("rm")(remove)
     app.command()(predict)
     app.command()(edit)

@@ -28,6 +28,7 @@ def version_rows(version: _Json) -> list[tuple[str, str]]:
         ("edits", _names([edit["op"] for edit in version["edits"]])),
         ("versions", _versions(version)),
         ("aliases", _aliases(version)),
+        ("rollout", version.get("rollout") and _rollout(version["rollout"])),
         *(("input", _port(port)) for port in version["inputs"]),
         *(("output", _port(port)) for port in version["outputs"]),
         ("task", version.get("task")),
@@ -37,6 +38,27 @@ def version_rows(version: _Json) -> list[tuple[str, str]]:
         ("settings", " ".join(f"{key}={_setting(value)}" for key, value in version["settings"].items())),
     ]
     return [(label, text) for label, text in rows if text]
+
+
+def rollout_progress(status: _Json) -> str:
+    steps, compared = status["steps"], status["comparison"]
+    parts = [f"step {steps.index(status['step']) + 1} of {len(steps)}, {_share(status['step'])}: {status['reason']}"]
+    for role, number in (("candidate", status["version"]), ("baseline", status["baseline"])):
+        if (figures := status["figures"][role])["requests"]:
+            median = "" if figures["median_ms"] is None else f", median {figures['median_ms']:g} ms"
+            parts.append(f"version {number}: {figures['errors']} of {figures['requests']} failed{median}")
+    if compared["requests"]:
+        parts.append(f"{compared['disagreements']} of {compared['requests']} answers differ")
+    return "; ".join(parts)
+
+
+def _rollout(rollout: _Json) -> str:
+    state = rollout["state"].replace("_", " ")
+    return f"version {rollout['version']} {state}: {rollout['reason'] or _share(rollout['step'])}"
+
+
+def _share(share: float) -> str:
+    return f"{share * 100:g}% of live" if share else "shadow"
 
 
 def edit_rows(result: _Json) -> list[tuple[str, str]]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from service.core.errors import Invalid, NotFound, quote
 
@@ -17,6 +17,7 @@ DEVICE_CHOICES = "cpu, gpu, reference, or a card as `ortserve doctor` names it"
 _MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _ALIAS = re.compile(r"[A-Za-z][A-Za-z0-9._-]{0,127}")
 _REF = re.compile(rf"({_MODEL_NAME.pattern})(?::(?:([0-9]{{1,18}})|({_ALIAS.pattern})))?")
+_Weights = TypeVar("_Weights")
 
 
 class Ref(NamedTuple):
@@ -35,6 +36,11 @@ def parse_ref(text: str) -> Ref:
 
 def aliased_versions(aliases: Mapping[str, Mapping[int, float]]) -> set[int]:
     return {number for weights in aliases.values() for number in weights}
+
+
+def without_rollout(aliases: Mapping[str, _Weights]) -> dict[str, _Weights]:
+    """Returns the aliases that users see."""
+    return {alias: weights for alias, weights in aliases.items() if alias != ROLLOUT}
 
 
 def check_model_name(name: str) -> None:

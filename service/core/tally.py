@@ -28,6 +28,13 @@ class Outcomes:
         self.requests += count
         self.errors += count
 
+    @property
+    def error_rate(self) -> float:
+        return self.errors / max(self.requests, 1)
+
+    def quantile(self, fraction: float) -> float | None:
+        return self.latency(math.ceil(fraction * self.latencies.total())) if self.latencies.total() else None
+
     def latency(self, rank: int) -> float:
         """Returns the seconds of the answer with this rank, from 1 for the quickest. Past either end, 0 or infinity."""
         if rank < 1:

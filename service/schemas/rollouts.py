@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self, TypeAlias
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from service.core.settings import Number
+from service.core.tally import ShadowComparison
 
 MOST_STEPS = 32
 
@@ -42,3 +43,30 @@ class RolloutRequest(RolloutPlan):
         if self.max_disagreement is not None and self.steps[0] != 0:
             raise ValueError("`max_disagreement` is judged in the shadow; begin `steps` with 0")
         return self
+
+
+class RolloutSummary(BaseModel):
+    """A model's latest rollout."""
+
+    version: int = Field(description="The candidate.", examples=[3])
+    baseline: int = Field(description="The version that was live at the start.", examples=[2])
+    state: RolloutState
+    step: float = Field(description="The candidate's share of `live` at the current or final step.", examples=[0.1])
+    reason: str = Field(description="Why it ended. In the status of a running one, what it waits for.")
+
+
+class StepFigures(BaseModel):
+    requests: int
+    errors: int
+    median_ms: float | None
+    p90_ms: float | None
+
+
+class RolloutStatus(RolloutPlan, RolloutSummary):
+    """A model's latest rollout, with the counts of all workers and replicas."""
+
+    id: int = Field(description="Higher for each later rollout of the model.")
+    holding: bool = Field(description="Whether it has passed a last step below 1, and stays there.")
+    figures: dict[Literal["candidate", "baseline"], StepFigures] = Field(description="Of the current or final step.")
+    comparison: ShadowComparison = Field(description="Of all requests that both versions answered.")
+    warnings: list[str]

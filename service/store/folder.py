@@ -112,7 +112,7 @@ class Folder:
 
     def replace(self, key: str, content: bytes) -> None:
         with self._shared_lock():
-            (self._root / key).parent.mkdir(exist_ok=True)
+            (self._root / key).parent.mkdir(parents=True, exist_ok=True)
             disk.write(self._root / key, content, self._staging, replace=True)
 
     def empty(self, key: str) -> None:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from service.core.errors import Unavailable
-from service.store import layout, needs, replies
+from service.store import layout, needs, replies, reports
 from service.store.backend import Backend
 from service.store.ledger import Ledger
 from service.store.reserve import retry_with_room
@@ -34,6 +34,7 @@ class Garbage:
         with contextlib.suppress(OSError):
             if is_done:
                 replies.trim(self._backend)
+                reports.trim(self._backend, self._ledger)
             if self._of_records:
                 self._ledger.reserve.fill()
                 self._complete_lists()

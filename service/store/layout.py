@@ -14,10 +14,12 @@ MARKER_CONTENT = json.dumps({"format": FORMAT}).encode()
 JOURNAL = "changed"
 ASSETS, BLOBS, MODELS, VERDICTS = "assets", "blobs", "models", "verdicts"
 NEEDS, REPLIES, RESERVE, SPARES = "needs", "replies", "reserve", "spares"
+ROLLOUTS = "rollouts"
 
 # This also matches `FOLDER/`, the key of a folder that cannot be listed.
 _RECORD = re.compile(rf"({MODELS}/[^/]+)/(?:([0-9]+)\.json)?")
 _FILE = re.compile(rf"(?:{BLOBS}|{ASSETS})/[0-9a-f]{{64}}")
+_REPORT = re.compile(rf"{ROLLOUTS}/([^/]+)/([0-9]+)\.[0-9a-f]+\.json")
 _SPARE = re.compile(rf"{SPARES}/(?:({ASSETS})/)?([0-9a-f]{{64}})/[0-9a-f]+")
 
 
@@ -93,6 +95,16 @@ def needs(folder: str, revision: int) -> str:
 
 def reply(key_digest: str) -> str:
     return f"{REPLIES}/{key_digest}"
+
+
+def report(name: str, rollout: int, process: str) -> str:
+    # Not beside the records, where a release that knows no rollouts would look for revisions.
+    return f"{ROLLOUTS}/{model_folder(name).removeprefix(f'{MODELS}/')}/{rollout}.{process}.json"
+
+
+def reported(key: str) -> tuple[str, int] | None:
+    """Returns the model's folder and the rollout's id for the key of a report."""
+    return (f"{MODELS}/{found[1]}", int(found[2])) if (found := _REPORT.fullmatch(key)) else None
 
 
 def newest_revisions(keys: Iterable[str]) -> dict[str, int]:

@@ -16,7 +16,6 @@ from pydantic import (
 
 from service.core.names import LIVE, ROLLOUT, aliased_versions
 from service.core.settings import Overrides
-from service.core.tally import ShadowComparison
 from service.schemas.rollouts import RolloutPlan, RolloutState
 from service.schemas.triton_config import TritonConfig
 from service.store import stored_settings
@@ -127,17 +126,19 @@ class RolloutRecord(_Record, RolloutPlan):
     # The version that was live then.
     baseline: int
     state: RolloutState = "running"
-    # The position in `steps`, and when that step began, by time.time.
+    # The position in `steps`, and when that step began or the rollout ended, by time.time.
     index: int = 0
     since: float
     # Why it ended.
     reason: str = ""
-    # Of the steps that have ended.
-    comparison: ShadowComparison = Field(default_factory=ShadowComparison)
 
     @property
     def share(self) -> float:
         return self.steps[self.index]
+
+    @property
+    def is_at_last_step(self) -> bool:
+        return self.index == len(self.steps) - 1
 
     @property
     def shadow(self) -> int | None:
@@ -198,6 +199,8 @@ class ModelRecord(_WithSettings):
             raise ValueError("there is no live version")
         if not self.aliased <= self.versions.keys() or not all(any(each.values()) for each in self.aliases.values()):
             raise ValueError("an alias names no version")
+        if self.rollout is not None and not 0 <= self.rollout.index < len(self.rollout.steps):
+            raise ValueError("the rollout is at no step")
         if max(self.versions, default=0) > self.last_version:
             raise ValueError("a version's number would be used again")
         return self

@@ -8,7 +8,7 @@ from pathlib import Path
 from service.core.config import Config, mebibytes
 from service.core.errors import ServiceError, StartupError, Unavailable
 from service.schemas.analysis import Analysis
-from service.store import layout, replies
+from service.store import layout, replies, reports
 from service.store.backend import Backend, Hold
 from service.store.cache import Cache
 from service.store.calls import Calls
@@ -18,6 +18,7 @@ from service.store.ledger import Ledger
 from service.store.private_copies import copy_privately
 from service.store.records import Content, ModelRecord, parsed
 from service.store.replies import StoredReply
+from service.store.reports import Report
 from service.store.retries import THROTTLED_SECONDS
 from service.store.s3_address import find_address
 from service.store.staging import Staging
@@ -118,6 +119,12 @@ class Store:
 
     async def write_reply(self, key_digest: str, reply: StoredReply) -> None:
         await self._calls.run(lambda: replies.write(self._backend, key_digest, reply))
+
+    async def read_reports(self, name: str, rollout: int, but_of: str) -> list[Report]:
+        return await self._calls.run(lambda: reports.read_others(self._backend, name, rollout, but_of))
+
+    async def write_report(self, name: str, rollout: int, process: str, content: bytes) -> None:
+        await self._calls.run(lambda: self._backend.replace(layout.report(name, rollout, process), content))
 
     @property
     def damaged_records(self) -> int:

@@ -1,0 +1,1 @@
+"""Takes a version from shadow through canary to live, or back. See docs/rollouts.md."""
