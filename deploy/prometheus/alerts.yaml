@@ -111,8 +111,16 @@ groups:
           summary: "{{ $labels.instance }} has disabled a version that kept killing its worker; its log names it."
 
       # The greatest and not the sum, since every replica counts the same rollback.
+      # The second half is for a model's first rollout, if that begins and ends between two scrapes.
       - alert: OrtserveRolledBack
-        expr: max by (model) (increase(ortserve_rollouts_total{outcome="rolled_back"}[15m])) > 0
+        expr: |
+          max by (model) (
+            increase(ortserve_rollouts_total{outcome="rolled_back"}[15m]) > 0
+            or (
+              ortserve_rollouts_total{outcome="rolled_back"} > 0
+              unless last_over_time(ortserve_rollouts_total[1h] offset 15m)
+            )
+          )
         labels: {severity: warning}
         annotations:
           summary: "A rollout of {{ $labels.model }} was rolled back; GET /models/{{ $labels.model }}/rollout says why."

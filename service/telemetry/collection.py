@@ -17,7 +17,7 @@ class Metrics:
         self._started = started or time.time()
         self._meters = defaultdict[str, defaultdict[int, VersionMeter]](lambda: defaultdict(VersionMeter))
         self._versions: dict[str, Collection[int]] = {}
-        self._rollouts: dict[str, Rollout | None] = {}
+        self._rollouts: dict[str, Rollout] = {}
         self._rollout_ends: set[RolloutEnd] = set()
         self._gauges: dict[str, tuple[str, Callable[[], float], bool]] = {}
 
@@ -35,9 +35,12 @@ class Metrics:
             self._rollouts.pop(model, None)
 
     def note_rollout(self, model: str, latest: Rollout | None) -> None:
+        if latest is None:
+            self._rollouts.pop(model, None)
+            return
         self._rollouts[model] = latest
         # An end from before the server's start would look like a new one after each restart.
-        if latest is not None and latest.state != "running" and latest.since >= self._started:
+        if latest.state != "running" and latest.since >= self._started:
             self._rollout_ends.add(RolloutEnd(model, latest.id, latest.state))
 
     def add_gauge(self, name: str, meaning: str, read: Callable[[], float], adds_up: bool = True) -> None:

@@ -48,7 +48,7 @@ def render(
     readings: Readings,
     meters: list[tuple[list[str], VersionMeter]],
     gauges: list[tuple[str, str, float]],
-    rollouts: Mapping[str, Rollout | None],
+    rollouts: Mapping[str, Rollout],
     runtime: Runtime,
     started: float,
     as_triton: bool,
@@ -155,9 +155,7 @@ def _version_families(meters: list[tuple[list[str], VersionMeter]], unattributed
     return families
 
 
-def _shadow_families(
-    meters: list[tuple[list[str], VersionMeter]], rollouts: Mapping[str, Rollout | None]
-) -> list[Metric]:
+def _shadow_families(meters: list[tuple[list[str], VersionMeter]], rollouts: Mapping[str, Rollout]) -> list[Metric]:
     """Only versions that have been in a rollout have series."""
     results, kinds = (
         CounterMetricFamily(f"ortserve_shadow_{name}", meaning, labels=[*_VERSION_LABELS, label])

@@ -14,8 +14,8 @@ from service.telemetry.rollout_record import Rollout
 _STATES = get_args(RolloutState)
 
 
-def rollout_families(latest: Mapping[str, Rollout | None], ends: Collection[RolloutEnd]) -> Iterator[Metric]:
-    """`latest` has every model. It comes from the store, so all workers and replicas report the same."""
+def rollout_families(latest: Mapping[str, Rollout], ends: Collection[RolloutEnd]) -> Iterator[Metric]:
+    """`latest` is by model. It comes from the store, so all workers and replicas report the same."""
 
     def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
         return GaugeMetricFamily(f"ortserve_rollout_{name}", meaning, labels=["model", "version", *labels])
@@ -27,11 +27,8 @@ def rollout_families(latest: Mapping[str, Rollout | None], ends: Collection[Roll
     ended = CounterMetricFamily("ortserve_rollouts", "Rollouts that have ended.", labels=["model", "outcome"])
     counts = Counter((end.model, end.outcome) for end in ends)
     for model, rollout in latest.items():
-        # From zero, so that a rollout which begins and ends between two scrapes shows as an increase.
         for outcome in _STATES[1:]:
             ended.add_metric([model, outcome], counts[model, outcome])
-        if rollout is None:
-            continue
         labels = [model, str(rollout.version)]
         for state in _STATES:
             states.add_metric([*labels, state], int(state == rollout.state))

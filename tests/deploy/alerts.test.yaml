@@ -194,6 +194,7 @@ tests:
       - {series: 'ortserve_rollouts_total{instance="a", model="m", outcome="rolled_back"}', values: 0 0 1x20}
       - {series: 'ortserve_rollouts_total{instance="b", model="m", outcome="rolled_back"}', values: 0 0 1x20}
       - {series: 'ortserve_rollouts_total{instance="a", model="n", outcome="promoted"}', values: 0 0 1x20}
+      - {series: 'ortserve_rollouts_total{instance="a", model="o", outcome="rolled_back"}', values: _ _ 1x20}
     alert_rule_test:
       - {eval_time: 1m, alertname: OrtserveRolledBack}
       - eval_time: 2m
@@ -201,6 +202,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, model: m}
             exp_annotations: {summary: A rollout of m was rolled back; GET /models/m/rollout says why.}
+          - exp_labels: {severity: warning, model: o}
+            exp_annotations: {summary: A rollout of o was rolled back; GET /models/o/rollout says why.}
       - {eval_time: 20m, alertname: OrtserveRolledBack}
 
   - name: a step fires once it is an hour overdue

@@ -156,7 +156,7 @@ def test_an_error_is_counted_and_logged_with_the_request_id(server, calls):
     assert ("x-request-id", "trace-9") in caught.value.trailing_metadata()
     assert server.metric("ortserve_requests_total", model="bytes", status=422) == before + 1
     (line,) = [event for event in server.events("request failed") if event.get("request_id") == "trace-9"]
-    assert (line["model"], line["code"]) == ("bytes", "missing_input")
+    assert (line["model"], line["code"]) == ("bytes", "invalid_value")
 
 
 def test_a_call_past_its_deadline_leaves_the_queue_without_running(server, calls):
