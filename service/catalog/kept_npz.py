@@ -19,7 +19,7 @@ Form: TypeAlias = Literal["rows", "turns"]
 # An array's header and its two entries in the zip, besides its name.
 _ARRAY_BYTES = 300
 # An npz with more is refused as input.
-_MOST_ARRAYS = 2**16 - 1
+_MOST_ARRAYS_OF_TURNS = 2**16 - 1
 _CHARACTER_BYTES = 4
 _TOO_LARGE = "the file would be too large; raise keep_requests_mb and max_body_mb"
 
@@ -107,7 +107,7 @@ def _within_limit_as_turns(requests: list[Feeds], most_bytes: int) -> list[Feeds
     chosen, total, arrays = [], 0, 0
     for feeds in requests:
         size = sum(_overhead(name) + _stored_bytes(value) for name, value in feeds.items())
-        if total + size <= most_bytes and arrays + len(feeds) <= _MOST_ARRAYS:
+        if total + size <= most_bytes and arrays + len(feeds) <= _MOST_ARRAYS_OF_TURNS:
             chosen.append(feeds)
             total, arrays = total + size, arrays + len(feeds)
     return chosen

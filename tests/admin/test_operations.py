@@ -9,6 +9,8 @@ import pytest
 from tests.support.server import own_error, refusal
 
 ROUTES = {
+    "/models/{ref}/requests": {"get"},
+    "/models/{name}/requests": {"delete"},
     **{path: {"post"} for path in ("/v1/embeddings", "/v1/rerank", "/v2/rerank")},
     "/v1/models": {"get"},
     "/v1/models/{ref}": {"get"},

@@ -51,7 +51,7 @@ def test_the_metrics_and_their_types_are_those_of_a_scrape(start_server):
         family.name + ("_total" if family.type == "counter" else ""): family.type
         for family in text_string_to_metric_families(scrape)
     }
-    text = section("docs/monitoring.md", "Metrics")
+    text = section("docs/monitoring.md", "Metrics") + section("docs/monitoring.md", "Rollouts")
     assert set(re.findall(r"`((?:ortserve|nv)_\w+)`", text)) == served.keys()
     types = {row[0].strip("`"): row[1] for row in rows(text) if len(row) == 4}
     assert types

@@ -25,6 +25,7 @@ CHANGES = [
 ]
 ADMIN = [*CHANGES, ("GET", "/models/m/file"), ("GET", "/models/m/graph"), ("POST", "/models/m/edit")]
 ADMIN += [("POST", "/models/m/run"), ("POST", "/compare")]
+ADMIN += [("GET", "/models/m/requests"), ("DELETE", "/models/m/requests")]
 READS = [("POST", "/predict"), ("GET", "/models"), ("GET", "/models/m"), ("GET", "/devices")]
 READS += [("GET", f"/v2/models/m{at}{part}") for at in ("", "/versions/1") for part in ("", "/config", "/ready")]
 READS += [("GET", f"/v2/models{at}/stats") for at in ("", "/m", "/m/versions/1")]
@@ -100,7 +101,8 @@ def test_a_key_in_the_wrong_place_opens_nothing_and_is_not_logged(start_server):
         ]
         assert all(reply.is_client_error for reply in replies)
     assert len(server.events("request failed")) == 17
-    assert all("[key]" in str(event) for event in server.events("request failed")[1:])
+    # An error that may quote an input is logged without its message.
+    assert all("[key]" in str(event) for event in server.events("request failed")[1:] if "error" in event)
     assert not re.search("s3cret|Zq|sh0rt", server.log)
 
 
