@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from service.cli.inputs import JSON_LINES, table_type
+from service.cli.terminal import warn
 from service.codecs.json_text import parse_data
-from service.codecs.tables.cells import feeds_from_table, plain
+from service.codecs.tables.cells import feeds_from_table, joined
 from service.codecs.tables.columns import Header, layout_of
 from service.codecs.tables.csv_text import CsvReader
 from service.codecs.tables.formats import CSV, PARQUET
@@ -54,6 +55,9 @@ def read_blocks(path: Path, signature: Signature, keep: Sequence[str]) -> Iterat
             share = block.rows / total_rows if total_rows else (raw.tell() - position) / size
             position = raw.tell()
             yield from _split(block, share)
+        if media_type == CSV and reader.skipped_rows:
+            text = f"rows of empty cells were skipped ({reader.skipped_rows}), so the output has fewer than the file"
+            warn([f"{text}; match the rows by a column in --keep"])
 
 
 def _split(block: Block, share: float) -> Iterator[Block]:
@@ -73,7 +77,7 @@ def _converted(
             layout, kept_at = layout_of(header, signature), _find_kept(header, keep)
         for start in range(0, len(table), _BATCH_ROWS):
             part = table.slice(start, _BATCH_ROWS)
-            kept = {part.column_names[at]: plain(part.column(at).combine_chunks()) for at in kept_at}
+            kept = {part.column_names[at]: joined(part.column(at)) for at in kept_at}
             yield Block(first_row, len(part), feeds_from_table(part, layout, signature, numerals, first_row), kept, 0)
             first_row += len(part)
 

@@ -21,7 +21,7 @@ def feeds_from_table(
     table: pa.Table, layout: Layout, signature: Signature, numerals: Numerals, first_row: int = 1
 ) -> Feeds:
     names = table.column_names
-    arrays = {at: plain(table.column(at).combine_chunks()) for positions in layout.values() for at in positions}
+    arrays = {at: joined(table.column(at)) for positions in layout.values() for at in positions}
     numeric = (arrays[at] for spec, positions in layout.items() if spec.dtype != "string" for at in positions)
     numerals.observe(cells for cells in numeric if cells.type in _TEXT)
     return joined_feeds(
@@ -37,6 +37,12 @@ def is_list(kind: pa.DataType) -> bool:
 
 def is_text(kind: pa.DataType) -> bool:
     return kind in _TEXT
+
+
+def joined(column: pa.ChunkedArray) -> pa.Array:
+    # The dictionaries of several chunks may be too many for the type of their indices.
+    is_shared = pa.types.is_dictionary(column.type) and column.num_chunks > 1
+    return pa.concat_arrays(list(map(plain, column.chunks))) if is_shared else plain(column.combine_chunks())
 
 
 def plain(cells: pa.Array) -> pa.Array:

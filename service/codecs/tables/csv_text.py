@@ -34,6 +34,8 @@ class CsvReader:
         self._delimiter, names, self._lines = _find_header(text, header_words(signature))
         self._unread = start[sum(map(len, lines[: self._lines])) :]
         self._rows = 0
+        # Rows of empty cells that were taken for blank lines.
+        self.skipped_rows = 0
         # A space after each comma of the header is part of the layout, and so not of the cells below it.
         self._is_padded = text[self._lines - 1].count(self._delimiter + " ") >= max(1, len(names) - 1)
         self.header = Header([name.strip() for name in names])
@@ -112,7 +114,8 @@ class CsvReader:
         if self._is_padded:
             table = pa.table(list(map(self._trimmed, table.columns)), names)
         if not self._keeps_empty_rows:
-            table = _without_empty_rows(table)
+            count, table = len(table), _without_empty_rows(table)
+            self.skipped_rows += count - len(table)
         return table.rename_columns(self.header.names)
 
     def _trimmed(self, cells: pa.ChunkedArray) -> pa.ChunkedArray:

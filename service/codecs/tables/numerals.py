@@ -37,6 +37,10 @@ class Numerals:
                     is_decimal = pc.match_substring_regex(cells, rf"^[^{mark}]*[{mark}]\d+([eE][-+]?\d+)?\s*$")
                     if pc.any(pc.and_not(is_decimal, _is_ambiguous(cells, mark))).as_py():
                         self._proven.add(mark)
+            # 1,234,567 shows that the comma marks thousands, and so that the point is for decimals.
+            for mark, other in (_MARKS, _MARKS[::-1]):
+                if other not in self._proven and _has(cells, mark) and _has_groups(cells, mark):
+                    self._proven.add(other)
 
     def parse(self, dtype: str, cells: pa.Array) -> pa.Array:
         """Returns 64-bit numbers, with a null for each missing one. An error quotes the first cell."""
@@ -60,6 +64,10 @@ def _has(cells: pa.Array, mark: str) -> bool:
     """A quick search of the column's whole buffer, which may also hold cells outside a slice."""
     text = cells.buffers()[2]
     return text is not None and mark.encode() in text.to_pybytes()
+
+
+def _has_groups(cells: pa.Array, mark: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(cells, rf"{_FIRST_GROUP}([{mark}]\d{{3}}){{2,}}\s*$")).as_py())
 
 
 def _is_ambiguous(cells: pa.Array, mark: str) -> pa.Array:

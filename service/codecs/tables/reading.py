@@ -92,6 +92,11 @@ def _read_parquet(body: TableBody, signature: Signature) -> tuple[pa.Table, Layo
         leaf for leaf in texts if not any("DELTA" in name for group in groups for name in group.column(leaf).encodings)
     ]
     reader = pq.ParquetFile(pa.BufferReader(body.content), metadata=file.metadata, read_dictionary=shared).reader
+    paths = reader.column_paths
+    # pyarrow expands the dictionary of a type such as JSON all the same, and each cell may repeat the longest text.
+    extended = {each.name for each in reader.schema_arrow if "extension<" in str(each.type)}
+    chunks = (group.column(leaf) for leaf in shared if paths[leaf][0] in extended for group in groups)
+    _require_room(sum(each.num_values * each.total_uncompressed_size for each in chunks), body)
     parts = [reader.read_row_group(index, leaves, use_threads=False) for index in range(len(groups))]
     table = pa.concat_tables(parts) if parts else reader.read_all(leaves, use_threads=False)
     return table, layout_of(Header(table.column_names), signature)

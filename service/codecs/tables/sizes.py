@@ -1,6 +1,7 @@
 """What a Parquet or Arrow body expands to, told from its metadata before anything is decoded."""
 
 import struct
+from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
@@ -14,9 +15,13 @@ from service.core.errors import TooLarge
 _NUMBER_BYTES = 8
 # A text becomes a Python object.
 _TEXT_BYTES = 64
+_BYTES = (pa.binary(), pa.large_binary())
 MOST_ARROW_BATCHES = 65_536
+# Each batch's dictionaries are checked again. That costs no memory, so only one byte in so many is counted.
+_CHECKED_BYTES = 64
 # The positions of fields in the flatbuffers of Arrow's Message.fbs.
 _MESSAGE_HEADER, _DICTIONARY_DATA, _BATCH_NODES, _BATCH_BUFFERS, _BATCH_COMPRESSION = 2, 1, 1, 2, 3
+_DICTIONARY_ID, _DICTIONARY_IS_DELTA = 0, 2
 
 
 def parquet_bytes(file: pq.ParquetFile, leaves: Collection[int]) -> int:
@@ -37,14 +42,14 @@ def parquet_bytes(file: pq.ParquetFile, leaves: Collection[int]) -> int:
 
 def arrow_bytes(stream: pa.Buffer) -> int:
     """pyarrow does not tell the size of a compressed batch, so this reads it from the message."""
-    size = 0
+    size, shared, dictionaries = 0, 0, Counter[bytes]()
     for count, message in enumerate(pa.ipc.MessageReader.open_stream(stream)):
         if count > MOST_ARROW_BATCHES:
             raise TooLarge("body_too_large", f"the stream has over {MOST_ARROW_BATCHES} batches; send fewer and larger")
         if message.type not in ("record batch", "dictionary"):
             continue
         metadata, body = message.metadata.to_pybytes(), message.body or b""
-        batch = _follow(metadata, _field(metadata, _follow(metadata, 0), _MESSAGE_HEADER))
+        header = batch = _follow(metadata, _field(metadata, _follow(metadata, 0), _MESSAGE_HEADER))
         if message.type == "dictionary":
             batch = _follow(metadata, _field(metadata, batch, _DICTIONARY_DATA))
         stored = len(body)
@@ -52,7 +57,13 @@ def arrow_bytes(stream: pa.Buffer) -> int:
             # Each compressed buffer begins with its full length.
             starts = (start for start, length in _pairs(metadata, batch, _BATCH_BUFFERS) if length)
             stored += sum(max(0, struct.unpack_from("<q", body, start)[0]) for start in starts)
-        size += max(stored, _NUMBER_BYTES * sum(length for length, _ in _pairs(metadata, batch, _BATCH_NODES)))
+        own = max(stored, _NUMBER_BYTES * sum(length for length, _ in _pairs(metadata, batch, _BATCH_NODES)))
+        if message.type == "dictionary":
+            name = _scalar(metadata, header, _DICTIONARY_ID, 8)
+            # A delta is joined to a copy of the dictionary so far.
+            own += dictionaries[name] if any(_scalar(metadata, header, _DICTIONARY_IS_DELTA, 1)) else 0
+            shared, dictionaries[name] = shared + own - dictionaries[name], own
+        size += own + shared // _CHECKED_BYTES
     return size
 
 
@@ -70,11 +81,13 @@ def cell_bytes(cells: pa.Array) -> int:
 
 
 def _lengths(cells: pa.Array) -> pa.Array | None:
-    if cells.type == pa.string_view():
+    if isinstance(cells, pa.ExtensionArray):
+        return _lengths(cells.storage)
+    if cells.type in (pa.string_view(), pa.binary_view()):
         # A view is four 32-bit numbers, of which the first is the text's length.
         views = np.frombuffer(cells.buffers()[1] or b"", np.uint32, 4 * (cells.offset + len(cells)))
         return pa.array(views[4 * cells.offset :: 4], mask=cells.is_null().to_numpy(zero_copy_only=False))
-    return pc.binary_length(cells) if is_text(cells.type) else None
+    return pc.binary_length(cells) if is_text(cells.type) or cells.type in _BYTES else None
 
 
 def _field(flatbuffer: bytes, table: int, index: int) -> int:
@@ -84,6 +97,10 @@ def _field(flatbuffer: bytes, table: int, index: int) -> int:
         return 0
     offset: int = struct.unpack_from("<H", flatbuffer, vtable + entry)[0]
     return offset and table + offset
+
+
+def _scalar(flatbuffer: bytes, table: int, index: int, width: int) -> bytes:
+    return flatbuffer[field : field + width] if (field := _field(flatbuffer, table, index)) else bytes(width)
 
 
 def _follow(flatbuffer: bytes, position: int) -> int:

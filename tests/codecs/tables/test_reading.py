@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from service.codecs.tables import csv_text
+from service.codecs.tables import csv_text, reading
 from service.codecs.tables.formats import ARROW, CSV, PARQUET, TableBody
 from service.codecs.tables.reading import decoded_bytes, feeds_from_body
 from service.codecs.tables.records import feeds_from_records
@@ -75,6 +75,8 @@ HEADER = "age,monthly_spend,zip\n1,1,a\n"
         ("age;monthly_spend;zip\n1;1.234;a\n", "row 1, column 'monthly_spend' holds '1.234', which is ambiguous"),
         ("age;monthly_spend;zip\n1;0,5;a\n1.000;2;a\n", "row 2, column 'age' holds '1.000', which is ambiguous"),
         (HEADER + '1,"1,234",a\n', "row 2, column 'monthly_spend' holds '1,234', which is ambiguous"),
+        ("age;monthly_spend;zip\n1;1,234;a\n1;1,234,567;a\n", "row 1, .* '1,234', which is ambiguous"),
+        ("age\tmonthly_spend\tzip\n1\t1.234\ta\n1\t1.234.567\ta\n", "row 1, .* '1.234', which is ambiguous"),
         ("age,Age,monthly_spend,zip\n1,2,3,a\n", "'age', 'Age' all match 'age'"),
         ("age,monthly_spent,zip\n1,1,a\n", "the nearest to 'monthly_spend' is 'monthly_spent'"),
         (HEADER + ",1,a\n", "row 2, column 'age' is empty"),
@@ -152,6 +154,8 @@ def test_a_small_body_that_expands_is_refused():
     zeros, text = {"a": np.zeros(10**6)}, "x" * 2**16
     shared = {"a": pa.DictionaryArray.from_arrays([0] * 1000, [text])}
     delta = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
+    growing = [pa.DictionaryArray.from_arrays([1], [text, *"a" * count]) for count in range(1, 100)]
+    rechecked = pa.DictionaryArray.from_arrays([1], [text * 8, "a"])
     for media_type, content, dtype in [
         (PARQUET, parquet(zeros), "float32"),
         (PARQUET, parquet(shared, store_schema=False), "string"),
@@ -159,10 +163,27 @@ def test_a_small_body_that_expands_is_refused():
         (ARROW, arrow({"a": [text * 100]}, compression="zstd"), "string"),
         (ARROW, arrow({"a": pa.nulls(10**7)}), "float32"),
         (ARROW, arrow(shared), "string"),
+        (ARROW, arrow({"a": pa.DictionaryArray.from_arrays([0] * 1000, [text.encode(), *[b""] * 999])}), "string"),
+        (ARROW, arrow({"a": pa.chunked_array(growing)}, emit_dictionary_deltas=True), "string"),
+        (ARROW, arrow({"a": pa.chunked_array([rechecked] * 1000)}, compression="zstd"), "string"),
     ]:
         assert len(content) < LIMIT // 20
         with pytest.raises(TooLarge, match="once decoded"):
             read(content, inputs(a=dtype), media_type)
+
+
+def test_repeats_in_a_column_of_json_are_refused_before_they_are_expanded(monkeypatch):
+    assert flat(read(parquet({"a": pa.array(["{}"], pa.json_())}), inputs(a="string"), PARQUET)) == {"a": ["{}"]}
+    content = parquet({"a": pa.chunked_array([pa.array(["1" * 2**16], pa.json_())] * 200)})
+    monkeypatch.setattr(reading, "cell_bytes", lambda _: pytest.fail("the column was decoded"))
+    with pytest.raises(TooLarge, match="once decoded"):
+        read(content, inputs(a="string"), PARQUET)
+
+
+def test_each_batch_may_have_its_own_categories():
+    words = [[f"{letter}{index}" for index in range(100)] for letter in "abc"]
+    column = pa.chunked_array([pa.array(each, pa.dictionary(pa.int8(), pa.string())) for each in words])
+    assert flat(read(arrow({"a": column}), inputs(a="string"), ARROW)) == {"a": np.ravel(words).tolist()}
 
 
 @pytest.mark.parametrize(("media_type", "write"), [(PARQUET, parquet), (ARROW, arrow)])
