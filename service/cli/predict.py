@@ -67,6 +67,8 @@ def predict(
         raise typer.BadParameter(
             "a table is sent in pieces, so it cannot be one turn; send JSON", param_hint="--sequence"
         )
+    if table is not None and output is not None and output.exists() and output.samefile(table):
+        raise typer.BadParameter("the answers would replace the table; name another file", param_hint="--output")
     reply_type = _reply_type(output, is_scoring=table is not None)
     client = connect(url, key)
     step = {

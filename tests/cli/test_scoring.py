@@ -5,6 +5,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 from tests.cli.support import Command, misused, printed, refused
 from tests.support import text
@@ -56,6 +57,26 @@ def test_a_failure_names_the_row_and_leaves_no_output(ortserve, model, frame, tm
     frame.assign(at=[cell if row == 30_000 else 0 for row in range(ROWS)]).to_csv(tmp_path / "rows.csv")
     assert message in refused(ortserve("predict", model, "rows.csv", "-o", "scored.csv"))
     assert [path.name for path in tmp_path.iterdir()] == ["rows.csv"]
+
+
+def test_skipped_rows_are_reported_and_the_table_is_never_replaced(ortserve, model, tmp_path):
+    (tmp_path / "rows.csv").write_text(rows := "at,x\n0,1\n,\n1,1\n")
+    result = ortserve("predict", model, "rows.csv")
+    assert (result.stdout, b"skipped (1)" in result.stderr) == (b"y\n11\n21\n", True)
+    assert "replace the table" in misused(ortserve("predict", model, "rows.csv", "-o", "./rows.csv"))
+    assert (tmp_path / "rows.csv").read_text() == rows
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "jsonl"])
+def test_a_kept_time_has_its_nanoseconds(ortserve, model, frame, tmp_path, suffix):
+    frame[:1].assign(when=pd.Timestamp("2020-01-02 03:04:05.123456789")).to_parquet(tmp_path / "rows.parquet")
+    printed(ortserve("predict", model, "rows.parquet", "-o", f"scored.{suffix}", "--keep", "when"))
+    assert "05.123456789" in str(FORMATS[suffix][1](tmp_path / f"scored.{suffix}")["when"][0])
+
+
+def test_an_image_is_sent_by_its_content(ortserve, model, tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "picture", "PNG")
+    assert "takes no text or image" in refused(ortserve("predict", model, "picture"))
 
 
 def test_a_503_is_retried_and_a_new_version_changes_nothing(server, frame, tmp_path):

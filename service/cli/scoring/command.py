@@ -12,7 +12,7 @@ import orjson
 import pyarrow as pa
 
 from service.cli.client import Client
-from service.cli.inputs import table_type
+from service.cli.inputs import JSON_LINES, table_type
 from service.cli.progress import scoring
 from service.cli.saving import put_in_place, scratch_near
 from service.cli.scoring.scorer import PIECES_AT_ONCE, Scorer
@@ -28,6 +28,15 @@ from service.core.tensors import Signature, Spec
 _SHARE_OF_QUEUE = 0.75
 
 
+class _NoPandas:
+    """An import hook. pyarrow imports pandas if it can, which would take a quarter of the command's start."""
+
+    @staticmethod
+    def find_spec(name: str, path: object, target: object = None, /) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name=name)
+
+
 def score_file(
     client: Client,
     query: dict[str, Any],
@@ -38,6 +47,9 @@ def score_file(
 ) -> None:
     """Without `output`, it prints a CSV."""
     target = output or Path(tempfile.gettempdir(), "scored.csv")
+    # Only JSON Lines needs it, for a kept column of nanoseconds.
+    if table_type(target) != JSON_LINES:
+        sys.meta_path.insert(0, _NoPandas)
     with client.keeping_connections(), scratch_near(target) as scratch:
         described = client.document(
             client.call("GET", "models", query["model"]), "name", "version", "inputs", "settings"
