@@ -36,7 +36,8 @@ class Tasks:
         """It loads no tokenizer. A damaged file becomes the plan's problem, so that the version can be described."""
         if not content.assets:
             return plan_task(ModelFolder({}), analysis, settings)
-        key = (_files(content), settings.task, settings.pooling, settings.normalize)
+        stated = TASK_SETTINGS & settings.model_fields_set
+        key = (_files(content), settings.task, settings.pooling, settings.normalize, stated)
         if (plan := self._plans.get(key)) is None:
             try:
                 async with self._store.hold(lasting=False) as blobs:

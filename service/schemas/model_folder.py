@@ -13,6 +13,11 @@ from service.core.errors import Invalid, quote
 TOKENIZER = "tokenizer.json"
 PREPROCESSOR = "preprocessor_config.json"
 _MOST_ASSET_CONFIG_BYTES = 2**24
+# Early releases of sentence-transformers named the file after the architecture. It still takes the first of these.
+_TRANSFORMER_CONFIGS = tuple(
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
 
 PoolingMode: TypeAlias = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 _Form = TypeVar("_Form")
@@ -132,7 +137,8 @@ class ModelFolder:
     # sentence-transformers reads these two only beside modules.json.
     @cached_property
     def transformer(self) -> TransformerConfig:
-        return self.read("sentence_bert_config.json" if self.modules else "", TransformerConfig)
+        name = next((name for name in _TRANSFORMER_CONFIGS if name in self.files), "")
+        return self.read(name if self.modules else "", TransformerConfig)
 
     @cached_property
     def sentence(self) -> SentenceConfig:

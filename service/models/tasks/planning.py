@@ -1,8 +1,10 @@
 """Decides a version's task, and how it is computed, as sentence-transformers and transformers would."""
 
 from dataclasses import replace
+from pathlib import PurePosixPath
 from typing import Any
 
+from service.core.assets import standard_assets
 from service.core.errors import Invalid, listing, quote
 from service.core.settings import Settings
 from service.core.tensors import Signature, Spec
@@ -30,8 +32,9 @@ def plan_task(folder: ModelFolder, analysis: Analysis, settings: Settings) -> Ta
         if not folder.files:
             raise _no_task(
                 "it came without a tokenizer or configuration",
-                "upload the model's whole folder, or the file with assets=inherit",
+                f"upload the model's folder with its {TOKENIZER} or {PREPROCESSOR}, or the file with assets=inherit",
             )
+        _require_exact_names(folder)
         name = _implied_task(folder, signature) if settings.task == "auto" else settings.task
         if name == "classify_image":
             return _with_logits(_image_plan(folder, signature), folder, signature)
@@ -45,6 +48,13 @@ def plan_task(folder: ModelFolder, analysis: Analysis, settings: Settings) -> Ta
 
 def _no_task(cause: str, remedy: str) -> Invalid:
     return Invalid(NO_TASK, f"the model takes no text or image, since {cause}; send `inputs`, or {remedy}")
+
+
+def _require_exact_names(folder: ModelFolder) -> None:
+    """A file that is overlooked for its letter case would change the answers unseen."""
+    for name in (PurePosixPath(path).name for path in folder.files):
+        if name != name.lower() and standard_assets([name.lower()]):
+            raise invalid_assets(f"{quote(name)} is read only under the name {quote(name.lower())}")
 
 
 def _implied_task(folder: ModelFolder, signature: Signature) -> TaskName:
@@ -106,15 +116,24 @@ def _text_steps(folder: ModelFolder, analysis: Analysis) -> TextSteps:
 
 def _embedding(plan: TaskPlan, folder: ModelFolder, signature: Signature, settings: Settings) -> TaskPlan:
     stated, normalizes, unsupported = _read_modules(folder)
+    pooled = signature.output_by_name.get(_POOLED_OUTPUT)
+    # A default of the server may be meant for another model, so it only fills in where the files are silent.
+    has_say = {"pooling": stated is not None or pooled is not None, "normalize": bool(folder.modules)}
+    overruled = [key for key in has_say if has_say[key] and key not in settings.model_fields_set]
+    warnings = [
+        f"the server's default for `{key}` is not used, since the model's files decide it; PATCH it to overrule them"
+        for key in overruled
+        if getattr(settings, key) != "auto"
+    ]
+    settings = settings.model_copy(update=dict.fromkeys(overruled, "auto"))
     normalize = normalizes if settings.normalize == "auto" else settings.normalize
-    plan = replace(plan, normalize=normalize, most_dimensions=folder.sentence.truncate_dim)
+    plan = replace(plan, normalize=normalize, most_dimensions=folder.sentence.truncate_dim, warnings=tuple(warnings))
     tokens = _output(signature, _TOKEN_OUTPUTS, 3, but=("logits",))
     modes = {"auto": stated.modes if stated else (), "last": ("lasttoken",)}.get(settings.pooling, (settings.pooling,))
     pools_prompt = stated is None or stated.include_prompt
-    # Such an export has run all the modules, but is not told where a prompt ends.
-    pooled = signature.output_by_name.get(_POOLED_OUTPUT)
     if pooled is None and tokens is None and settings.task == "embed":
         pooled = _output(signature, (), 2, but=("logits", "pooler_output"))
+    # A pooled export has run all the modules, but is not told where a prompt ends.
     is_as_exported = (
         (settings.pooling == "auto" or (stated is not None and modes == stated.modes))
         and (normalize or not normalizes)
@@ -129,10 +148,13 @@ def _embedding(plan: TaskPlan, folder: ModelFolder, signature: Signature, settin
         raise _no_task(f"it has no output {listing((*_TOKEN_OUTPUTS, _POOLED_OUTPUT))}", "export it with one")
     if unsupported:
         raise _unsupported_modules(unsupported, f"export the model with all its modules, as {_POOLED_OUTPUT!r}")
-    # A default of the server that was meant for another model would otherwise change this one's answers unseen.
     if stated is not None and modes != stated.modes:
-        warning = f"`pooling` is {settings.pooling}, but the files state {listing(stated.modes)}; auto follows them"
-        plan = replace(plan, warnings=(warning,))
+        warnings.append(
+            f"`pooling` is {settings.pooling}, but the files state {listing(stated.modes)}; auto follows them"
+        )
+    if modes and not folder.modules and settings.normalize == "auto":
+        warnings.append("the embeddings are not normalized, since no file says so; set `normalize` to true or false")
+    plan = replace(plan, warnings=tuple(warnings))
     problem = Invalid(
         "pooling_required",
         "the model's files do not say how its tokens are pooled; set `pooling` to mean, cls or last as its model card "

@@ -3,8 +3,10 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 from service.core.errors import CallerGone, Unavailable, deadline_passed
 from service.core.tensors import Feeds, Signature, Tensor, Value
@@ -16,6 +18,9 @@ from service.scheduling.execution import Answer
 _POSITIONS_ON_CPU, _POSITIONS_ON_GPU = 512, 2**15
 _RETRY_SECONDS = 0.02
 _MOST_REMEMBERED_BYTES = 2**22
+# Requests that fill their window so many times take turns. If all shared the model, all could miss their deadlines.
+_WINDOWS_OF_LARGE, _LARGE_AT_ONCE = 8, 2
+_turns = WeakKeyDictionary[Servable, asyncio.Semaphore]()
 
 
 class Task(ABC):
@@ -75,12 +80,33 @@ class Task(ABC):
         if len(order) == 1:
             await run(order[0])
         else:
-            await self._run_in_window(run, order, sizes)
+            is_large = sum(sizes) > _WINDOWS_OF_LARGE * self._most_positions
+            async with self._turn(deadline) if is_large else nullcontext():
+                await self._run_in_window(run, order, sizes)
         return whole
 
+    @property
+    def _most_positions(self) -> int:
+        pool = self.servable.pool
+        return pool.slots * (_POSITIONS_ON_CPU if pool.on_cpu else _POSITIONS_ON_GPU)
+
+    @asynccontextmanager
+    async def _turn(self, deadline: float) -> AsyncIterator[None]:
+        """Waits for at most half of the time that is left, so that the work has the other half."""
+        turns = _turns.setdefault(self.servable, asyncio.Semaphore(_LARGE_AT_ONCE))
+        try:
+            async with asyncio.timeout((deadline - time.perf_counter()) / 2):
+                await turns.acquire()
+        except TimeoutError:
+            text = "the model is busy with other large requests; try again shortly, or raise timeout_ms"
+            raise Unavailable("queue_full", text) from None
+        try:
+            yield
+        finally:
+            turns.release()
+
     async def _run_in_window(self, run: Callable[[int], Any], order: Sequence[int], sizes: Sequence[int]) -> None:
-        pool, settings = self.servable.pool, self.servable.settings
-        most_positions = pool.slots * (_POSITIONS_ON_CPU if pool.on_cpu else _POSITIONS_ON_GPU)
+        pool, settings, most_positions = self.servable.pool, self.servable.settings, self._most_positions
         most_rows = max(1, min(2 * pool.slots * settings.max_batch_rows, settings.max_queue_rows // 4))
         running: dict[asyncio.Task[None], int] = {}
         ended = asyncio.Queue[asyncio.Task[None]]()

@@ -94,6 +94,16 @@ def test_a_pooling_that_contradicts_the_files_is_warned_of(server):
     )
 
 
+def test_embeddings_that_no_file_normalizes_are_warned_of(server):
+    assert "not normalized" in publish(server, "plain", ENCODER, plain_files(), pooling="mean")["warnings"][-1]
+    assert "normalized" not in str(server.http.patch("/models/plain", json={"normalize": False}).json()["warnings"])
+
+
+def test_the_length_is_read_under_an_older_file_name(server):
+    publish(server, "older", ENCODER, sentence_files() | {"sentence_roberta_config.json": {"max_seq_length": 4}})
+    assert send(server, "older", ["the cat", "the cat sat"]).json()["truncated"] == [1]
+
+
 def test_a_default_prompt_is_added_and_can_be_left_out_of_the_pooling(server):
     files = sentence_files(pooling_mode=["max", "mean"], include_prompt=False)
     files["config_sentence_transformers.json"] = {"prompts": {"q": "query: "}, "default_prompt_name": "q"}
@@ -134,10 +144,11 @@ def test_texts_and_pairs_are_classified_as_the_problem_type_says(server, problem
         (ENCODER, sentence_files() | {"tokenizer.json": b"{"}, "tokenizer.json cannot be used"),
         (ENCODER, sentence_files() | {"config.json": {"architectures": 3}}, "'architectures'"),
         (ENCODER, sentence_files(pooling_mode="median"), "'pooling_mode'"),
+        (ENCODER, plain_files() | {"modules.JSON": []}, "under the name 'modules.json'"),
         (text.model(words=len(text.VOCABULARY) - 1), sentence_files(), "the model fails on"),
         (text.model("logits", 3), classifier_files("no", "yes"), "'id2label'"),
     ],
-    ids=["tokenizer", "config", "pooling", "vocabulary", "labels"],
+    ids=["tokenizer", "config", "pooling", "case", "vocabulary", "labels"],
 )
 def test_files_that_cannot_work_refuse_the_upload(server, proto, files, cause):
     assert cause in refusal(upload(server, "broken", proto, files), 422, "invalid_assets")
