@@ -28,7 +28,7 @@ from service.catalog.rollouts import transitions
 from service.core.columns import check_columns
 from service.core.errors import Conflict, Invalid, NotFound, listing, quote, suggest
 from service.core.names import LIVE, check_alias, parse_ref
-from service.core.settings import VERSION_SETTINGS, Overrides, parse_overrides
+from service.core.settings import VERSION_SETTINGS, Overrides, are_same, parse_overrides
 from service.core.state import check_state
 from service.models.placement import expected_devices, require_gpus_exist
 from service.models.registry import Registry, heaviest, select
@@ -126,7 +126,7 @@ class Catalog:
             live = heaviest(record.aliases[LIVE])
             own = changes.merged(record.versions[live].settings, of_version)
             extended = changes.add_live_variant(record, live, settings=own)
-            return record if settings(extended, extended.last_version) == settings(record, live) else extended
+            return record if are_same(settings(extended, extended.last_version), settings(record, live)) else extended
 
         before, after = await self.change(name, transform)
         ended_canary = len(before.aliases[LIVE]) > len(after.aliases[LIVE])

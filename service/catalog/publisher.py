@@ -24,7 +24,7 @@ from service.core.assets import ModelFiles, check_distinct
 from service.core.columns import check_columns, columns_misfit
 from service.core.errors import Invalid, NotFound, Unavailable, listing, quote
 from service.core.names import LIVE, check_model_name, parse_ref
-from service.core.settings import Overrides
+from service.core.settings import Overrides, are_same
 from service.core.state import check_state, fitting
 from service.core.tensors import Signature
 from service.graph import lfs
@@ -276,7 +276,7 @@ class Publisher:
             and intent.lineage is None
             and record.versions[newest].content == version.content
             and record.versions[newest].face == version.face
-            and settings(record, newest) == settings(extended, extended.last_version)
+            and are_same(settings(record, newest), settings(extended, extended.last_version))
         )
         record = record if is_repeat else extended
         if intent.activate is not False or LIVE not in record.aliases:

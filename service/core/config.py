@@ -124,7 +124,8 @@ class Config(Settings):
 
     @property
     def model_defaults(self) -> Settings:
-        return Settings(**{key: getattr(self, key) for key in Settings.model_fields})
+        # No field counts as set, so `model_fields_set` tells a model's own settings from these.
+        return Settings.model_construct(set(), **{key: getattr(self, key) for key in Settings.model_fields})
 
     @property
     def has_triton_metrics(self) -> bool:

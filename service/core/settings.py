@@ -138,6 +138,12 @@ class Settings(BaseModel):
 VERSION_SETTINGS = frozenset({"batching", "precision", "state", "task", "pooling", "normalize", "columns"})
 
 
+def are_same(first: Settings, second: Settings) -> bool:
+    """A stated `pooling` or `normalize` overrules a model's files, and the same value as a default does not."""
+    restated = (first.model_fields_set ^ second.model_fields_set) & {"pooling", "normalize"}
+    return first == second and all(getattr(first, key) == "auto" for key in restated)
+
+
 def validate(schema: type[_Schema], values: Mapping[str, Any]) -> _Schema:
     """Raises an error that names the first wrong key or value, and the nearest valid one."""
     for key in values:

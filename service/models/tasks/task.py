@@ -18,9 +18,9 @@ from service.scheduling.execution import Answer
 _POSITIONS_ON_CPU, _POSITIONS_ON_GPU = 512, 2**15
 _RETRY_SECONDS = 0.02
 _MOST_REMEMBERED_BYTES = 2**22
-# Requests that fill their window so many times take turns. If all shared the model, all could miss their deadlines.
+# Requests that fill their window so many times need a permit. If all shared the model, all could miss their deadlines.
 _WINDOWS_OF_LARGE, _LARGE_AT_ONCE = 8, 2
-_turns = WeakKeyDictionary[Servable, asyncio.Semaphore]()
+_permits = WeakKeyDictionary[Servable, asyncio.Semaphore]()
 
 
 class Task(ABC):
@@ -81,7 +81,7 @@ class Task(ABC):
             await run(order[0])
         else:
             is_large = sum(sizes) > _WINDOWS_OF_LARGE * self._most_positions
-            async with self._turn(deadline) if is_large else nullcontext():
+            async with self._permit(deadline) if is_large else nullcontext():
                 await self._run_in_window(run, order, sizes)
         return whole
 
@@ -91,19 +91,19 @@ class Task(ABC):
         return pool.slots * (_POSITIONS_ON_CPU if pool.on_cpu else _POSITIONS_ON_GPU)
 
     @asynccontextmanager
-    async def _turn(self, deadline: float) -> AsyncIterator[None]:
+    async def _permit(self, deadline: float) -> AsyncIterator[None]:
         """Waits for at most half of the time that is left, so that the work has the other half."""
-        turns = _turns.setdefault(self.servable, asyncio.Semaphore(_LARGE_AT_ONCE))
+        permits = _permits.setdefault(self.servable, asyncio.Semaphore(_LARGE_AT_ONCE))
         try:
             async with asyncio.timeout((deadline - time.perf_counter()) / 2):
-                await turns.acquire()
+                await permits.acquire()
         except TimeoutError:
             text = "the model is busy with other large requests; try again shortly, or raise timeout_ms"
             raise Unavailable("queue_full", text) from None
         try:
             yield
         finally:
-            turns.release()
+            permits.release()
 
     async def _run_in_window(self, run: Callable[[int], Any], order: Sequence[int], sizes: Sequence[int]) -> None:
         pool, settings, most_positions = self.servable.pool, self.servable.settings, self._most_positions

@@ -104,6 +104,18 @@ def test_the_length_is_read_under_an_older_file_name(server):
     assert send(server, "older", ["the cat", "the cat sat"]).json()["truncated"] == [1]
 
 
+def test_a_default_pooling_overrules_the_files_only_once_a_version_states_it(start_server):
+    server, tokens = start_server(pooling="cls"), bare_outputs(ENCODER, TEXTS)
+    publish(server, "silent", ENCODER, plain_files())
+    for name in ("patched", "pushed"):
+        assert "is not used" in publish(server, name, ENCODER, sentence_files())["warnings"][-1]
+    server.http.patch("/models/patched", json={"pooling": "cls"})
+    publish(server, "pushed", ENCODER, sentence_files(), pooling="cls")
+    assert_allclose(outputs(server, "patched:1", TEXTS)["embedding"], [each.mean(0) for each in tokens], atol=1e-5)
+    for name in ("silent", "patched", "pushed"):
+        assert_allclose(outputs(server, name, TEXTS)["embedding"], [each[0] for each in tokens], atol=1e-5)
+
+
 def test_a_default_prompt_is_added_and_can_be_left_out_of_the_pooling(server):
     files = sentence_files(pooling_mode=["max", "mean"], include_prompt=False)
     files["config_sentence_transformers.json"] = {"prompts": {"q": "query: "}, "default_prompt_name": "q"}
