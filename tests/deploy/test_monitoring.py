@@ -69,7 +69,7 @@ def shipped_config_for(server, folder):
 
 def load(server):
     """Good requests to two versions and a shadow, callers' mistakes, NaN, and requests that miss their deadline."""
-    requests = [("sound", [1, 2], {}), ("sound:2", [3], {})] * 16 + [("sound", ["a"], {}), ("absent", [1], {})]
+    requests = [("sound", [1, 2], {}), ("sound:2", [3], {})] * 16 + [("sound:2", ["a"], {}), ("absent", [1], {})]
     requests += [("root", [-1], {})]
     requests += [("slow", {"steps": steps, "x": [1]}, {"timeout_ms": 200}) for steps in [1] + [10**12] * 8]
     concurrently(lambda request: server.predict(*request[:2], **request[2]), requests)
