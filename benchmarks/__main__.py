@@ -10,13 +10,13 @@ from pathlib import Path
 
 import onnxruntime
 
-from benchmarks import chart, contest, neighbours, overload, protocols, report, scale, starts, text
+from benchmarks import chart, contest, neighbours, overload, protocols, report, rollout, scale, starts, text
 from benchmarks.figures import Figures
 from benchmarks.run import MODELS, Run
 from benchmarks.servers import PEERS, PEERS_PYTHON, ROOT
 from benchmarks.tuning import Winners
 
-_PARTS = ("peers", "text", "neighbours", "connections", "models", "start", "protocols", "overload")
+_PARTS = ("peers", "text", "neighbours", "connections", "models", "start", "protocols", "rollout", "overload")
 _SERVERS = ("ortserve", *PEERS)
 _OUTPUT = ROOT / "build/bench"
 
@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--servers", nargs="+", choices=_SERVERS)
     add("--connections", nargs="+", type=int, choices=(1, 64), default=[1, 64])
     add("--rounds", type=int, default=3)
-    add("--seconds", type=int, help="the length of each load; by default 3, and 4 for MiniLM")
+    add("--seconds", type=int, help="the length of each load; by default 3, 4 for MiniLM, and 10 for rollout")
     add("--device", choices=("cpu", "gpu"), default="cpu")
     add("--reuse-tuning", action="store_true", help="take each peer's last winner, where there is one")
     add("--results", type=Path, help="where the raw figures go; by default build/bench/results-DEVICE.json")
@@ -66,6 +66,7 @@ def _measure(arguments: argparse.Namespace) -> Figures:
         "models": scale.measure_models,
         "start": starts.measure,
         "protocols": protocols.measure,
+        "rollout": rollout.measure,
         "overload": _overload,
     }
     with tempfile.TemporaryDirectory() as folder:

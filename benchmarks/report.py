@@ -37,6 +37,7 @@ def print_tables(figures: Figures) -> None:
     protocols = figures.where(part="protocol").by("work").items()
     rows = [[work, of.spread("rate"), f"{of.median('rate') / of.median('usual'):.0%}"] for work, of in protocols]
     _table("The MLP at 64 connections", ["Protocol", "Requests a second", "Share of /predict's"], rows)
+    _rollout(figures.where(part="rollout").by("way"))
     _table("Overload", overload.COLUMNS, figures.where(part="overload").values("cells"))
 
 
@@ -77,6 +78,14 @@ def _text(figures: Figures) -> None:
     ]
     heads = ["Server", "Texts a second", "ortserve's multiple of it", "p50, ms", "p99, ms", "MiB"]
     _table("Text in and embeddings out, at 64 connections", heads, rows)
+
+
+def _rollout(ways: dict[str, Figures]) -> None:
+    heads = {"rate": "Requests a second", "p50_ms": "p50, ms", "p99_ms": "p99, ms", "copies": "Copies a second"}
+    _spreads("MiniLM at half of capacity", ways, heads)
+    if len(ways) == 2:
+        alone, shadowed = (rounds.median("p99_ms") for rounds in ways.values())
+        print(f"\nThe shadow changes the median p99 by {shadowed / alone - 1:+.1%}.")
 
 
 def _by_server(title: str, figures: Figures, cell: Callable[[Figures], str]) -> None:

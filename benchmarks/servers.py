@@ -88,9 +88,12 @@ class Server:
         for region in Path("/dev/shm").glob(f"benchmark_{self.port}_*"):
             region.unlink()
 
-    def call(self, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None) -> tuple[int, bytes]:
+    def call(
+        self, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None, method: str = ""
+    ) -> tuple[int, bytes]:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, _START_SECONDS)) as connection:
-            connection.request("GET" if body is None else "POST", path, body, {**self.headers, **(headers or {})})
+            method = method or ("GET" if body is None else "POST")
+            connection.request(method, path, body, {**self.headers, **(headers or {})})
             reply = connection.getresponse()
             return reply.status, reply.read()
 

@@ -18,6 +18,7 @@ REWRITE_TOLERANCE = 1e-3
 # For values that were computed in float16, and for a user who asked for TF32.
 COARSE_TOLERANCE = 1e-2
 
+_FLOAT32 = np.dtype(np.float32)
 _SCORES_NAME = re.compile("logit|score|prob", re.IGNORECASE)
 
 # One tolerance for all outputs, or one for each by name.
@@ -148,9 +149,10 @@ def change(expected: Mapping[str, Value], found: Mapping[str, Value], tolerance:
 def has_nan(values: Iterable[Value]) -> bool:
     for value in values:
         if type(value) is np.ndarray:
-            array = value if value.dtype.char == "f" else widened(value)
+            if value.dtype is not _FLOAT32 and (value := widened(value)).dtype.kind != "f":
+                continue
             # argmax finds the first NaN, in a fifth of the time that isnan and any take on a small array.
-            if array.dtype.kind == "f" and array.size and math.isnan(array.item(array.argmax())):
+            if value.size and math.isnan(value.item(value.argmax())):
                 return True
         elif type(value) is dict:
             if any(each != each for each in value.values()):

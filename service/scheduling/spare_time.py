@@ -13,7 +13,7 @@ _BURST_SECONDS = 0.5
 # The system counts idle time in hundredths of a second.
 _PERIOD_SECONDS = 0.25
 # With less, a thread at idle priority may wait long for a core, and it may hold the GIL meanwhile.
-_ENOUGH_CORES = 0.2
+_ENOUGH_CORES = 0.1
 
 
 class _Clocks(NamedTuple):
@@ -41,6 +41,10 @@ class SpareTime:
     def has_idle_cores(self) -> bool:
         self._measure()
         return self._spare_cores >= _ENOUGH_CORES
+
+    def has_a_whole_core(self) -> bool:
+        self._measure()
+        return self._spare_cores >= min(1, self._cpus / 2)
 
     async def wait(self) -> None:
         """Returns once the work so far has been paid for."""

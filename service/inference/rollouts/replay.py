@@ -29,6 +29,9 @@ _HANDLING_SECONDS = 0.00005
 _SECONDS_EACH, _SECONDS_A_BYTE = 0.0003, 3e-8
 # A shorter run holds the GIL for much of its time, which a thread at idle priority must not.
 _LONG_SECONDS = 0.001
+# Runs that spread over all cores are slowed by any other, even at idle priority, through the caches and the memory.
+# A replay beside them is charged so many times its length.
+_STALL_FACTOR = 5
 # How often a replay at idle priority checks that cores are still idle. It is also the least time that one is given.
 _CHECK_SECONDS = 1
 
@@ -91,31 +94,34 @@ class Replayer:
         """Fills in the replays, or raises Dropped. The caller must hold `permit`."""
         servables = [replay.servable for replay in replays]
         on_one_core = all(one_core_session(each.pool) for each in servables)
+        # Where both versions are heavy, so are the callers' runs, and those spread over all cores.
+        is_heavy = min(each.background_seconds for each in servables) > _LONG_SECONDS
         # The second finds the inputs in the caches, so neither version is always first.
         for replay in random.sample(replays, len(replays)):
             is_long = replay.servable.background_seconds > _LONG_SECONDS
-            await self._run_one(
-                copy, replay, Mode(on_one_core, on_one_core and is_long and self._spare.has_idle_cores())
-            )
+            mode = Mode(on_one_core, on_one_core and is_long and self._spare.has_idle_cores())
+            await self._run_one(copy, replay, mode, is_heavy and not self._spare.has_a_whole_core())
         if max(replay.seconds for replay in replays) > _LONG_SECONDS:
             for each in servables:
                 each.pool.single_threaded.want(time.perf_counter())
 
-    async def _run_one(self, copy: Prediction[Any], replay: Replay, mode: Mode) -> None:
+    async def _run_one(self, copy: Prediction[Any], replay: Replay, mode: Mode, is_in_the_way: bool) -> None:
         servable, runs = replay.servable.in_background(mode)
-        deadline = servable.deadline(time.perf_counter(), copy.timeout_ms)
+        deadline = servable.deadline(started := time.perf_counter(), copy.timeout_ms)
         work = asyncio.create_task(_answer(copy_of(copy, replay.version), servable, replay))
         try:
             while not (await asyncio.wait([work], timeout=_CHECK_SECONDS))[0]:
                 if mode.at_idle_priority and not self._spare.has_idle_cores():
                     raise Dropped
-                if time.perf_counter() > deadline:
+                if (now := time.perf_counter()) > deadline:
                     replay.error = deadline_passed().code
+                    runs.seconds = runs.spent_seconds = now - started
                     break
         finally:
             runs.cancel()
             work.cancel()
-            self._spare.spend(runs.spent_seconds + _SECONDS_EACH + _SECONDS_A_BYTE * copy.body_bytes)
+            self._spare.spend(runs.spent_seconds * (_STALL_FACTOR if is_in_the_way else 1))
+            self._spare.spend(_SECONDS_EACH + _SECONDS_A_BYTE * copy.body_bytes)
         replay.servable.background_seconds = runs.seconds or replay.servable.background_seconds
         replay.seconds = runs.seconds + _HANDLING_SECONDS
 
