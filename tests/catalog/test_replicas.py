@@ -199,7 +199,7 @@ def test_a_loaded_version_outlasts_damage_to_its_weights_and_a_damaged_example_i
     server = in_folder.start()
     upload_parts(server, "m", adding_external("w"), {"w": floats(2)})
     backend = in_folder.open()
-    (example,) = blobs_in(backend) - Ledger(backend).read("m").digests
+    (example,) = blobs_in(backend) - Ledger(backend).read("m").versions[1].content.digests
     backend.replace(layout.blob(example), b"damaged")
     assert server.http.patch("/models/m", json={"threads": 1}).status_code == 200
     assert sha256(backend.read(layout.blob(example))) == example
