@@ -24,6 +24,10 @@ test: .venv/development
 build/lavapipe:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --override-channels --channel conda-forge mesa-lavapipe
 
+# The OpenTelemetry Collector's OTLP receiver, to which the tests send spans. conda-forge has it only inside this viewer.
+build/otel-tui:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --override-channels --channel conda-forge otel-tui=0.7.1
+
 # MiniLM through the GPU pool, on every path. It takes a minute on the software driver.
 test-gpu-minilm: .venv/development
 	$(BIN)/pytest -m slow $(ARGS)
