@@ -38,10 +38,10 @@ class Controller:
         """Follows each rollout in a task of its own, so that none waits for another's load."""
         async with asyncio.TaskGroup() as group:
             while True:
-                for state in self._registry:
-                    if _needs_following(state) and state.name not in self._following:
-                        self._following.add(state.name)
-                        group.create_task(self._follow(state.name))
+                due = {state.name for state in self._registry if _needs_following(state)} | self._reporting.unfinished
+                for name in due - self._following:
+                    self._following.add(name)
+                    group.create_task(self._follow(name))
                 await asyncio.sleep(_TICK_SECONDS)
 
     async def _follow(self, name: str) -> None:
