@@ -19,6 +19,7 @@ ROUTES = {
     "/models/{name}": {"post", "patch"},
     "/models/{ref}": {"get", "delete"},
     "/models/{ref}/file": {"get"},
+    "/models/{name}/rollout": {"post", "get", "delete"},
     "/models/{name}/aliases/{alias}": {"put", "delete"},
     "/models/{ref}/graph": {"get"},
     "/models/{ref}/edit": {"post"},

@@ -19,6 +19,8 @@ CHANGES = [
     ("PATCH", "/models/m"),
     ("PUT", "/models/m/aliases/a"),
     ("DELETE", "/models/m/aliases/a"),
+    ("POST", "/models/m/rollout"),
+    ("DELETE", "/models/m/rollout"),
     ("DELETE", "/models/m?all=true"),
     ("POST", "/v2/repository/models/m/load"),
     ("POST", "/v2/repository/models/m/unload"),

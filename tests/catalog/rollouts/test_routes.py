@@ -3,10 +3,11 @@
 import pytest
 
 from service.store import layout
-from tests.catalog.rollouts.rolling import aliases, post, start, status, with_candidate
+from tests.catalog.rollouts.rolling import aliases, ended, post, start, status, with_candidate
 from tests.catalog.uploading import put_alias
 from tests.support.models import adding, onnx_text
 from tests.support.server import refusal, wait_until
+from tests.support.streaming import TOTAL_STATE, answer, total
 
 
 @pytest.fixture(scope="module")
@@ -129,3 +130,17 @@ def test_the_counts_outlast_a_cancel_and_are_collected_with_the_model(server):
     wait_until(lambda: list(reports.glob("*")), "the report")
     server.http.delete("/models/counted?all=true")
     wait_until(lambda: not list(reports.glob("*")), "the collection")
+
+
+def test_a_sequence_keeps_its_version_through_a_promotion_that_turns_alone_earn(server):
+    server.publish("turns", total(), state=TOTAL_STATE)
+    server.publish("turns", total(2), activate="false")
+    assert "leave 0 out" in start(server, "turns")["warnings"][0]
+    assert answer(server, "turns", "old", [1], start=True) == [1]
+    server.http.delete("/models/turns/rollout")
+
+    assert start(server, "turns", steps=[1], step_requests=2, step_s=0)["warnings"] == []
+    for first in (True, False):
+        answer(server, "turns", "new", [1], start=first)
+    assert ended(server, "turns")["state"] == "promoted"
+    assert answer(server, "turns", "old", [1]) == [2]
