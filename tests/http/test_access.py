@@ -30,6 +30,7 @@ ADMIN += [("POST", "/models/m/run"), ("POST", "/compare")]
 ADMIN += [("GET", "/models/m/requests"), ("DELETE", "/models/m/requests")]
 READS = [("POST", "/predict"), ("GET", "/models"), ("GET", "/models/m"), ("GET", "/devices")]
 READS += [("GET", f"/v2/models/m{at}{part}") for at in ("", "/versions/1") for part in ("", "/config", "/ready")]
+READS += [("GET", "/models/m/rollout")]
 READS += [("GET", f"/v2/models{at}/stats") for at in ("", "/m", "/m/versions/1")]
 READS += [("POST", "/v2/repository/index"), ("POST", "/v2/models/m/infer"), ("POST", "/v2/models/m/versions/1/infer")]
 KEYLESS = ["/healthz", "/readyz", "/metrics", "/v2", "/v2/health/live", "/v2/health/ready"]
@@ -43,6 +44,12 @@ def bearer(key):
 def keyed(tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("keyed"), admin_key="old-admin,new-admin", predict_key="caller")
     assert server.http.post("/models/m", content=adding(1), headers=bearer("new-admin")).status_code == 201
+    # There must have been a rollout, for its status to be read.
+    admin = bearer("new-admin")
+    server.http.post("/models/m?activate=false", content=adding(2), headers=admin)
+    server.http.post("/models/m/rollout", json={"version": 2}, headers=admin)
+    for path in ("/models/m/rollout", "/models/m:2"):
+        server.http.delete(path, headers=admin).raise_for_status()
     yield server
     server.stop()
     assert "-admin" not in server.log
