@@ -33,6 +33,8 @@ READS += [("GET", f"/v2/models/m{at}{part}") for at in ("", "/versions/1") for p
 READS += [("GET", "/models/m/rollout")]
 READS += [("GET", f"/v2/models{at}/stats") for at in ("", "/m", "/m/versions/1")]
 READS += [("POST", "/v2/repository/index"), ("POST", "/v2/models/m/infer"), ("POST", "/v2/models/m/versions/1/infer")]
+READS += [("POST", path) for path in ("/v1/embeddings", "/v1/rerank", "/v2/rerank")]
+READS += [("GET", "/v1/models"), ("GET", "/v1/models/m")]
 KEYLESS = ["/healthz", "/readyz", "/metrics", "/v2", "/v2/health/live", "/v2/health/ready"]
 
 
