@@ -12,7 +12,7 @@ from service.core import logs
 from service.inference.call import Call
 
 # For each model, so that one model's flood does not hide another's slow requests.
-_LINES_PER_SECOND = 10
+_SLOW_LINES_PER_SECOND = 10
 
 
 @dataclass(slots=True)
@@ -45,13 +45,13 @@ class RequestLog:
             asyncio.get_running_loop().call_later(1, self.sum_up)
         slow = self._slow[model]
         slow.count += 1
-        if slow.count > _LINES_PER_SECOND:
+        if slow.count > _SLOW_LINES_PER_SECOND:
             slow.longest_seconds = max(slow.longest_seconds, seconds)
-        return slow.count <= _LINES_PER_SECOND
+        return slow.count <= _SLOW_LINES_PER_SECOND
 
     def sum_up(self) -> None:
         for model, slow in self._slow.items():
-            if (count := slow.count - _LINES_PER_SECOND) > 0:
+            if (count := slow.count - _SLOW_LINES_PER_SECOND) > 0:
                 longest_ms = round(1000 * slow.longest_seconds, 3)
                 logs.warning("more slow requests", model=model or None, count=count, longest_ms=longest_ms)
         self._slow.clear()

@@ -175,7 +175,8 @@ def test_the_schema_offers_the_key_on_every_route_that_changes_something(replica
         for method, operation in methods.items()
         if method != "get" and "Idempotency-Key" not in [each["name"] for each in operation.get("parameters", ())]
     }
-    assert without == {"predict", "embeddings", "rerank", "infer", "run", "compare", "index"}
+    # Kept requests are in memory, and clearing them changes no model.
+    assert without == {"predict", "embeddings", "rerank", "infer", "run", "compare", "index", "requests"}
 
 
 def test_a_change_outlasts_a_burst_of_slow_down(place, replicas, name):

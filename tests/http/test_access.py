@@ -33,8 +33,8 @@ READS += [("GET", f"/v2/models/m{at}{part}") for at in ("", "/versions/1") for p
 READS += [("GET", "/models/m/rollout")]
 READS += [("GET", f"/v2/models{at}/stats") for at in ("", "/m", "/m/versions/1")]
 READS += [("POST", "/v2/repository/index"), ("POST", "/v2/models/m/infer"), ("POST", "/v2/models/m/versions/1/infer")]
-READS += [("POST", path) for path in ("/v1/embeddings", "/v1/rerank", "/v2/rerank")]
-READS += [("GET", "/v1/models"), ("GET", "/v1/models/m")]
+OPENAI = [("POST", "/v1/embeddings"), ("GET", "/v1/models"), ("GET", "/v1/models/m")]
+RERANK = [("POST", "/v1/rerank"), ("POST", "/v2/rerank")]
 KEYLESS = ["/healthz", "/readyz", "/metrics", "/v2", "/v2/health/live", "/v2/health/ready"]
 
 
@@ -57,12 +57,19 @@ def keyed(tmp_path_factory):
     assert "-admin" not in server.log
 
 
-@pytest.mark.parametrize(("method", "path"), ADMIN + READS)
+@pytest.mark.parametrize(("method", "path"), ADMIN + READS + RERANK)
 def test_no_key_or_a_wrong_one_is_a_401(keyed, method, path):
     for headers in ({}, bearer("new-admi"), {"Authorization": "Basic new-admin"}, {"Authorization": b"Bearer \xff"}):
         reply = keyed.http.request(method, path, headers=headers)
         refusal(reply, 401, "invalid_key")
         assert reply.headers["www-authenticate"] == "Bearer"
+
+
+@pytest.mark.parametrize(("method", "path"), OPENAI)
+def test_openais_routes_need_a_key_too(keyed, method, path):
+    reply = keyed.http.request(method, path, headers=bearer("calle"))
+    assert (reply.status_code, reply.json()["error"]["code"]) == (401, "invalid_key")
+    assert keyed.http.request(method, path, headers=bearer("caller")).status_code == (200 if method == "GET" else 400)
 
 
 @pytest.mark.parametrize(("method", "path"), ADMIN)
@@ -91,7 +98,7 @@ def test_these_tests_know_every_route_in_the_schema(keyed):
     paths = keyed.http.get("/openapi.json").json()["paths"]
     routes = {(method.upper(), template(path)) for path, methods in paths.items() for method in methods}
     keyless = [("GET", path) for path in KEYLESS]
-    assert routes == {(method, template(path)) for method, path in ADMIN + READS + keyless}
+    assert routes == {(method, template(path)) for method, path in ADMIN + READS + OPENAI + RERANK + keyless}
 
 
 def test_a_key_in_the_wrong_place_opens_nothing_and_is_not_logged(start_server):
