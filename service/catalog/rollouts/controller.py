@@ -71,7 +71,7 @@ class Controller:
                 await self._commit(name, None, transitions.settle)
             return 0
         totals, reports = await self._reporting.totals(name, rollout.id)
-        action, reason = judge(rollout, totals[rollout.index], time.time())
+        action, reason = judge(rollout, totals[rollout.index], time.time(), totals[rollout.index - 1])
         if action != "roll_back" and (failure := await self._load(name, rollout, has_traffic)):
             action, reason = "roll_back", f"on one of the servers, {failure}"
         passed, since = self._passed.pop(name, (None, 0.0))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from service.catalog.rollouts.significance import exceeds, fails_more, quantile_bounds
-from service.core.tally import ShadowComparison, Tally
+from service.core.tally import Outcomes, ShadowComparison, Tally
 from service.store.records import RolloutRecord
 
 # Nothing is judged on fewer requests, unless `step_requests` is less.
@@ -35,10 +35,16 @@ class _Excess(NamedTuple):
     decides: bool
 
 
-def judge(rollout: RolloutRecord, tally: Tally, now: float) -> Verdict:
-    """`tally` has the counts of all processes, and `now` is by time.time."""
+def judge(rollout: RolloutRecord, tally: Tally, now: float, previous: Tally | None = None) -> Verdict:
+    """`tally` has the counts of all processes, and `previous` those of the step before. `now` is by time.time."""
+    # At a share of 1 the baseline takes no turns of sequences, so only the canary can show how many it fails.
+    baseline = previous.baseline if rollout.share == 1 and previous and previous.baseline.errors else tally.baseline
     requests, least = tally.candidate.requests, min(_LEAST_REQUESTS, rollout.step_requests)
-    excesses = [*_errors(rollout, tally), *_disagreement(rollout, tally), *_slowdown(rollout, tally)]
+    excesses = [
+        *_errors(rollout, tally.candidate, baseline),
+        *_disagreement(rollout, tally),
+        *_slowdown(rollout, tally),
+    ]
     if requests >= least and (proven := [each for each in excesses if each.is_significant]):
         return _roll_back(rollout, proven)
     if requests < rollout.step_requests:
@@ -50,6 +56,10 @@ def judge(rollout: RolloutRecord, tally: Tally, now: float) -> Verdict:
     if requests < max(_EXTENSION * rollout.step_requests, _LEAST_EXTENDED):
         if excesses:
             return Verdict("wait", f"waiting for more requests, since this may be chance: {excesses[0].figures}")
+        at_worst = Outcomes(requests + tally.unjudged, tally.candidate.errors + tally.unjudged)
+        if any(_errors(rollout, at_worst, baseline)):
+            refused = f"{tally.unjudged} requests that version {rollout.version} refused"
+            return Verdict("wait", f"waiting for version {rollout.baseline} to try {refused}")
         # Turns of sequences give no copies at all.
         if rollout.share == 1 and tally.comparison.requests < least and tally.comparison != ShadowComparison():
             return Verdict("wait", f"waiting for version {rollout.baseline} to answer copies to compare with")
@@ -60,11 +70,11 @@ def judge(rollout: RolloutRecord, tally: Tally, now: float) -> Verdict:
     return Verdict("advance", "the step has passed")
 
 
-def _errors(rollout: RolloutRecord, tally: Tally) -> Iterator[_Excess]:
-    candidate, baseline, limit = tally.candidate, tally.baseline, rollout.max_error_rate
+def _errors(rollout: RolloutRecord, candidate: Outcomes, baseline: Outcomes) -> Iterator[_Excess]:
+    limit = rollout.max_error_rate
     if candidate.error_rate <= baseline.error_rate + limit:
         return
-    if rollout.shadow is None and baseline.requests:
+    if baseline.errors or (rollout.shadow is None and baseline.requests):
         is_significant = fails_more(candidate, baseline, limit)
     else:
         # Both versions got the same requests, so the baseline's rate is no mere sample.
@@ -73,7 +83,8 @@ def _errors(rollout: RolloutRecord, tally: Tally) -> Iterator[_Excess]:
         f"version {rollout.version} failed {_part(candidate.errors, candidate.requests)}, and version "
         f"{rollout.baseline} failed {_part(baseline.errors, baseline.requests)}; max_error_rate is {limit:g}"
     )
-    yield _Excess(figures, is_significant, decides=True)
+    # Where both fail often, as on turns, chance alone can put their rates further apart than the limit.
+    yield _Excess(figures, is_significant, decides=not baseline.errors)
 
 
 def _disagreement(rollout: RolloutRecord, tally: Tally) -> Iterator[_Excess]:

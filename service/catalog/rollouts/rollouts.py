@@ -46,10 +46,10 @@ class Rollouts:
     async def _status(self, record: ModelRecord) -> RolloutStatus:
         rollout = transitions.latest(transitions.settle(record))
         totals, _ = await self._reporting.totals(record.name, rollout.id)
-        comparison, tally = ShadowComparison(), totals[rollout.index]
+        comparison, tally, previous = ShadowComparison(), totals[rollout.index], totals[rollout.index - 1]
         for each in totals.values():
             comparison.add(each.comparison)
-        verdict = judge(rollout, tally, time.time()) if rollout.state == "running" else None
+        verdict = judge(rollout, tally, time.time(), previous) if rollout.state == "running" else None
         may_starve = verdict and not rollout.share and await self._catalog.state(record, rollout.baseline)
         return RolloutStatus(
             **rollout.model_dump(include={*RolloutPlan.model_fields, "id", "baseline", "state"}),

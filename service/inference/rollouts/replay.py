@@ -67,6 +67,8 @@ class Replay:
 
     version: int
     servable: Servable
+    # Whether to write the reply too, since that can refuse a request, as for outputs that make no table.
+    encodes: bool = False
     # The servable or its task, and what it got.
     target: Servable | Task = field(init=False)
     feeds: Feeds = field(default_factory=dict)
@@ -134,6 +136,8 @@ async def _answer(copy: Prediction[Any], servable: Servable, replay: Replay) -> 
         replay.feeds = await asyncio.to_thread(copy.feeds, signature) if copy.is_large else copy.feeds(signature)
         answer = await target.predict(replay.feeds, names, math.inf, copy.call.is_gone)
         replay.outputs = dict(zip(names, answer.outputs, strict=True))
+        if replay.encodes:
+            await asyncio.to_thread(copy.encode, signature, names, answer, None)
     except ServiceError as error:
         replay.error = error.code
     except Exception as error:

@@ -20,7 +20,7 @@ from service.inference.rollouts.replay import Dropped, Replay, Replayer
 from service.inference.router import Router
 from service.models.kept_requests import KeptRequests
 from service.models.registry import Registry
-from service.store.records import RolloutRecord
+from service.store.records import ModelRecord, RolloutRecord
 from service.telemetry.collection import Metrics
 
 MOST_COPIES = 256
@@ -47,6 +47,11 @@ class Steps:
 
     def __post_init__(self) -> None:
         self._by_model: dict[str, Step] = {}
+        self.registry.observers.append(self._forget_ended)
+
+    def _forget_ended(self, record: ModelRecord) -> None:
+        if record.running_rollout is None:
+            self._by_model.pop(record.name, None)
 
     def step_of(self, prediction: Prediction[Any]) -> "Step | None":
         """For a request whose version has been chosen. One that names a version or another alias has none."""
@@ -105,15 +110,16 @@ class Step:
         is_candidate = call.version == self._rollout.version
         if call.is_turn:
             # No other version can take a turn. Both count their failed runs, and their rates are compared.
-            if code in ("run_failed", "run_too_large", _BUG):
+            # A shadow gets no turns, so there the baseline's would excuse its failures on other requests.
+            if code in ("run_failed", "run_too_large", _BUG) and self._rollout.share:
                 (self.tally.candidate if is_candidate else self.tally.baseline).failed()
-        elif not is_candidate:
-            return
-        elif has_inputs and self._refused.has_room:
-            self._refused.add(prediction, code)
-            self._wake()
-        else:
-            self._untried[code] += 1
+        elif is_candidate:
+            self.tally.unjudged += 1
+            if has_inputs and self._refused.has_room:
+                self._refused.add(prediction, code)
+                self._wake()
+            else:
+                self._untried[code] += 1
 
     def _copy(self, predictions: Sequence[Prediction[Any]], has_inputs: bool) -> None:
         copied = 0
@@ -162,11 +168,11 @@ class Step:
             self._refused.clear()
             self._worker = None
 
-    async def _replay(self, copy: Copy, *versions: int) -> list[Replay]:
+    async def _replay(self, copy: Copy, *versions: int, encodes: bool = False) -> list[Replay]:
         state = self._steps.registry.find(self._model)
         if state is None or not state.loaded.keys() >= set(versions):
             raise Dropped
-        replays = [Replay(version, state.loaded[version]) for version in versions]
+        replays = [Replay(version, state.loaded[version], encodes) for version in versions]
         await self._steps.replayer.run(copy.prediction, replays)
         return replays
 
@@ -200,12 +206,13 @@ class Step:
             if code in (_QUEUE_FULL, _DEADLINE):
                 is_at_fault = await self._is_own_overload(copy)
             else:
-                (baseline,) = await self._replay(copy, self._rollout.baseline)
+                (baseline,) = await self._replay(copy, self._rollout.baseline, encodes=True)
                 is_at_fault = baseline.error is None
         except Dropped:
             self._untried[code] += 1
             return
         count = 1 + self._untried.pop(code, 0)
+        self.tally.unjudged -= count
         if is_at_fault:
             self._blame(code, count)
 

@@ -52,6 +52,7 @@ def simulated(seed, seconds=heavy_tailed, slowdown=1, errors=(0.002, 0.002), cha
         {"step_requests": 20},
         {"seconds": two_kinds(0.5), "steps": [0, 0.5]},
         {"errors": (0.01, 0.01), "steps": [0.5]},
+        {"errors": (0.3, 0.3), "steps": [0.5], "step_requests": 1000},
     ],
 )
 def test_a_hundred_rollouts_of_an_identical_version_roll_back_at_most_once(traffic):
@@ -136,3 +137,20 @@ def test_the_last_step_waits_for_copies_unless_the_traffic_gives_none():
     assert judge(rollout(steps=[1]), turns, 0).action == "advance"
     turns.comparison.dropped = 200
     assert "copies" in judge(rollout(steps=[1]), turns, 0).reason
+
+
+def test_a_step_waits_for_refusals_that_could_breach_its_limit():
+    step = rollout(index=1)
+    assert judge(step, Tally(outcomes(200), outcomes(200), unjudged=50), 0) == (
+        "wait",
+        "waiting for version 1 to try 50 requests that version 2 refused",
+    )
+    assert judge(step, Tally(outcomes(200), outcomes(200), unjudged=2), 0).action == "advance"
+    # A process that was killed never tries its own.
+    assert judge(step, Tally(outcomes(1000), outcomes(1000), unjudged=50), 0).action == "advance"
+
+
+@pytest.mark.parametrize(("failed", "action"), [(120, "advance"), (400, "roll_back")])
+def test_failed_turns_at_the_last_step_are_compared_with_the_baselines_in_the_canary(failed, action):
+    canary = Tally(outcomes(180, failed=20), outcomes(180, failed=20))
+    assert judge(rollout(index=3), Tally(Outcomes(), outcomes(1000 - failed, None, failed)), 0, canary).action == action

@@ -9,7 +9,7 @@ from tests.support import text
 from tests.support.load import answered_together
 from tests.support.models import adding, onnx_text
 from tests.support.server import Server, wait_until
-from tests.support.streaming import TOTAL_STATE, answer, total
+from tests.support.streaming import TOTAL_STATE, answer, total, turn
 from tests.transport.grpc.calls import Calls, request_for
 
 
@@ -138,6 +138,27 @@ def test_what_live_would_refuse_too_is_not_held_against_the_candidate(server, sh
     assert [line["code"] for line in blamed(server, name)] == ["run_failed"]
 
 
+def test_a_reply_that_neither_version_can_write_is_not_held_against_the_candidate(server):
+    def no_table(size):
+        return (
+            lookup(size)
+            .replace("float[N] y)", "float[N] y, int64[M] z)")
+            .replace("i) }", "i) z = Concat <axis = 0> (i, i) }")
+        )
+
+    begin(server, "uneven", no_table(200), no_table(150), steps=[1])
+    reply = server.http.post("/predict", json={"model": "uneven", "inputs": [0]}, headers={"Accept": "text/csv"})
+    assert reply.status_code == 406
+    assert server.predict("uneven", [170]).status_code == 422
+    assert wait_until(lambda: blamed(server, "uneven"), "the second refusal")[0]["code"] == "run_failed"
+
+
+def test_a_step_passes_once_the_refusals_that_live_shares_have_been_tried(server):
+    begin(server, "shared", lookup(200), lookup(150), steps=[1], step_requests=2, step_s=0)
+    assert [server.predict("shared", [index]).status_code for index in (300, 300, 0, 0)] == [422, 422, 200, 200]
+    wait_until(lambda: status(server, "shared")["state"] == "promoted", "the promotion")
+
+
 def test_a_candidate_that_never_answers_fails_without_holding_up_a_caller(server):
     def looping(steps):
         return onnx_text(f"""g (float[1] x) => (float[1] y) <float each = {{{steps}}}, bool go = {{1}},
@@ -160,3 +181,20 @@ def test_a_sequence_is_not_copied(server):
     answer(server, "turns", "one", [1], start=True)
     server.outputs("turns", {"x": [1], "before": [0]})
     assert compared(server, "turns", 1)["dropped"] == 0
+
+
+def test_turns_that_live_fails_do_not_excuse_a_shadow(server):
+    def summing(size):
+        return (
+            lookup(size)
+            .replace("i) => (float[N] y)", "i, float[N] before) => (float[N] y, float[N] after)")
+            .replace("i) }", "i) after = Add (before, y) }")
+        )
+
+    for size in (200, 150):
+        server.publish("mixed", summing(size), state=TOTAL_STATE, activate=size == 200)
+    begin(server, "mixed", step_requests=3)
+    for number in range(5):
+        assert turn(server, "mixed", f"bad-{number}", [300], start=True).json()["code"] == "run_failed"
+    assert status(server, "mixed")["figures"]["baseline"]["errors"] == 0
+    rolled_back(server, "mixed", lambda: server.outputs("mixed", {"i": [170], "before": [0]}))
