@@ -81,9 +81,11 @@ class Tally:
     comparison: ShadowComparison = field(default_factory=ShadowComparison)
     # The candidate's refusals that the baseline has yet to try. They are in no other count.
     unjudged: int = 0
+    waiting_copies: int = 0
 
     def add(self, other: "Tally") -> None:
         self.baseline.add(other.baseline)
         self.candidate.add(other.candidate)
         self.comparison.add(other.comparison)
         self.unjudged += other.unjudged
+        self.waiting_copies += other.waiting_copies

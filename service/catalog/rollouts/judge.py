@@ -128,7 +128,8 @@ def _roll_back(rollout: RolloutRecord, excesses: list[_Excess]) -> Verdict:
 def _lack_of_requests(rollout: RolloutRecord, tally: Tally) -> str:
     had = f"version {rollout.version} has had {tally.candidate.requests} of {rollout.step_requests} requests"
     dropped = f", and {count} copies were dropped" if (count := tally.comparison.dropped) else ""
-    return f"waiting for traffic: {had} in this step{dropped}"
+    awaited = f"{tally.waiting_copies} copies to be run on both versions" if tally.waiting_copies else "traffic"
+    return f"waiting for {awaited}: {had} in this step{dropped}"
 
 
 def _part(count: int, total: int) -> str:

@@ -126,6 +126,7 @@ class Step:
         while has_inputs and copied < len(predictions) and self._copies.has_room:
             self._copies.add(predictions[copied])
             copied += 1
+        self.tally.waiting_copies += copied
         self._drop(len(predictions) - copied)
         self._wake()
 
@@ -160,13 +161,14 @@ class Step:
                 async with self._steps.replayer.permit():
                     copy = (self._refused or self._copies).take()
                     await (self._compare(copy) if copy.error is None else self._try(copy, copy.error))
+                    self.tally.waiting_copies = len(self._copies)
         except Exception as error:
             logs.error("a replay failed", model=self._model, kind=type(error).__name__)
         finally:
             self._drop(len(self._copies))
             self._copies.clear()
             self._refused.clear()
-            self._worker = None
+            self._worker, self.tally.waiting_copies = None, 0
 
     async def _replay(self, copy: Copy, *versions: int, encodes: bool = False) -> list[Replay]:
         state = self._steps.registry.find(self._model)

@@ -1,9 +1,15 @@
 """What the requests to `live` add to a rollout, through a server."""
 
 import json
+import weakref
+from unittest.mock import MagicMock, Mock
 
 import pytest
 
+from service.core.tally import Tally
+from service.inference.rollouts.step import Steps
+from service.models.registry import ModelState, Registry
+from service.store.records import ModelRecord
 from tests.models.tasks.test_images import CONFIG, RED, classify
 from tests.support import text
 from tests.support.load import answered_together
@@ -140,11 +146,8 @@ def test_what_live_would_refuse_too_is_not_held_against_the_candidate(server, sh
 
 def test_a_reply_that_neither_version_can_write_is_not_held_against_the_candidate(server):
     def no_table(size):
-        return (
-            lookup(size)
-            .replace("float[N] y)", "float[N] y, int64[M] z)")
-            .replace("i) }", "i) z = Concat <axis = 0> (i, i) }")
-        )
+        both = lookup(size).replace("float[N] y)", "float[N] y, int64[M] z)")
+        return both.replace("i) }", "i) z = Concat <axis = 0> (i, i) }")
 
     begin(server, "uneven", no_table(200), no_table(150), steps=[1])
     reply = server.http.post("/predict", json={"model": "uneven", "inputs": [0]}, headers={"Accept": "text/csv"})
@@ -170,6 +173,7 @@ def test_a_candidate_that_never_answers_fails_without_holding_up_a_caller(server
 
     begin(server, "endless", looping(1), looping(1e12), step_requests=1)
     assert server.outputs("endless", [1001], timeout_ms=900) == {"y": [1001]}
+    assert "waiting for traffic" not in status(server, "endless")["reason"]
     (line,) = wait_until(lambda: blamed(server, "endless"), "the copy")
     assert line["code"] == "deadline_exceeded"
 
@@ -198,3 +202,14 @@ def test_turns_that_live_fails_do_not_excuse_a_shadow(server):
         assert turn(server, "mixed", f"bad-{number}", [300], start=True).json()["code"] == "run_failed"
     assert status(server, "mixed")["figures"]["baseline"]["errors"] == 0
     rolled_back(server, "mixed", lambda: server.outputs("mixed", {"i": [170], "before": [0]}))
+
+
+def test_an_ended_step_is_not_kept():
+    registry = Registry()
+    steps = Steps(registry, Mock(), MagicMock(), Mock(), Mock())
+    record = ModelRecord.model_construct(name="m", aliases={"live": {1: 1}}, rollout=Mock())
+    registry.put(ModelState(record, {1, 2}, 1000, tally=Tally()))
+    step = weakref.ref(steps.step_of(Mock(call=Mock(model="m", version=1))))
+    assert step() is not None
+    registry.put(ModelState(ModelRecord(name="m"), set(), 1000))
+    assert step() is None
