@@ -75,9 +75,8 @@ def model_routes(catalog: Catalog, publisher: Publisher, access: Access, max_upl
     @router.get("/{ref}", dependencies=reading)
     async def describe(ref: schemas.Ref, request: Request, response: Response) -> Description:
         description = await catalog.describe(ref)
-        # An edit may contain weights, which only an admin may see.
-        if description.edits and not access.is_admin(Requester.of(request.scope)):
-            description.edits = [{"op": edit["op"]} for edit in description.edits]
+        if (description.edits or description.has_samples) and not access.is_admin(Requester.of(request.scope)):
+            description.hide_private()
         return _tagged(description, response)
 
     @router.get(

@@ -244,6 +244,7 @@ class Catalog:
             settings=settings.model_dump(),
             warnings=warnings,
             etag=changes.etag(record),
+            has_samples=version.content.samples is not None,
         )
 
     async def resolve(self, ref: str) -> tuple[ModelRecord, int]:

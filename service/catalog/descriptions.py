@@ -15,6 +15,8 @@ from service.schemas.rollouts import RolloutSummary
 from service.schemas.tasks import TaskName, TaskPlan
 from service.store.records import RolloutRecord
 
+_ONLY_FOR_ADMIN = "needs the admin key, since it may quote the version's samples"
+
 
 class Port(TypedDict):
     """An input or output. A dimension is a number, a name or null; a null shape is an unknown rank."""
@@ -74,6 +76,14 @@ class Description(ModelSummary):
     settings: dict[str, Any] = Field(examples=[{"device": "auto", "max_batch_rows": 64}])
     warnings: list[str] = Field(examples=[[]])
     etag: str = Field(exclude=True)
+    has_samples: bool = Field(exclude=True)
+
+    def hide_private(self) -> None:
+        """For all but an admin. An edit may contain weights, and what was found on samples may quote their values."""
+        self.edits = [{"op": edit["op"]} for edit in self.edits]
+        if self.has_samples:
+            self.batching.reason = f"the reason {_ONLY_FOR_ADMIN}"
+            self.warnings = [f"each warning {_ONLY_FOR_ADMIN}"] if self.warnings else []
 
 
 class EditedVersion(Description):

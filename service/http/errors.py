@@ -38,6 +38,7 @@ _QUOTING_INPUTS = frozenset(
     {
         *("invalid_json", "invalid_request", "invalid_value", "invalid_table", "invalid_image", "missing_input"),
         *("run_failed", "invalid_samples", "samples_failed", "breaking_change", "device_unavailable"),
+        *("invalid_edit", "answers_changed"),
     }
 )
 _EXTRA_HEADERS = {401: (b"www-authenticate", b"Bearer"), 503: (b"retry-after", b"1")}

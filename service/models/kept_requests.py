@@ -100,7 +100,8 @@ class KeptRequests:
         if sample is None or (allowance := sample.allowance()) < 1:
             return
         servable = target.servable if isinstance(target, Task) else target
-        for request in _choose(target, feeds, sizes, allowance):
+        # Texts come in order of length, so of more than the sample holds, only the longest would stay.
+        for request in _choose(target, feeds, sizes, min(allowance, sample.most_requests)):
             if all(type(value) is np.ndarray for value in request.values()) and sample.allowance() >= 1:
                 # It is not known which of a request's rows disagreed, so all are kept if they fit.
                 is_whole = disagreed and sum(value.nbytes for value in request.values()) <= sample.most_bytes // 2

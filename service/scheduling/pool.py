@@ -23,6 +23,11 @@ class Fallback:
     kind: str
     reason: str
 
+    @property
+    def public_reason(self) -> str | None:
+        """For anyone but the request's caller, since the error of a failed run may quote an input's value."""
+        return None if self.kind == "run_failed" else self.reason
+
 
 class _Scheduler(Protocol):
     def dispatch(self) -> None: ...
@@ -132,7 +137,7 @@ class Pool:
 
     def note_rescue(self, fallback: Fallback) -> None:
         self._rescues += 1
-        self._last_rescue = fallback.reason
+        self._last_rescue = fallback.public_reason or "it failed on the GPU"
 
     def acquire(self) -> Session:
         """Takes a slot on the least busy device. Among equals, it takes the one that has been free the longest."""

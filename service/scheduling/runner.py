@@ -97,8 +97,7 @@ class Runner:
 
     def report_fallback(self, fallback: Fallback) -> None:
         self.meter.fallbacks[fallback.kind] += 1
-        # The error of a failed run may quote an input's value.
-        reason = None if fallback.kind == "run_failed" else fallback.reason
+        reason = fallback.public_reason
         logs.warning("using the CPU", model=self._model, version=self._version, cause=fallback.kind, reason=reason)
 
     def _settle_audit(self, execution: Execution) -> None:

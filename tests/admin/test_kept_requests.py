@@ -92,6 +92,12 @@ def test_texts_are_kept_as_tokens_and_padded_under_the_mask(server):
     assert real == [text.encode(each).ids for each in text.TEXTS]
 
 
+def test_of_more_texts_than_are_kept_the_short_ones_stay_too(server):
+    text.publish(server, "lengths", text.model("sentence_embedding"), text.sentence_files(), keep_requests=40)
+    assert server.http.post("/predict", json={"model": "lengths", "text": ["cat", "the cat sat"] * 50}).is_success
+    assert len({sum(mask) for mask in kept(server, "lengths")["attention_mask"]}) == 2
+
+
 def test_images_are_kept_as_pixels(server):
     images.upload(server, "colours")
     server.http.patch("/models/colours", json={"keep_requests": 9})
@@ -150,6 +156,20 @@ def test_any_worker_gives_the_admin_the_requests_of_all(start_server):
     assert server.metric("ortserve_kept_request_bytes") == 0
 
 
+def test_only_the_admin_reads_what_was_found_on_samples(server):
+    lookup = onnx_text("g (int64[N] i) => (float[N] y) <float[2] t = {1, 2}> { y = Gather (t, i) }")
+    np.savez(samples := io.BytesIO(), i=[43217, 0])
+    server.http.post("/models/found", files={"model": ("m", lookup), "samples": ("s.npz", samples.getvalue())})
+    assert "43217" in str(server.http.get("/models/found").json()["warnings"])
+    # A caller behind a proxy is no admin.
+    seen = server.http.get("/models/found", headers={"Via": "1.1 a"}).json()
+    assert "43217" not in str(seen["warnings"])
+    # The reason would give the largest sample as the range in which requests may merge.
+    assert all("admin key" in each for each in (seen["batching"]["reason"], *seen["warnings"]))
+    server.publish("plain", lookup)
+    assert server.http.get("/models/plain", headers={"Via": "1.1 a"}).json() == server.http.get("/models/plain").json()
+
+
 def test_an_inputs_value_reaches_its_caller_in_an_error_and_never_the_log(server):
     model = onnx_text("g (int64[N] i) => (float[N] y) <float[2] t = {1, 2}> { y = Gather (t, i) }")
     server.publish("lookup", model, keep_requests=9)
@@ -165,3 +185,9 @@ def test_an_inputs_value_reaches_its_caller_in_an_error_and_never_the_log(server
     assert [(reply.status_code, "731904562" in reply.text) for reply in replies] == [(422, True)] * len(replies)
     assert "run_failed" in server.log
     assert "731904562" not in server.log
+
+
+def test_a_refused_edit_is_logged_without_its_message_which_may_quote_a_sample(server):
+    server.publish("refused", adding(1))
+    refusal(server.edit("refused", {"op": "quantize", "method": "none"}), 422, "invalid_edit")
+    assert [line.get("error") for line in server.events("request failed") if line["code"] == "invalid_edit"] == [None]

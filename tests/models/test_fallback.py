@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+from service.scheduling.pool import Fallback, Pool
 from tests.runtime.providers import null_cuda
 from tests.support import gpus
 from tests.support.load import concurrently
@@ -198,6 +199,12 @@ def test_a_passing_fault_moves_only_its_own_request_to_the_cpu(cards):
     description = cards.http.get("/models/passing").json()
     assert description["devices"] == ["cuda:0", "cuda:1"]
     assert any("2 runs" in warning for warning in description["warnings"])
+
+
+def test_a_description_does_not_quote_the_error_of_a_callers_run():
+    pool = Pool([object()])
+    pool.note_rescue(Fallback("run_failed", "the run failed on cuda:0 (idx=43217)"))
+    assert pool.warnings == ["the CPU has taken over 1 runs, the last because it failed on the GPU"]
 
 
 def test_gpu_never_answers_from_the_cpu(cards):
