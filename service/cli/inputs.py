@@ -30,6 +30,7 @@ _TABLE_SUFFIXES = {
     **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), ARROW),
     **dict.fromkeys((".jsonl", ".ndjson"), JSON_LINES),
 }
+_FORMATS = "JSON, npy, npz, Parquet, or a JPEG, PNG or WebP image"
 _DATA_FIELDS = {"inputs", "text", "images", "records"}
 _REQUEST_FIELDS = {"model", "outputs", "timeout_ms", "sequence", "truncate"}
 
@@ -52,6 +53,9 @@ def request_body(source: str, overridden: Collection[str]) -> tuple[bytes, str]:
     try:
         document = parse_data(content)
     except Unreadable as error:
+        # Only a binary file has a NUL.
+        if not is_inline and b"\0" in content:
+            raise CliError(f"{_name(source)} is not {_FORMATS}; convert it to one of those") from None
         raise unreadable(source, is_inline, error) from None
     fields = document if _is_whole_request(document) else {"inputs": document}
     kept = {field: value for field, value in fields.items() if field not in overridden}
@@ -85,7 +89,11 @@ def _is_whole_request(document: Any) -> bool:
 
 def unreadable(source: str, is_inline: bool, error: ServiceError, flag: str = "INPUT") -> Exception:
     if not is_inline:
-        return CliError(f"{'standard input' if source == '-' else source} is not npy or npz, and {error}")
+        return CliError(f"{_name(source)} is not npy or npz, and {error}")
     if source.lstrip().startswith(("{", "[")):
         return typer.BadParameter(error.message, param_hint=flag)
     return typer.BadParameter(f"there is no file {quote(source)}; give a file, - or JSON", param_hint=flag)
+
+
+def _name(source: str) -> str:
+    return "standard input" if source == "-" else source

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.cli.support import misused, printed, refused
 from tests.support.models import onnx_text
@@ -93,3 +94,9 @@ def test_input_that_cannot_be_read(offline, tmp_path):
     assert "not valid JSON" in misused(offline("predict", "m", "{x: [1]}"))
     assert "in.txt is not npy or npz" in refused(offline("predict", "m", "in.txt"))
     assert "Is a directory" in refused(offline("predict", "m", "."))
+
+
+@pytest.mark.parametrize("name", ["cat.gif", "cat.bmp", "cat.tiff"])
+def test_an_image_of_another_format_is_told_which_ones_work(offline, tmp_path, name):
+    Image.new("RGB", (4, 4)).save(tmp_path / name)
+    assert "JPEG, PNG or WebP image; convert it" in refused(offline("predict", "m", name))
