@@ -58,7 +58,7 @@ class RequestLog:
 
 
 def _fields(call: Call[Any]) -> dict[str, object]:
-    if not call.header(b"x-request-id"):
+    if call.header(b"x-request-id") is None:
         call.given_id = f"{random.getrandbits(64):016x}"
     trace_id = call.trace_id and f"{call.trace_id:032x}"
     return {**call.fields(), "trace_id": trace_id, "path": call.path, "status": call.status, **call.timings().fields()}

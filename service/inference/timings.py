@@ -79,7 +79,8 @@ class Timings:
         """For a log line or a span. What does not apply is left out."""
         fields: dict[str, str | float] = {"device": ",".join(self.devices)} if self.devices else {}
         if (run := self.largest_run) is not None:
-            fields |= {"batch_size": run.rows, "batch_requests": run.requests, "runs": len(self.runs)}
+            count = sum(each.count for each in self.runs)
+            fields |= {"batch_size": run.rows, "batch_requests": run.requests, "runs": count}
         fields["total_ms"] = round(1000 * (self.ended - self.started), 3)
         return fields | {f"{phase}_ms": ms for phase, ms in self.milliseconds().items() if ms or phase != "load"}
 

@@ -74,6 +74,7 @@ class Batch:
             self.results = [error] * len(self.pieces)
         # A large piece takes several runs of the session.
         run.rows = max((rows for _, rows, _ in self.execution.runs), default=run.rows)
+        run.count = len(self.execution.runs) or 1
         run.ended = time.perf_counter()
 
     def end(self, runner: Runner) -> None:
@@ -86,7 +87,14 @@ class Batch:
                 single.note_agreement(self._row_shape(runner))
         if answered := [piece for piece, result in zip(self.pieces, results, strict=True) if type(result) is Answer]:
             requests, rows = sum(not piece.start for piece in answered), sum(piece.rows for piece in answered)
-            runner.meter.computed(len(answered), requests, rows, execution.seconds)
+            most, seconds = runner.settings.max_batch_rows, execution.seconds
+            if rows <= most or not answered[0].job.divisible:
+                runner.meter.computed(len(answered), requests, rows, seconds)
+                return
+            # Each run of a large piece is a batch.
+            for start in range(0, rows, most):
+                own = min(most, rows - start)
+                runner.meter.computed(len(answered), 0 if start else requests, own, seconds * own / rows)
 
 
 class Source(Protocol):

@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -22,6 +24,8 @@ class Run:
     ended: float = math.inf
     # For an inline batch: when its inputs had been converted.
     ready: float = math.inf
+    # How often the session ran, not counting an audit.
+    count: int = 1
 
 
 class Timeline:
@@ -53,10 +57,10 @@ class Timeline:
             self.enter("queue")
         self._jobs += 1
 
-    def job_ended(self) -> None:
+    def job_ended(self, then: Phase = "encode") -> None:
         self._jobs -= 1
         if not self._jobs:
-            self.enter("encode")
+            self.enter(then)
 
     def joined(self, run: Run) -> None:
         if not self.runs or self.runs[-1] is not run:
@@ -65,3 +69,14 @@ class Timeline:
 
 # The timeline of the request that this task works for. The scheduler records that request's jobs in it.
 current_timeline = ContextVar[Timeline | None]("current_timeline", default=None)
+
+
+@contextmanager
+def waiting() -> Iterator[None]:
+    """Counts the current request's wait for a place in the queue as time in the queue."""
+    timeline = current_timeline.get() or Timeline()
+    timeline.job_queued()
+    try:
+        yield
+    finally:
+        timeline.job_ended("parse")

@@ -197,6 +197,8 @@ def test_the_access_log_has_one_line_for_each_prediction(start_server):
     assert sorted((line["request_id"], line["status"]) for line in lines) == sorted(
         (headers["x-request-id"], status) for status, headers, _ in replies
     )
+    # An empty id is echoed as any other is.
+    assert server.http.post("/predict", headers={"X-Request-Id": ""}).headers.get_list("x-request-id") == [""]
 
 
 def test_grpc_tells_timings_and_ids_in_its_metadata_and_parameters(server):

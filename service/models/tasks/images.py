@@ -16,6 +16,7 @@ from service.models.tasks.scores import CLASS_OUTPUTS, classes
 from service.models.tasks.task import Task, require_wanted
 from service.runtime.cpus import usable_cpus
 from service.scheduling.execution import Answer
+from service.scheduling.timeline import waiting
 from service.schemas.preprocessing import ImageSteps
 
 _T = TypeVar("_T")
@@ -64,7 +65,8 @@ class ClassifyImage(Task):
         pixels, held = await loop.run_in_executor(_threads, read_headers), set[int]()
 
         async def feeds_of(index: int) -> Feeds:
-            await permits.acquire()
+            with waiting():
+                await permits.acquire()
             held.add(index)
             threads = _thread_for_large if pixels[index] > _LARGE_PIXELS else _threads
             tensor = await loop.run_in_executor(threads, read, index, prepare)

@@ -12,6 +12,7 @@ from service.core.errors import CallerGone, Unavailable, deadline_passed
 from service.core.tensors import Feeds, Signature, Tensor, Value
 from service.models.servable import Servable
 from service.scheduling.execution import Answer
+from service.scheduling.timeline import waiting
 
 # For each slot, a request has at most so many positions queued or running. That fills the slots' batches, and is all
 # that a later request waits for.
@@ -70,7 +71,8 @@ class Task(ABC):
                     # A request that has been let in waits for room, so that its work so far is not lost.
                     if error.code != "queue_full" or index == order[0]:
                         raise
-                await asyncio.sleep(_RETRY_SECONDS)
+                with waiting():
+                    await asyncio.sleep(_RETRY_SECONDS)
                 require_wanted(deadline, is_gone)
             whole.outputs[index] = reduce(index, answer.outputs[0][0])
             whole.fallback = whole.fallback or answer.fallback
@@ -96,7 +98,8 @@ class Task(ABC):
         permits = _permits.setdefault(self.servable, asyncio.Semaphore(_LARGE_AT_ONCE))
         try:
             async with asyncio.timeout((deadline - time.perf_counter()) / 2):
-                await permits.acquire()
+                with waiting():
+                    await permits.acquire()
         except TimeoutError:
             text = "the model is busy with other large requests; try again shortly, or raise timeout_ms"
             raise Unavailable("queue_full", text) from None

@@ -14,6 +14,7 @@ from service.models.tasks.kinds import task_of
 from service.models.tasks.loaded import load_task
 from service.models.tasks.planning import plan_task
 from service.models.tasks.pooling import pool
+from service.scheduling.timeline import Timeline, current_timeline
 from service.schemas.model_folder import ModelFolder
 from tests.graph.analysis.validating import validate
 from tests.scheduling.merged import Merged
@@ -84,8 +85,10 @@ def test_large_requests_take_turns_and_are_refused_before_their_deadline(tmp_pat
         async with asyncio.timeout(30):
             while len(started) < 2:
                 await asyncio.sleep(0.01)
+            current_timeline.set(timeline := Timeline())
             with pytest.raises(Unavailable, match="other large requests"):
                 await embed(MANY[:600], seconds=1)
+            assert [phase for _, phase in timeline.marks] == ["queue", "parse"]
             assert len(started) == 2
             await embed(["a", "cat"])
         gate.set()
