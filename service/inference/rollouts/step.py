@@ -188,6 +188,7 @@ class Step:
             return
         if candidate.error:
             self._meter.results["failed"] += 1
+            self.tally.baseline.answered(None)
             self._blame(candidate.error)
             is_notable = True
         else:

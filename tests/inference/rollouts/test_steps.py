@@ -128,6 +128,8 @@ def test_a_refusal_that_only_the_candidate_has_counts(server, share):
     statuses = set()
     rolled_back(server, name, lambda: statuses.add(server.predict(name, [170]).status_code))
     assert (422 in statuses) == bool(share)
+    if not share:
+        assert "0 of 0" not in status(server, name)["reason"]
     (line,) = blamed(server, name)
     assert "170" not in json.dumps({field: line[field] for field in line.keys() - {"time", "pid"}})
 
