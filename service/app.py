@@ -132,7 +132,7 @@ class _Server:
         self._startup_models = StartupModels(manager, publisher, config.republish)
         self._watcher = StoreWatcher(store, registry, manager)
         reporting = Reporting(store, registry)
-        self._controller = Controller(registry, manager, reporting, config.read_only)
+        self._controller = Controller(registry, manager, reporting, lifecycle.watch.cause_since, config.read_only)
         interpreter, root = Interpreter(runtime.hardware, config.device, config.provider), config.triton_repository
         self._mirror = Mirror(root, store, analyses, manager, catalog, publisher, interpreter) if root else None
         repository = Repository(

@@ -125,6 +125,8 @@ class RolloutRecord(_Record, RolloutPlan):
     id: int
     # The version that was live then.
     baseline: int
+    # By time.time.
+    started: float = 0
     state: RolloutState = "running"
     # The position in `steps`, and when that step began or the rollout ended, by time.time.
     index: int = 0

@@ -112,6 +112,11 @@ class Incidents:
                     )
         return standing
 
+    def cause_since(self, digest: str, but_not: str, since: float) -> str | None:
+        """Returns the cause of an incident since that time which counts against the one file and not the other."""
+        recent = (each for when, each in self._recent() if when >= since)
+        return next((each.cause for each in recent if digest in each.suspects and but_not not in each.suspects), None)
+
     def close(self) -> None:
         faulthandler.disable()
         self._notes.close()

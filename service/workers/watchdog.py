@@ -99,6 +99,10 @@ class Watch:
         if self._incidents and not self._has_blamed:
             self._incidents.acquit(digest, proof)
 
+    def cause_since(self, digest: str, but_not: str, since: float) -> str | None:
+        """See `Incidents.cause_since`. It blocks."""
+        return self._incidents.cause_since(digest, but_not, since) if self._incidents else None
+
     def close(self) -> None:
         if self._incidents:
             self._incidents.close()

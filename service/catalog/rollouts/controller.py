@@ -28,6 +28,8 @@ class Controller:
     _registry: Registry
     _manager: ModelManager
     _reporting: Reporting
+    # Why the first model file, and not the second, has ended a worker on this host since a time, if it has. It blocks.
+    _incident: Callable[[str, str, float], str | None]
     # A read-only server reports its counts, and leaves the decisions to others.
     _read_only: bool
     _following: set[str] = field(default_factory=set)
@@ -74,6 +76,8 @@ class Controller:
         action, reason = judge(rollout, totals[rollout.index], time.time(), totals[rollout.index - 1])
         if action != "roll_back" and (failure := await self._load(name, rollout, has_traffic)):
             action, reason = "roll_back", f"on one of the servers, {failure}"
+        if cause := await self._ended_a_worker(record, rollout):
+            action, reason = "roll_back", f"version {rollout.version} ended its worker ({cause})"
         passed, since = self._passed.pop(name, (None, 0.0))
         if action == "roll_back":
             await self._commit(name, rollout, partial(transitions.roll_back, reason=reason))
@@ -82,6 +86,11 @@ class Controller:
             if time.monotonic() - self._passed[name][1] >= _CONFIRM_SECONDS:
                 await self._commit(name, rollout, transitions.advance)
         return reports
+
+    async def _ended_a_worker(self, record: ModelRecord, rollout: RolloutRecord) -> str | None:
+        """Such a request is in no tally, since its counts die with the worker."""
+        candidate, baseline = (record.versions[n].content.runnable for n in (rollout.version, rollout.baseline))
+        return await asyncio.to_thread(self._incident, candidate, baseline, rollout.started)
 
     async def _load(self, name: str, rollout: RolloutRecord, has_traffic: bool) -> str | None:
         """Returns why the candidate cannot be loaded here. No caller loads a shadow that the memory budget unloaded."""

@@ -33,7 +33,8 @@ def start(record: ModelRecord, plan: RolloutPlan) -> ModelRecord:
             f"version {baseline} of {quote(name)} is live already; "
             "upload the candidate with activate=false (`ortserve push --no-activate`), and roll that out",
         )
-    rollout = RolloutRecord(**plan.model_dump(), id=record.revision + 1, baseline=baseline, since=time.time())
+    now = time.time()
+    rollout = RolloutRecord(**plan.model_dump(), id=record.revision + 1, baseline=baseline, started=now, since=now)
     return _at_step(record, rollout)
 
 

@@ -1,6 +1,8 @@
 """One rollout over several servers: under load, through kills, and beside a release that knows no rollouts."""
 
+import contextlib
 import json
+import os
 import signal
 import threading
 from collections import defaultdict
@@ -10,6 +12,7 @@ import httpx
 
 from service.store import layout
 from service.store.ledger import Ledger
+from service.workers.incidents import Incidents
 from tests.catalog.rollouts.rolling import aliases, ended, post, start, status, with_candidate
 from tests.support.models import bare_session, onnx_text
 from tests.support.server import refusal, wait_until
@@ -127,3 +130,20 @@ def test_a_candidate_that_one_server_cannot_load_is_rolled_back_and_then_refused
     assert "m:2 cannot be loaded" in result["reason"]
     refusal(post(second, "m"), 503, "file_damaged")
     assert second.outputs("m", {"x": [0]}) == {"y": [1]}
+
+
+def test_a_candidate_that_alone_ends_a_worker_during_its_rollout_is_rolled_back(in_folder):
+    server = in_folder.start()
+    with_candidate(server, "m")
+    baseline, candidate = (each.content.runnable for each in Ledger(in_folder.open()).read("m").versions.values())
+    with contextlib.closing(Incidents(str(server.store))) as incidents:
+        incidents.record("an earlier crash", [candidate])
+        (earlier,) = incidents.folder.glob("*.json")
+        os.utime(earlier, (earlier.stat().st_mtime - 60,) * 2)
+        start(server, "m", steps=[0, 0.5], step_requests=1, step_s=0)
+        incidents.record("a crash of either", [baseline, candidate])
+        server.outputs("m", {"x": [0]})
+        wait_until(lambda: (now := status(server, "m"))["step"] or now["state"] != "running", "a verdict")
+        incidents.record("a crash", [candidate])
+        result = ended(server, "m")
+    assert (result["state"], result["reason"]) == ("rolled_back", "version 2 ended its worker (a crash)")
