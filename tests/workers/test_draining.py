@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from tests.support.models import adding
-from tests.support.server import refusal, wait_until
+from tests.support.server import is_running, refusal, wait_until
 
 BODY = b'{"inputs": [1]}'
 HEAD = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n" % len(BODY)
@@ -40,7 +40,11 @@ def test_new_requests_are_served_during_the_delay_on_connections_that_then_close
 def test_a_read_only_server_with_models_of_its_own_leaves_no_store(start_server, tmp_path):
     (tmp_path / "m.onnxtxt").write_text(adding(1))
     (temporary := tmp_path / "temporary").mkdir()
-    start_server("m.onnxtxt", "--read-only", environment={"TMPDIR": str(temporary)}).stop(signal.SIGKILL)
+    killed = start_server("m.onnxtxt", "--read-only", environment={"TMPDIR": str(temporary)})
+    worker = killed.worker_pid
+    killed.stop(signal.SIGKILL)
+    # It outlives its supervisor for a moment, and its store is in use until then.
+    wait_until(lambda: not is_running(worker), "the worker to end")
     server = start_server("m.onnxtxt", "--read-only", environment={"TMPDIR": str(temporary)})
     assert server.outputs("m", [1]) == {"y": [2]}
     assert server.stop() == 0
