@@ -10,10 +10,9 @@ from service.catalog.kept_npz import Form
 from service.catalog.kept_samples import KeptSamples
 from service.codecs.npy import NPZ
 from service.core.errors import Invalid, quote, suggest
-from service.core.names import parse_ref
+from service.core.names import KeptKind, parse_ref
 from service.http.access import Access
 from service.http.requester import Requester
-from service.schemas.runs import KeptKind
 
 _Kind = Annotated[KeptKind, Query(description="The recent requests, or those on which a shadow disagreed.")]
 _Form = Annotated[Form, Query(description="Stacked into rows, as samples are, or each unchanged under `turn_N/`.")]

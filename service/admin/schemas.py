@@ -6,10 +6,10 @@ from fastapi import Path
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from service.catalog.descriptions import EditedVersion, ModelSummary
+from service.core.names import KeptKind
 from service.core.settings import Number, Settings
 from service.schemas.edits import Edit
 from service.schemas.rollouts import RolloutRequest
-from service.schemas.runs import KeptKind
 
 _Version = Annotated[int, Field(ge=1, lt=10**18), Number]
 

@@ -13,9 +13,8 @@ from service.catalog.model_manager import ModelManager
 from service.core import logs
 from service.core.config import mebibytes
 from service.core.errors import Conflict, NotFound, Unavailable, quote
-from service.core.names import check_model_name
+from service.core.names import KeptKind, check_model_name
 from service.models.kept_requests import KeptRequest
-from service.schemas.runs import KeptKind
 
 # The file must fit in a run's body as base64.
 _SHARE_OF_BODY = 0.7

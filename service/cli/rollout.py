@@ -3,16 +3,17 @@
 import json
 import threading
 import time
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from service.cli.client import Client
 from service.cli.options import DEFAULT_URL, AsJson, Key, Name, Url, connect
 from service.cli.terminal import CliError, printable, say, say_json
 from service.cli.views import rollout_progress
 from service.core.errors import quote
-from service.schemas.rollouts import RolloutPlan
+
+if TYPE_CHECKING:
+    from service.cli.client import Client
 
 _POLL_SECONDS = 0.5
 # Within a step, a line is printed at most this often, so that a pipeline's log stays short.
@@ -20,11 +21,9 @@ _PROGRESS_SECONDS = 5
 _FIELDS = ("id", "state", "step", "reason")
 
 
-def _option(field: str, metavar: str, text: str) -> Any:
-    """An option whose default is the server's."""
-    default = RolloutPlan.model_fields[field].default
-    shown = ",".join(f"{share:g}" for share in default) if isinstance(default, list) else str(default or "no limit")
-    return typer.Option(metavar=metavar, help=text, show_default=shown)
+def _option(metavar: str, text: str, default: str) -> Any:
+    """The default is the server's. It is repeated here, since importing its schema would slow every command's start."""
+    return typer.Option(metavar=metavar, help=text, show_default=default)
 
 
 def rollout(
@@ -32,12 +31,14 @@ def rollout(
     version: Annotated[
         int | None, typer.Argument(metavar="VERSION", help="The candidate. Without it, follow the latest rollout.")
     ] = None,
-    steps: Annotated[str | None, _option("steps", "SHARES", "The candidate's shares of live; 0 is a shadow.")] = None,
-    step_requests: Annotated[int | None, _option("step_requests", "N", "The least requests of a step.")] = None,
-    step_s: Annotated[float | None, _option("step_s", "SECONDS", "The least time of a step.")] = None,
-    max_error_rate: Annotated[float | None, _option("max_error_rate", "SHARE", "Of errors beyond live's.")] = None,
-    max_slowdown: Annotated[float | None, _option("max_slowdown", "FACTOR", "Of live's latency.")] = None,
-    max_disagreement: Annotated[float | None, _option("max_disagreement", "SHARE", "Of answers that differ.")] = None,
+    steps: Annotated[
+        str | None, _option("SHARES", "The candidate's shares of live; 0 is a shadow.", "0,0.1,0.5,1")
+    ] = None,
+    step_requests: Annotated[int | None, _option("N", "The least requests of a step.", "200")] = None,
+    step_s: Annotated[float | None, _option("SECONDS", "The least time of a step.", "60")] = None,
+    max_error_rate: Annotated[float | None, _option("SHARE", "Of errors beyond live's.", "0.01")] = None,
+    max_slowdown: Annotated[float | None, _option("FACTOR", "Of live's latency.", "2")] = None,
+    max_disagreement: Annotated[float | None, _option("SHARE", "Of answers that differ.", "no limit")] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Print the status, and do not wait for the end.")] = False,
     cancel: Annotated[bool, typer.Option("--cancel", help="Cancel the running rollout.")] = False,
     as_json: AsJson = False,
@@ -75,7 +76,7 @@ def rollout(
         say(outcome)
 
 
-def _follow(client: Client, name: str, status: dict[str, Any]) -> dict[str, Any]:
+def _follow(client: "Client", name: str, status: dict[str, Any]) -> dict[str, Any]:
     """Prints progress, and returns the status once nothing more will happen by itself."""
     started, step, line, printed = status["id"], None, None, 0.0
     with client.keeping_connections():

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from service.core.errors import Invalid, quote, suggest
+from service.core.names import KEPT_KINDS, KeptKind
 from service.schemas.edits import Edit, parse_edits
-from service.schemas.runs import KEPT_KINDS, KeptKind
 
 _FORM = 'write {"edits": [{"op": "optimize"}]}'
 _SAMPLES = "send -F request=@edits.json -F samples=@inputs.npz, or give `ortserve edit` --samples"

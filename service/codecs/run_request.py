@@ -11,9 +11,9 @@ from pydantic import BaseModel, ValidationError
 from service.codecs.json_text import parse_data, parse_document
 from service.codecs.npy import NPY, NPZ, read_npy, read_npz
 from service.core.errors import Invalid, TooLarge, listing, quote, suggest
-from service.core.names import DEVICE_CHOICES
+from service.core.names import DEVICE_CHOICES, KeptKind
 from service.core.tensors import Tensor
-from service.schemas.runs import MOST_TURNS, Assertions, CompareRequest, Fact, Inputs, KeptKind, RunRequest, Side
+from service.schemas.runs import MOST_TURNS, Assertions, CompareRequest, Fact, Inputs, RunRequest, Side
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
 Arrays = Tensor | dict[str, Tensor]

@@ -3,13 +3,16 @@
 import re
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from service.core.errors import Invalid, NotFound, quote
 
 LIVE = "live"
 # Names both versions of a running rollout, so that every release keeps them stored and loaded. No ref can spell it.
 ROLLOUT = "_rollout"
+# A model's two samples of real requests.
+KeptKind: TypeAlias = Literal["recent", "disagreed"]
+KEPT_KINDS: tuple[KeptKind, ...] = ("recent", "disagreed")
 # Where a run or a comparison may take place.
 DEVICE_PATTERN = r"cpu|gpu|reference|[a-z][a-z0-9_]{0,63}:[0-9]{1,4}"
 DEVICE_CHOICES = "cpu, gpu, reference, or a card as `ortserve doctor` names it"

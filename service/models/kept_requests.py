@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from service.core.names import KEPT_KINDS, KeptKind
 from service.core.settings import Settings
 from service.core.tensors import Feeds, Signature, Tensor
 from service.models.servable import Servable
 from service.models.tasks.task import Task
 from service.scheduling.rows import count_rows
 from service.schemas.analysis import Analysis
-from service.schemas.runs import KEPT_KINDS, KeptKind
 from service.store.records import ModelRecord
 
 # Copying is rate-limited, so that it costs the same at any load. A request counts once more for each `_UNIT_BYTES`.

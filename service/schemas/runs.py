@@ -1,18 +1,15 @@
 """Requests to run and to compare, and their replies. The docstrings here appear in the OpenAPI schema."""
 
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from service.core.names import DEVICE_CHOICES, DEVICE_PATTERN
+from service.core.names import DEVICE_CHOICES, DEVICE_PATTERN, KeptKind
 from service.core.settings import Number, Word
 from service.schemas.comparison import Difference
 
 REFERENCE = "reference"
 MOST_TURNS = 10_000
-
-KeptKind: TypeAlias = Literal["recent", "disagreed"]
-KEPT_KINDS: tuple[KeptKind, ...] = ("recent", "disagreed")
 
 _Size = Annotated[int, Field(ge=0, le=2**31), Number]
 _Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False), Number]

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from service.core import logs
 from service.core.config import Config
 from service.core.counters import Readings
+from service.core.names import KeptKind
 from service.models.kept_requests import KeptRequests
-from service.schemas.runs import KeptKind
 from service.workers.channel import Channel, Handlers
 from service.workers.context import WorkerContext
 from service.workers.draining import DrainingServer

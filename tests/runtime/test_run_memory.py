@@ -7,7 +7,7 @@ import pytest
 from onnx import numpy_helper
 
 from service.runtime.capped_session import CappedSession
-from service.runtime.memory import RunLimits, anonymous_bytes
+from service.runtime.memory import RunLimits, anonymous_bytes, return_freed_memory
 from service.runtime.run_memory import RunMemory
 from service.runtime.session import Cancellation, Fault, SessionError, SessionSpec
 from tests.support.models import parse
@@ -93,6 +93,8 @@ def test_an_arena_shrinks_whatever_the_models_output_is(open_session, last):
     session, before = open_session(graph, RunMemory(RunLimits(2**31, None, 2**31, math.inf))), anonymous_bytes()
     fill(session, 100)
     session.shrink()
+    # After earlier tests, malloc may have taken the block from a gap in its heap, which it keeps when that is freed.
+    return_freed_memory()
     assert anonymous_bytes() - before < 50 * MB
 
 
