@@ -79,7 +79,8 @@ def no_model(folder: Folder) -> StartupError:
     source = folder.address.removeprefix("hf://").partition("@")[0] if "://" in folder.address else folder.address
     return StartupError(
         f"{folder.address} holds no .onnx file, at its top or in onnx/; to export one from a transformers model, "
-        f"run `pip install optimum-onnx` and `optimum-cli export onnx --model {source} exported`, and use that folder"
+        "run `pip install 'optimum-onnx[onnxruntime]'` in a new virtual environment, "
+        f"then `optimum-cli export onnx --model {source} exported`, and use that folder"
     )
 
 
