@@ -71,7 +71,11 @@ class Access:
         return True
 
     def require_change(self, requester: Requester) -> None:
-        self.require_admin(requester)
+        if self._read_only and not self._admin:
+            # Advice to set an admin key would only lead to the refusal below.
+            self.require_site(requester.headers)
+        else:
+            self.require_admin(requester)
         if self._read_only:
             raise Forbidden("read_only", "the server is read-only; start it without --read-only to change models")
 

@@ -164,6 +164,7 @@ def test_a_read_only_server_answers_and_changes_nothing(start_server, tmp_path):
     server = start_server("m.onnxtxt", "--read-only")
     for method, path in CHANGES:
         refusal(server.http.request(method, path), 403, "read_only")
+        refusal(server.http.request(method, path, headers={"X-Forwarded-For": "192.0.2.1"}), 403, "read_only")
     assert added(server, "m") == (1, 1)
     assert server.http.get("/models/m/file").text == adding(1)
 

@@ -122,6 +122,8 @@ def connection(user, host="127.0.0.1", called=None):
     """The client's socket, the server's, and their addresses as the server sees them."""
     family, client_family = (socket.AF_INET6 if ":" in each else socket.AF_INET for each in (host, called or host))
     with socket.create_server((host, 0), family=family) as listener, socket_of(user, client_family) as client:
+        # A port that `connect` chooses may be shared with another program's connection, and one test listens on it.
+        client.bind(("", 0))
         client.connect((called or host, listener.getsockname()[1]))
         accepted, address = listener.accept()
         with accepted:
