@@ -9,8 +9,9 @@ from service.codecs.npy import write_npz
 from service.core.errors import Conflict, ServiceError
 from service.core.state import with_state
 from service.core.tensors import Feeds, Signature, Tensor, widened
-from service.models.kept_requests import has_independent_rows, row_axes
+from service.models.kept_requests import has_independent_rows
 from service.runtime.padding import is_paddable, length_of, pad
+from service.scheduling.planning import row_axes
 from service.scheduling.rows import count_rows, group_key, stack
 from service.schemas.analysis import Analysis, Padding
 
@@ -39,7 +40,7 @@ def to_npz(requests: list[Feeds], analysis: Analysis, state: Mapping[str, str], 
         chosen = _within_limit_as_turns(fitting, most_bytes)
         arrays = {f"turn_{n}/{name}": each for n, feeds in enumerate(chosen[::-1]) for name, each in feeds.items()}
     else:
-        axes = {} if _has_rows_twice(signature) else row_axes(analysis, signature)
+        axes = {} if _has_rows_twice(signature) else row_axes(analysis, signature).inputs
         # As in a batch, a model with state is never padded.
         group, padding = _largest_group(fitting, axes, None if state else analysis.padding)
         left_out["they cannot be stacked with the others; ask for turns to get all"] += len(fitting) - len(group)

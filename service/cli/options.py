@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from service.core.errors import quote
-from service.core.names import LIVE, check_alias, check_model_name, parse_ref
+from service.core.names import LIVE, KeptKind, check_alias, check_model_name, parse_ref
 
 if TYPE_CHECKING:
     from service.cli.client import Client
@@ -52,7 +52,7 @@ ModelFile = Annotated[
     ),
 ]
 Kept = Annotated[
-    Literal["recent", "disagreed"] | None,
+    KeptKind | None,
     typer.Option(metavar="KIND", help="Use the real requests that the server has kept: recent or disagreed."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the server's JSON.")]

@@ -4,17 +4,19 @@ import random
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
+from service.core.config import mebibytes
 from service.core.names import KEPT_KINDS, KeptKind
 from service.core.settings import Settings
 from service.core.tensors import Feeds, Signature, Tensor
 from service.models.servable import Servable
 from service.models.tasks.task import Task
+from service.scheduling.planning import row_axes
 from service.scheduling.rows import count_rows
 from service.schemas.analysis import Analysis
 from service.store.records import ModelRecord
@@ -89,7 +91,7 @@ class KeptRequests:
                 continue
             sample = self._samples.setdefault((record.name, kind), _Sample())
             sample.most_requests = settings.keep_requests
-            sample.most_bytes = min(self._most_bytes, int(settings.keep_requests_mb * 2**20))
+            sample.most_bytes = min(self._most_bytes, mebibytes(settings.keep_requests_mb))
             sample.trim()
 
     def offer(
@@ -118,13 +120,6 @@ class KeptRequests:
                 sample.drop_oldest()
 
 
-def row_axes(analysis: Analysis, signature: Signature) -> Mapping[str, int]:
-    """Returns the batch axis of each input that has one."""
-    if signature.fixed_at_one_row:
-        return dict.fromkeys((spec.name for spec in signature.required), 0)
-    return analysis.row_axes.inputs if analysis.row_axes else dict.fromkeys(signature.row_inputs, 0)
-
-
 def has_independent_rows(analysis: Analysis, signature: Signature) -> bool:
     return analysis.mergeable or signature.fixed_at_one_row
 
@@ -147,7 +142,7 @@ def _choose(target: Servable | Task, feeds: Feeds, sizes: Sequence[int], most: i
 
 def _thinned(feeds: Feeds, servable: Servable) -> Feeds:
     """Returns a view of evenly spaced rows, if the model's rows are known not to affect each other."""
-    axes = row_axes(servable.analysis, servable.signature)
+    axes = row_axes(servable.analysis, servable.signature).inputs
     rows = count_rows(feeds, axes) or 0
     if rows <= _MOST_ROWS or not has_independent_rows(servable.analysis, servable.signature):
         return feeds

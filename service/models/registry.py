@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from service.core.errors import Invalid, NotFound, ServiceError, listing, nearest, quote, suggest
-from service.core.names import ROLLOUT, Ref, aliased_versions
+from service.core.names import Ref, aliased_versions, without_rollout
 from service.core.tally import Tally
 from service.models.servable import Servable
 from service.store.records import ModelRecord
@@ -60,7 +60,7 @@ def select(
     """The versions that a number or an alias names, with their weights."""
     if isinstance(selector, str):
         if selector not in aliases:
-            remedy = suggest(selector, [alias for alias in aliases if alias != ROLLOUT])
+            remedy = suggest(selector, without_rollout(aliases))
             raise NotFound("alias_not_found", f"{quote(name)} has no alias {quote(selector)}; {remedy}")
         return aliases[selector]
     if selector not in versions:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from service.core.settings import Settings
 from service.core.state import with_state
-from service.core.tensors import Feeds
+from service.core.tensors import Feeds, Signature
 from service.runtime.padding import is_paddable
 from service.scheduling.coverage import Coverage, ShapeProver
 from service.scheduling.rows import count_rows, group_key
@@ -30,13 +30,19 @@ class Plan(NamedTuple):
     may_be_padded: bool = False
 
 
+def row_axes(analysis: Analysis, signature: Signature) -> RowAxes:
+    """Returns the batch axes: those that were proven, or else the first."""
+    if signature.fixed_at_one_row:
+        return RowAxes(inputs={spec.name: 0 for spec in signature.required})
+    return analysis.row_axes or RowAxes(inputs=dict.fromkeys(signature.row_inputs, 0))
+
+
 class Planner:
     def __init__(self, analysis: Analysis, settings: Settings, prover: ShapeProver | None = None) -> None:
         signature, batching = with_state(analysis.signature, settings.state), settings.batching
         self._row_by_row = signature.fixed_at_one_row
         self._required = tuple(spec.name for spec in signature.required)
-        first_axes = RowAxes(inputs=dict.fromkeys(self._required if self._row_by_row else signature.row_inputs, 0))
-        axes = first_axes if self._row_by_row else analysis.row_axes or first_axes
+        axes = row_axes(analysis, signature)
         self.row_inputs, self.output_axes = axes.inputs, axes.outputs
         self._shared_inputs = tuple(name for name in self._required if name not in self.row_inputs)
         self._splits = analysis.mergeable and batching != "off" and not self._row_by_row
