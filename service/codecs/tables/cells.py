@@ -23,7 +23,7 @@ def feeds_from_table(
     names = table.column_names
     arrays = {at: joined(table.column(at)) for positions in layout.values() for at in positions}
     numeric = (arrays[at] for spec, positions in layout.items() if spec.dtype != "string" for at in positions)
-    numerals.observe(cells for cells in numeric if cells.type in _TEXT)
+    numerals.observe([cells for cells in numeric if cells.type in _TEXT])
     return joined_feeds(
         layout,
         signature,

@@ -1,6 +1,6 @@
 """Reads the numbers in columns of text, with a decimal point or a decimal comma."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -29,8 +29,11 @@ class Numerals:
         self._usual = usual_mark
         # The marks that some cell has shown to be decimal.
         self._proven: set[str] = set()
+        # Whether a number such as 1.234 has been read by the usual mark alone.
+        self._has_assumed = False
 
-    def observe(self, columns: Iterable[pa.Array]) -> None:
+    def observe(self, columns: Sequence[pa.Array]) -> None:
+        """Call it with each block's columns of numbers, before they are parsed."""
         for cells in columns:
             for mark in set(_MARKS) - self._proven:
                 if _has(cells, mark):
@@ -41,6 +44,16 @@ class Numerals:
             for mark, other in (_MARKS, _MARKS[::-1]):
                 if other not in self._proven and _has(cells, mark) and _has_groups(cells, mark):
                     self._proven.add(other)
+        usual = self._usual
+        if self._has_assumed and self._proven - {usual}:
+            raise Invalid(
+                "invalid_value",
+                f"earlier rows hold numbers such as 1{usual}234, which are ambiguous, since later rows have another "
+                "decimal mark; save the file with commas between the cells and no separator of thousands",
+            )
+        if not (self._proven or self._has_assumed):
+            marked = (cells for cells in columns if _has(cells, usual))
+            self._has_assumed = any(pc.any(_is_ambiguous(cells, usual)).as_py() for cells in marked)
 
     def parse(self, dtype: str, cells: pa.Array) -> pa.Array:
         """Returns 64-bit numbers, with a null for each missing one. An error quotes the first cell."""
