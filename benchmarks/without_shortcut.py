@@ -11,7 +11,7 @@ SHORTCUTS = {
     "Skipping ASGI": ("transport.http_protocol:HttpProtocol", "_ordinary_head", "1", "64"),
     "Parsing equal heads once": ("transport.head_cache:HeadCache", "remember", "1", "64"),
     "Parsing a small body without a task": ("protocols.routes:Route", "is_plain", "1", "64"),
-    "Inline batches": ("models.servable:Servable", "inline_rows", "1", "64"),
+    "Inline batches": ("models.onnx:OnnxServable", "inline_rows", "1", "64"),
     "Converting and encoding JSON together": ("protocols.native.route:", "JsonPrediction", "64"),
     "Polling for a prompt caller": ("transport.polling:Polling", "answered", "1"),
     "Skipping ASGI for a large body": ("protocols.routes:Route", "may_buffer", "image"),

@@ -296,10 +296,6 @@ class _Server:
         return await asyncio.to_thread(self._metrics.render, await self._lifecycle.readings())
 
     def _unload_disabled(self) -> None:
-        for state in self._registry:
-            for number, servable in list(state.loaded.items()):
-                if (
-                    isinstance(cpu := servable.pool.cpu, WatchedSession)
-                    and cpu.digest in self._lifecycle.watch.disabled
-                ):
-                    self._manager.unload(state.name, number)
+        for name, number, servable in self._registry.onnx_versions():
+            if isinstance(cpu := servable.pool.cpu, WatchedSession) and cpu.digest in self._lifecycle.watch.disabled:
+                self._manager.unload(name, number)

@@ -23,17 +23,16 @@ async def follow_load(registry: Registry, loader: Loader) -> None:
 
 
 async def adjust(registry: Registry, loader: Loader, now: float) -> None:
-    for state in registry:
-        for number, servable in list(state.loaded.items()):
-            single = servable.pool.single_threaded
-            seconds, single.wanted_seconds = single.wanted_seconds, 0
-            if now - single.last_wanted > _IDLE_SECONDS:
-                loader.close_single_threaded(servable.pool)
-            elif seconds > _BUSY_SECONDS and single.session is None and now >= single.not_before:
-                try:
-                    if await loader.open_single_threaded(servable.pool):
-                        logs.info("second session opened", model=state.name, version=number)
-                except Exception as error:
-                    # The version answers without it, so no failure here may stop the server.
-                    single.not_before = now + _RETRY_SECONDS
-                    logs.warning("no second session", model=state.name, version=number, reason=str(error))
+    for name, number, servable in registry.onnx_versions():
+        single = servable.pool.single_threaded
+        seconds, single.wanted_seconds = single.wanted_seconds, 0
+        if now - single.last_wanted > _IDLE_SECONDS:
+            loader.close_single_threaded(servable.pool)
+        elif seconds > _BUSY_SECONDS and single.session is None and now >= single.not_before:
+            try:
+                if await loader.open_single_threaded(servable.pool):
+                    logs.info("second session opened", model=name, version=number)
+            except Exception as error:
+                # The version answers without it, so no failure here may stop the server.
+                single.not_before = now + _RETRY_SECONDS
+                logs.warning("no second session", model=name, version=number, reason=str(error))

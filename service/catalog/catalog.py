@@ -30,6 +30,7 @@ from service.core.errors import Conflict, Invalid, NotFound, listing, quote, sug
 from service.core.names import LIVE, check_alias, parse_ref
 from service.core.settings import VERSION_SETTINGS, Overrides, are_same, parse_overrides
 from service.core.state import check_state
+from service.models.onnx import OnnxServable
 from service.models.placement import expected_devices, require_gpus_exist
 from service.models.registry import Registry, heaviest, select
 from service.models.tasks.planning import NO_TASK
@@ -194,7 +195,8 @@ class Catalog:
         """Describes a version. `unstored` is the analysis of a dry run's version, which is not in the store."""
         version = record.versions[number]
         state = None if unstored else self._registry.find(record.name)
-        servable = state.loaded.get(number) if state else None
+        loaded = state.loaded.get(number) if state else None
+        servable = loaded if isinstance(loaded, OnnxServable) else None
         analysis = servable.analysis if servable else unstored or await self._analyses.get(version.content)
         settings = self._manager.settings(record, number, analysis.signature)
         warnings = [*record.warnings, *version.warnings, *analysis.warnings, *(warnings or [])]

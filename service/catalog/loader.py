@@ -185,9 +185,8 @@ class Loader:
         if self.budgets.keys() == {CPU} or not self._excess({}).keys() - {CPU}:
             return
         on_gpus = [
-            (servable.pool.last_used, each.name, number, servable.pool)
-            for each in self._registry
-            for number, servable in each.loaded.items()
+            (servable.last_used, name, number, servable.pool)
+            for name, number, servable in self._registry.onnx_versions()
             if not servable.pool.on_cpu
         ]
         if on_gpus:
@@ -216,7 +215,7 @@ class Loader:
         # The aliased versions must keep answering until their successors are warm.
         kept = {(name, number) for number in (*spared, *(state.aliased if state else ()))}
         candidates = {
-            (each.name, number): Resident(servable.pool.last_used, servable.pool.footprint)
+            (each.name, number): Resident(servable.last_used, servable.footprint)
             for each in self._registry
             for number, servable in each.loaded.items()
             if (each.name, number) not in kept
@@ -246,7 +245,7 @@ class Loader:
 
     def _pools(self) -> list[Pool]:
         # Versions that differ only in their task share one.
-        return list({servable.pool: None for each in self._registry for servable in each.loaded.values()})
+        return list({servable.pool: None for *_, servable in self._registry.onnx_versions()})
 
 
 @contextlib.asynccontextmanager

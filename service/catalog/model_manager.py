@@ -22,6 +22,7 @@ from service.core.settings import VERSION_SETTINGS, Settings
 from service.core.state import fitting
 from service.core.tally import Tally
 from service.core.tensors import Signature
+from service.models.onnx import OnnxServable
 from service.models.placement import same_pool
 from service.models.registry import FailedRevision, ModelState, Registry
 from service.models.servable import Servable
@@ -232,7 +233,7 @@ class ModelManager:
                 failure = state.failures.get(number)
                 # A damaged file fails on every replica alike, and taking them all out would help nobody.
                 is_local = failure is not None and isinstance(failure[0], Conflict)
-                reason = servable.pool.failure if servable else failure[0].message if failure and is_local else None
+                reason = servable.failure if servable else failure[0].message if failure and is_local else None
                 if reason is not None:
                     problems.append(f"{state.name}:{number}: {reason}")
         return problems
@@ -306,10 +307,10 @@ class ModelManager:
             numbers |= wanted.aliased
         return {number for number in numbers if not self._reusable(wanted, number)}
 
-    def _reusable(self, record: ModelRecord, number: int) -> Servable | None:
+    def _reusable(self, record: ModelRecord, number: int) -> OnnxServable | None:
         state = self._registry.find(record.name)
         servable = state.loaded.get(number) if state else None
-        if not (state and servable and changes.has_same_files(state.record, record, number)):
+        if not (state and isinstance(servable, OnnxServable) and changes.has_same_files(state.record, record, number)):
             return None
         return servable if same_pool(servable.settings, self.settings(record, number), self._loader.hardware) else None
 
@@ -326,7 +327,7 @@ class ModelManager:
             )
         return await self._loader.open(record.name, content, settings_for, in_background)
 
-    def _twin(self, record: ModelRecord, number: int) -> Servable | None:
+    def _twin(self, record: ModelRecord, number: int) -> OnnxServable | None:
         """Returns a loaded version that differs from this one only in its task, so that they can share sessions."""
         state = self._registry.find(record.name)
         for other in state.loaded.keys() & record.versions.keys() if state else ():
@@ -367,12 +368,12 @@ class ModelManager:
         self.retry_failed(record.name)
         self._metrics.retain(record.name, record.versions)
 
-    def _servable(self, record: ModelRecord, number: int, opened: Opened) -> Servable:
+    def _servable(self, record: ModelRecord, number: int, opened: Opened) -> OnnxServable:
         logs.info("version loaded", model=record.name, version=number, devices=opened.pool.devices)
         meter = self._metrics.meter(record.name, number)
         settings = self.settings(record, number, opened.analysis.signature)
         runner = Runner(record.name, number, opened.analysis, opened.pool, settings, meter, self._resources)
-        return Servable(runner, opened.task)
+        return OnnxServable(runner, opened.task)
 
 
 def _newly_named(aliases: Mapping[str, Mapping[int, float]], record: ModelRecord) -> set[int]:

@@ -18,8 +18,9 @@ from service.catalog.triton.views import View
 from service.core import logs
 from service.core.errors import NotFound, Unavailable, quote
 from service.core.names import check_model_name, parse_ref
+from service.models.onnx import OnnxServable
 from service.models.placement import expected_devices
-from service.models.registry import Registry, heaviest, select
+from service.models.registry import Registry, heaviest, select, triton_config_of
 from service.runtime.devices import Hardware
 from service.schemas.triton_config import TritonConfig
 from service.store.records import ModelRecord
@@ -40,7 +41,7 @@ class Repository:
 
     def triton_config(self, name: str, version: int) -> TritonConfig:
         record = self._registry.record(name)
-        return _PLAIN if record is None else _triton_config(record, version)
+        return _PLAIN if record is None else triton_config_of(record, version)
 
     async def metadata(self, name: str, version: str) -> dict[str, Any]:
         record, number = await self._resolve(name, version)
@@ -128,7 +129,7 @@ class Repository:
     async def _reconfigure(self, name: str, config: str) -> None:
         """Makes a new version from the live one's file and a new configuration, keeping its label files."""
         record, number = await self._catalog.resolve(name)
-        triton_config = _triton_config(record, number)
+        triton_config = triton_config_of(record, number)
         labels = {
             file: "".join(f"{label}\n" for label in triton_config.labels[output]).encode(errors="surrogateescape")
             for output, file in Configuration(triton_config).label_files.items()
@@ -169,15 +170,17 @@ class Repository:
         changes.require_not_unloaded(record)
         state = self._registry.find(record.name)
         servable = state.loaded.get(number) if state else None
-        is_current = servable is not None and not self._manager.is_behind(record)
+        is_current = not self._manager.is_behind(record)
         analysis = (
-            servable.analysis if servable and is_current else await self._analyses.get(record.versions[number].content)
+            servable.analysis
+            if isinstance(servable, OnnxServable) and is_current
+            else await self._analyses.get(record.versions[number].content)
         )
         return View(
             record.name,
             analysis,
             self._manager.settings(record, number, analysis.signature),
-            _triton_config(record, number),
+            triton_config_of(record, number),
         )
 
     def _why_not_ready(self, record: ModelRecord, number: int) -> str | None:
@@ -185,17 +188,11 @@ class Repository:
             return "unloaded"
         if (state := self._registry.find(record.name)) is not None:
             if number in state.loaded:
-                return state.loaded[number].pool.failure
+                return state.loaded[number].failure
             if number in state.failures:
                 return state.failures[number][0].message
         devices, reason = expected_devices(self._manager.settings(record, number), self._hardware)
         return None if devices else reason
-
-
-def _triton_config(record: ModelRecord, number: int) -> TritonConfig:
-    version = record.versions.get(number)
-    triton_config = _PLAIN if version is None or version.face is None else version.face.triton_config
-    return triton_config.in_repository if record.repository else triton_config
 
 
 def _reconfigured(intent: Intent, number: int, fields: dict[str, Any], record: ModelRecord) -> ModelRecord:

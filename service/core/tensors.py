@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -107,6 +107,7 @@ class Spec:
     nullable: bool = False
     # For a ZipMap's output: the keys of its maps, in the model's order.
     classes: tuple[int | str, ...] = ()
+    takes_bytes: ClassVar[bool] = False
 
     @property
     def required(self) -> bool:
@@ -134,6 +135,12 @@ class Spec:
     def zeros(self, shape: Sequence[int]) -> Tensor:
         """A tensor of its type that holds zeros, or empty strings."""
         return np.full(shape, "", object) if self.dtype == "string" else np.zeros(shape, NUMPY_DTYPES[self.dtype])
+
+
+class BytesSpec(Spec):
+    """Strings that need not be UTF-8, as ONNX's must. An element is `str` if it is UTF-8, and `bytes` otherwise."""
+
+    takes_bytes = True
 
 
 @dataclass(frozen=True)

@@ -183,7 +183,7 @@ class Inference:
             names = prediction.output_names(signature)
             # A sequence may end with a turn that has no inputs.
             if step.end and not step.start and signature.required and not prediction.has_inputs:
-                return prediction.encode(signature, (), Answer([], tuple(turn.servable.pool.devices)), turn.number)
+                return prediction.encode(signature, (), Answer([], turn.servable.devices), turn.number)
             answer = await turn.run(await self._convert(prediction, signature, deadline), names, deadline, call.is_gone)
             return await self._encode(prediction, signature, names, answer, turn.number)
 

@@ -5,25 +5,19 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Awaitable
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from service.core.errors import NotFound, ServiceError, deadline_passed
 from service.core.names import LIVE, Ref, parse_ref
 from service.inference.call import Call, Prediction
 from service.inference.traffic_split import choose_versions
+from service.models.calls import Source
+from service.models.onnx import OnnxServable
 from service.models.registry import ModelState, Registry
 from service.models.servable import Servable
 from service.telemetry.collection import Metrics
 
 _Result = TypeVar("_Result")
-
-
-class Source(Protocol):
-    """Supplies the models that the registry does not know or has not loaded."""
-
-    async def refresh(self, name: str) -> object: ...
-
-    async def load(self, name: str, version: int) -> Servable: ...
 
 
 class Router:
@@ -90,10 +84,7 @@ class Router:
         state = self._registry.find(name)
         servable = state.loaded.get(version, held) if state else held
         # A Triton repository can put another model under the same number, which the sequence's state may not fit.
-        if servable is not held and (servable.analysis, servable.settings.state) != (
-            held.analysis,
-            held.settings.state,
-        ):
+        if servable is not held and _identity(servable) != _identity(held):
             servable = held
         call.model, call.version, call.meter = name, version, servable.meter
         _used(servable, Ref(name, version), call)
@@ -127,9 +118,14 @@ async def until(deadline: float | None, work: Awaitable[_Result]) -> _Result:
         raise deadline_passed() from None
 
 
+def _identity(servable: Servable) -> object:
+    """What a sequence's state depends on."""
+    return servable.analysis if isinstance(servable, OnnxServable) else servable.signature, servable.settings.state
+
+
 def _used(servable: Servable | None, ref: Ref, call: Call[Any]) -> Servable | None:
     if servable is not None:
-        servable.pool.last_used = call.started
+        servable.note_use(call.started)
         if type(ref.selector) is int:
             servable.last_pinned = call.started
     return servable

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from service.core.errors import Invalid, TooLarge, listing
 from service.core.state import next_state, with_named_rows, with_optional_state, zero_shapes, zero_state
 from service.core.tensors import NUMPY_DTYPES, Feeds
+from service.models.onnx import OnnxServable
 from service.models.servable import Servable
 from service.scheduling.execution import Answer
 
@@ -36,7 +37,7 @@ class Turn:
 
     def _zeros(self, feeds: Feeds) -> Feeds:
         missing = {name: source for name, source in self.servable.settings.state.items() if name not in feeds}
-        proven = self.servable.analysis.row_axes
+        proven = self.servable.analysis.row_axes if isinstance(self.servable, OnnxServable) else None
         signature = with_named_rows(self.signature, proven.inputs) if proven else self.signature
         # Check the size before allocating, since a few bytes of input can ask for any number of rows.
         size = sum(

@@ -14,6 +14,7 @@ from service.core.config import mebibytes
 from service.core.names import KEPT_KINDS, KeptKind
 from service.core.settings import Settings
 from service.core.tensors import Feeds, Signature, Tensor
+from service.models.onnx import OnnxServable
 from service.models.servable import Servable
 from service.models.tasks.task import Task
 from service.scheduling.planning import row_axes
@@ -142,6 +143,8 @@ def _choose(target: Servable | Task, feeds: Feeds, sizes: Sequence[int], most: i
 
 def _thinned(feeds: Feeds, servable: Servable) -> Feeds:
     """Returns a view of evenly spaced rows, if the model's rows are known not to affect each other."""
+    if not isinstance(servable, OnnxServable):
+        return feeds
     axes = row_axes(servable.analysis, servable.signature).inputs
     rows = count_rows(feeds, axes) or 0
     if rows <= _MOST_ROWS or not has_independent_rows(servable.analysis, servable.signature):

@@ -7,8 +7,12 @@ from typing import NamedTuple
 from service.core.errors import Invalid, NotFound, ServiceError, listing, nearest, quote, suggest
 from service.core.names import Ref, aliased_versions, without_rollout
 from service.core.tally import Tally
+from service.models.onnx import OnnxServable
 from service.models.servable import Servable
+from service.schemas.triton_config import TritonConfig
 from service.store.records import ModelRecord
+
+_PLAIN = TritonConfig()
 
 
 class FailedRevision(NamedTuple):
@@ -53,6 +57,15 @@ class ModelState:
         aliases = self.record.aliases
         return (type(selector) is str and aliases.get(selector)) or select(self.name, self.versions, aliases, selector)
 
+    def triton_config(self, number: int) -> TritonConfig:
+        return triton_config_of(self.record, number)
+
+
+def triton_config_of(record: ModelRecord, number: int) -> TritonConfig:
+    version = record.versions.get(number)
+    triton_config = _PLAIN if version is None or version.face is None else version.face.triton_config
+    return triton_config.in_repository if record.repository else triton_config
+
 
 def select(
     name: str, versions: Collection[int], aliases: Mapping[str, Mapping[int, float]], selector: int | str
@@ -84,6 +97,15 @@ class Registry:
 
     def __iter__(self) -> Iterator[ModelState]:
         return iter(list(self._models.values()))
+
+    def onnx_versions(self) -> list[tuple[str, int, OnnxServable]]:
+        """The loaded versions that have sessions, with their names and numbers."""
+        return [
+            (name, number, servable)
+            for name, state in self._models.items()
+            for number, servable in state.loaded.items()
+            if isinstance(servable, OnnxServable)
+        ]
 
     def find(self, name: str) -> ModelState | None:
         return self._models.get(name)

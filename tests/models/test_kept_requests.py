@@ -1,4 +1,5 @@
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from service.core.settings import Settings
 from service.core.tensors import Signature, Spec
 from service.models import kept_requests
 from service.models.kept_requests import KeptRequests
+from service.models.onnx import OnnxServable
 
 SIGNATURE = Signature((Spec("x", "float32", ("N", "F")),), ())
 
@@ -19,7 +21,7 @@ def clock(monkeypatch):
 
 
 def servable(mergeable=True):
-    return SimpleNamespace(signature=SIGNATURE, analysis=SimpleNamespace(mergeable=mergeable, row_axes=None))
+    return Mock(OnnxServable, signature=SIGNATURE, analysis=SimpleNamespace(mergeable=mergeable, row_axes=None))
 
 
 def keeping(*models, most_bytes=2**30, **settings):

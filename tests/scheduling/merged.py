@@ -10,7 +10,7 @@ from service.core.counters import VersionMeter
 from service.core.errors import ServiceError
 from service.core.settings import Settings
 from service.graph.analysis.merging import prove_shapes
-from service.models.servable import Servable
+from service.models.onnx import OnnxServable
 from service.runtime.ort_runtime import OrtRuntime
 from service.scheduling.pool import Pool
 from service.scheduling.runner import Resources, Runner
@@ -31,7 +31,7 @@ class Merged:
         self.stopped = []
         resources = Resources(pytest.fail, audit_share=audit_share, merge_checks=self)
         pool = Pool([OrtRuntime().open_cpu(self._file, 1)])
-        self.servable = Servable(Runner("m", 1, self.analysis, pool, Settings(**settings), self.meter, resources))
+        self.servable = OnnxServable(Runner("m", 1, self.analysis, pool, Settings(**settings), self.meter, resources))
 
     async def prove_shapes(self, model, version, analysis, shapes):
         return prove_shapes(ProveShapes(Source(model=self._file), analysis, shapes), Context(self._folder, CAPS))

@@ -9,7 +9,7 @@ import pytest
 from service.core.counters import VersionMeter
 from service.core.errors import Invalid
 from service.core.settings import Settings
-from service.models.servable import Servable
+from service.models.onnx import OnnxServable
 from service.runtime.ort_runtime import OrtRuntime
 from service.scheduling.planning import Planner
 from service.scheduling.pool import Pool
@@ -35,7 +35,7 @@ class Rig:
         analysis, file = validate(folder, model or encoder())
         self._session, self._bare, self._seconds = OrtRuntime().open_cpu(file, 1), bare_session(file), seconds
         resources = Resources(on_poisoned=pytest.fail, audit_share=0)
-        self._servable = Servable(
+        self._servable = OnnxServable(
             Runner("m", 1, analysis, Pool([self]), Settings(**settings), VersionMeter(), resources)
         )
         self.shapes = []

@@ -17,7 +17,7 @@ from service.core.errors import ServiceError, deadline_passed
 from service.core.tensors import Feeds, Value
 from service.inference.call import AwaitedCall, Prediction
 from service.inference.turn_order import Sender
-from service.models.servable import Servable
+from service.models.onnx import OnnxServable
 from service.models.tasks.kinds import task_of
 from service.models.tasks.task import Task
 from service.scheduling.background import Mode, one_core_session
@@ -66,11 +66,11 @@ class Replay:
     """One version's go at a copy."""
 
     version: int
-    servable: Servable
+    servable: OnnxServable
     # Whether to write the reply too, since that can refuse a request, as for outputs that make no table.
     encodes: bool = False
     # The servable or its task, and what it got.
-    target: Servable | Task = field(init=False)
+    target: OnnxServable | Task = field(init=False)
     feeds: Feeds = field(default_factory=dict)
     outputs: dict[str, Value] = field(default_factory=dict)
     seconds: float = 0
@@ -128,7 +128,7 @@ class Replayer:
         replay.seconds = runs.seconds + _HANDLING_SECONDS
 
 
-async def _answer(copy: Prediction[Any], servable: Servable, replay: Replay) -> None:
+async def _answer(copy: Prediction[Any], servable: OnnxServable, replay: Replay) -> None:
     """Each version converts for itself, since its columns, types or tokenizer may differ."""
     try:
         replay.target = target = task_of(servable, copy.tasks) if copy.tasks else servable

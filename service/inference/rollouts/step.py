@@ -19,6 +19,7 @@ from service.inference.rollouts.copies import Copies, Copy
 from service.inference.rollouts.replay import Dropped, Replay, Replayer
 from service.inference.router import Router
 from service.models.kept_requests import KeptRequests
+from service.models.onnx import OnnxServable
 from service.models.registry import Registry
 from service.store.records import ModelRecord, RolloutRecord
 from service.telemetry.collection import Metrics
@@ -172,9 +173,10 @@ class Step:
 
     async def _replay(self, copy: Copy, *versions: int, encodes: bool = False) -> list[Replay]:
         state = self._steps.registry.find(self._model)
-        if state is None or not state.loaded.keys() >= set(versions):
+        loaded = {n: each for n, each in state.loaded.items() if isinstance(each, OnnxServable)} if state else {}
+        if not loaded.keys() >= set(versions):
             raise Dropped
-        replays = [Replay(version, state.loaded[version], encodes) for version in versions]
+        replays = [Replay(version, loaded[version], encodes) for version in versions]
         await self._steps.replayer.run(copy.prediction, replays)
         return replays
 

@@ -11,7 +11,7 @@ import numpy as np
 from service.codecs.images import count_pixels, prepare, require_pillow
 from service.core.errors import ServiceError, Unavailable
 from service.core.tensors import NUMPY_DTYPES, Feeds, Signature, Spec, Tensor
-from service.models.servable import Servable
+from service.models.onnx import OnnxServable
 from service.models.tasks.scores import CLASS_OUTPUTS, classes
 from service.models.tasks.task import Task, require_wanted
 from service.runtime.cpus import usable_cpus
@@ -23,7 +23,7 @@ _T = TypeVar("_T")
 
 # A file of a few bytes can become a tensor of a megabyte, so the limit on requests' bytes does not bound these.
 _MOST_PREPARED_IMAGES = 512
-_permits = WeakKeyDictionary[Servable, asyncio.Semaphore]()
+_permits = WeakKeyDictionary[OnnxServable, asyncio.Semaphore]()
 
 # Decoding takes up to 16 bytes a pixel. Larger images have one thread, so they neither add up nor hold up the others.
 _LARGE_PIXELS = 16_000_000

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from service.core.errors import Invalid
+from service.models.onnx import OnnxServable
 from service.models.servable import Servable
 from service.models.tasks.images import ClassifyImage
 from service.models.tasks.task import Task
@@ -25,6 +26,8 @@ _USES = {
 
 def task_of(servable: Servable, wanted: Collection[TaskName]) -> Task:
     """Returns the version's task. Raises Invalid if it is none of those that could answer the request."""
+    if not isinstance(servable, OnnxServable):
+        raise Invalid("no_task", "only an ONNX model can have a task, and this is not one; send `inputs`")
     plan = servable.task.plan
     if plan.name is not None and plan.name not in wanted:
         raise Invalid(

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from service.core.errors import CallerGone, Unavailable, deadline_passed
 from service.core.tensors import Feeds, Signature, Tensor, Value
-from service.models.servable import Servable
+from service.models.onnx import OnnxServable
 from service.scheduling.execution import Answer
 from service.scheduling.timeline import waiting
 
@@ -21,7 +21,7 @@ _RETRY_SECONDS = 0.02
 _MOST_REMEMBERED_BYTES = 2**22
 # Requests that fill their window so many times need a permit. If all shared the model, all could miss their deadlines.
 _WINDOWS_OF_LARGE, _LARGE_AT_ONCE = 8, 2
-_permits = WeakKeyDictionary[Servable, asyncio.Semaphore]()
+_permits = WeakKeyDictionary[OnnxServable, asyncio.Semaphore]()
 
 
 class Task(ABC):
@@ -29,7 +29,7 @@ class Task(ABC):
 
     signature: ClassVar[Signature]
 
-    def __init__(self, servable: Servable) -> None:
+    def __init__(self, servable: OnnxServable) -> None:
         self.servable, self.plan = servable, servable.task.plan
         # What the model itself was given for the first items, if it keeps requests.
         self.model_feeds: list[Feeds] = []
