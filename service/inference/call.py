@@ -9,6 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from service.codecs.sequence import SequenceStep
 from service.core.counters import VersionMeter
+from service.core.request_context import NO_CONTEXT, RequestContext
 from service.core.tensors import Feeds, Signature
 from service.inference.in_flight import PIECE_BYTES
 from service.inference.timings import Timings
@@ -175,6 +176,13 @@ class Prediction(ABC, Generic[_Reply]):
     is_large = False
     # A larger answer is encoded on a thread.
     quick_answer_bytes = PIECE_BYTES
+
+    @property
+    def context(self) -> RequestContext:
+        """An inline batch never asks for it."""
+        if (step := self.sequence) is None:
+            return NO_CONTEXT
+        return RequestContext(sequence_id=step.id, sequence_start=step.start, sequence_end=step.end)
 
     @property
     @abstractmethod

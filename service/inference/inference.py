@@ -13,6 +13,7 @@ from service.codecs.limits import output_bytes, output_too_large
 from service.codecs.sequence import SequenceStep
 from service.core.counters import VersionMeter
 from service.core.errors import Invalid, Unavailable, shut_down
+from service.core.request_context import current_request
 from service.core.tensors import Feeds, Signature
 from service.inference.call import Call, Prediction
 from service.inference.in_flight import PIECE_BYTES, InFlightBytes
@@ -131,6 +132,7 @@ class Inference:
 
     async def _answer(self, prediction: Prediction[Any], servable: Servable | None) -> Any:
         call, has_inputs = prediction.call, True
+        current_request.set(prediction.context)
         try:
             if prediction.sequence is not None:
                 reply = await self._take_turn(prediction, prediction.sequence)

@@ -3,17 +3,19 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from service.core.errors import Invalid, quote
 from service.core.tensors import Tensor
+
+Kind: TypeAlias = Literal["onnx", "python", "ensemble"]
 
 _FREE = -1
 
 
 @dataclass(frozen=True)
 class TritonConfig:
-    # The fields that are honoured, as in the protocol's JSON, without those that have their default.
+    # As the protocol's JSON, without the fields that have their default. A map's keys are strings.
     config: Mapping[str, Any] = field(default_factory=dict)
     # By output. A byte that is not UTF-8 is a surrogate, as the error handler `surrogateescape` makes it.
     labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -22,6 +24,12 @@ class TritonConfig:
     @cached_property
     def in_repository(self) -> "TritonConfig":
         return replace(self, is_in_repository=True)
+
+    @cached_property
+    def kind(self) -> Kind:
+        if self.config.get("platform") == "ensemble":
+            return "ensemble"
+        return "python" if self.config.get("backend") == "python" else "onnx"
 
     @cached_property
     def listed_inputs(self) -> dict[str, dict[str, Any]]:
@@ -46,6 +54,8 @@ class TritonConfig:
         """Whether there is a batch axis, or None if unknown. A `max_batch_size` of 0 counts only beside a shape."""
         if self.config.get("max_batch_size"):
             return True
+        if self.kind != "onnx":
+            return False
         ports = (*self.listed_inputs.values(), *self.listed_outputs.values())
         return False if any("dims" in port or "reshape" in port for port in ports) else None
 

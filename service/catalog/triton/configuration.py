@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from service.catalog.triton.fields import check_fields
 from service.catalog.triton.labels import read_labels
 from service.codecs.oip.classification import as_tensor_spec
 from service.codecs.oip.datatypes import DATATYPES, has_batch_axis
@@ -14,17 +15,16 @@ from service.core.state import check_state
 from service.core.tensors import Signature, Spec, can_match
 from service.runtime.devices import Hardware
 from service.schemas.analysis import Analysis
-from service.schemas.triton_config import TritonConfig
+from service.schemas.triton_config import Kind, TritonConfig
 from service.store.records import TritonConfigRecord
 
 PLATFORM, BACKEND = "onnxruntime_onnx", "onnxruntime"
-CONFIG_FILE, MODEL_FILE = "config.pbtxt", "model.onnx"
+CONFIG_FILE, MODEL_FILE, PYTHON_FILE = "config.pbtxt", "model.onnx", "model.py"
 MOST_CONFIG_BYTES = 2**20
 # The limit for all of a model's label files. They are kept in its record, which every change rewrites.
 MOST_LABEL_BYTES = 2**22
 # Triton's own default.
 _DEFAULT_BATCH_SIZE = 4
-_MOST_NAMED_FIELDS = 100
 _MOST_DIMENSIONS = 32
 _MOST_INSTANCES = 256
 _MOST_INITIAL_ELEMENTS = 2**26
@@ -35,11 +35,15 @@ class Configuration:
     triton_config: TritonConfig = field(default_factory=TritonConfig)
     settings: Overrides = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    is_unoptimized: bool = False
+
+    @property
+    def kind(self) -> Kind:
+        return self.triton_config.kind
 
     @property
     def model_file(self) -> str:
-        return str(self.triton_config.config.get("default_model_filename", MODEL_FILE))
+        default = PYTHON_FILE if self.kind == "python" else MODEL_FILE
+        return str(self.triton_config.config.get("default_model_filename", default))
 
     @property
     def label_files(self) -> dict[str, str]:
@@ -47,7 +51,10 @@ class Configuration:
 
     def triton_config_record(self, analysis: Analysis) -> TritonConfigRecord | None:
         """Returns the configuration to store. Raises if it does not fit the model, or Triton's answers would differ."""
-        if self.is_unoptimized and analysis.has_training_dropout:
+        if (
+            self.triton_config.config.get("optimization", {}).get("graph", {}).get("level") == 2
+            and analysis.has_training_dropout
+        ):
             raise _invalid(
                 "`optimization.graph.level` 2 keeps the model's Dropout in training mode, which is optimized away here",
                 "drop that level to serve the model without dropout",
@@ -74,8 +81,18 @@ class Interpreter:
         self._hardware = hardware
         self._default_device = default_device
 
-    def read(self, name: str, source: bytes | str, read_file: Callable[[str], bytes | None]) -> Configuration:
-        """Parses a config.pbtxt (bytes) or JSON (text). `read_file` returns a label file by name. It blocks."""
+    def read(
+        self,
+        name: str,
+        source: bytes | str,
+        read_file: Callable[[str], bytes | None],
+        *,
+        is_in_repository: bool = False,
+    ) -> Configuration:
+        """Parses a config.pbtxt (bytes) or JSON (text). `read_file` returns a file beside it by name. It blocks.
+
+        Only the operator's own repository may hold Python models and ensembles.
+        """
         # Imported late, so that a server without Triton's configurations never loads protobuf.
         from service.codecs.oip import config_text
 
@@ -83,15 +100,16 @@ class Interpreter:
             raise TooLarge("config_too_large", f"the configuration is over {MOST_CONFIG_BYTES} bytes; shorten it")
         parsed = config_text.parse_pbtxt(source) if isinstance(source, bytes) else config_text.parse_json(source)
         config, triton_config = parsed.config, TritonConfig(parsed.config)
-        _require_onnx(config)
+        _require_served_backend(triton_config, is_in_repository)
         _require_sound_shapes(triton_config)
-        warnings = [
-            f"the configuration's {quote(path)} has no equivalent here, and is ignored"
-            for path in parsed.ignored[:_MOST_NAMED_FIELDS]
-        ]
+        warnings = check_fields(triton_config, parsed.ignored, self._default_device != "cpu")
         if config.get("name", name) != name:
             warnings.append(f"the configuration's 'name' is {quote(config['name'])}, but the model is {quote(name)}")
-        settings = _batching(triton_config, warnings) | self._placement(config.get("instance_group", []), warnings)
+        settings, groups = _batching(triton_config, warnings), config.get("instance_group", [])
+        if triton_config.kind == "onnx":
+            settings |= self._placement(groups, warnings)
+        elif triton_config.kind == "python":
+            settings |= {"device": "cpu", "sessions": _count_instances(groups) or 1}
         labels, room = {}, MOST_LABEL_BYTES
         for output, file in _label_files(triton_config).items():
             if (content := read_file(file)) is None:
@@ -99,14 +117,12 @@ class Interpreter:
             if (room := room - len(content)) < 0:
                 raise TooLarge("config_too_large", f"the label files are over {MOST_LABEL_BYTES} bytes; shorten them")
             labels[output] = read_labels(file, content, warnings)
-        return Configuration(TritonConfig(config, labels), settings, warnings, config_text.turns_optimizer_off(source))
+        return Configuration(TritonConfig(config, labels), settings, warnings)
 
     def _placement(self, groups: list[dict[str, Any]], warnings: list[str]) -> Overrides:
         if not groups:
             return {}
-        counts = [group.get("count", 1) for group in groups]
-        if min(counts) < 0 or sum(counts) > _MOST_INSTANCES:
-            raise _invalid(f"`instance_group` has the counts {listing(counts)}", f"use 1 to {_MOST_INSTANCES} in all")
+        _count_instances(groups)
         kinds = {group.get("kind", "KIND_AUTO") for group in groups}
         if "KIND_MODEL" in kinds:
             warnings.append("the configuration's KIND_MODEL has no equivalent here, and counts as KIND_AUTO")
@@ -137,6 +153,13 @@ class Interpreter:
             return None
         every = [gpu.id for gpu in found.usable]
         return [gpu for group in groups for gpu in group.get("gpus", every) for _ in range(group.get("count", 1))]
+
+
+def _count_instances(groups: list[dict[str, Any]]) -> int:
+    counts: list[int] = [group.get("count", 1) for group in groups]
+    if min(counts, default=0) < 0 or sum(counts) > _MOST_INSTANCES:
+        raise _invalid(f"`instance_group` has the counts {listing(counts)}", f"use 1 to {_MOST_INSTANCES} in all")
+    return sum(counts)
 
 
 def config_datatype(dtype: str) -> str:
@@ -213,12 +236,23 @@ def _state_pair(state: Mapping[str, Any]) -> tuple[str, str]:
     return name, state.get("output_name", "")
 
 
-def _require_onnx(config: Mapping[str, Any]) -> None:
+def _require_served_backend(triton_config: TritonConfig, is_in_repository: bool) -> None:
+    config, kind = triton_config.config, triton_config.kind
+    if kind != "onnx" and not is_in_repository:
+        raise Invalid(
+            "unsupported_backend",
+            f"a load request takes only ONNX models, and this one is {quote(kind)}; put it in the --triton-repository",
+        )
+    if (kind == "ensemble") != ("ensemble_scheduling" in config):
+        raise _invalid(
+            'an ensemble needs both `platform: "ensemble"` and `ensemble_scheduling`', "state both or neither"
+        )
     for key, ours in (("backend", BACKEND), ("platform", PLATFORM)):
-        if config.get(key, ours) != ours:
+        if kind == "onnx" and config.get(key, ours) != ours:
             raise Invalid(
                 "unsupported_backend",
-                f"the model's {key} is {quote(config[key])}, and only {quote(ours)} is served; export it to ONNX",
+                f"the model's {key} is {quote(config[key])}, and only {quote(ours)}, Python models and ensembles "
+                "are served; export it to ONNX",
             )
 
 

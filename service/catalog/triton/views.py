@@ -7,7 +7,7 @@ from typing import Any
 
 from service.catalog.triton.configuration import BACKEND, MODEL_FILE, PLATFORM, config_datatype
 from service.codecs.oip.classification import as_tensor_spec, class_properties
-from service.codecs.oip.datatypes import DATATYPES, is_carried
+from service.codecs.oip.datatypes import DATATYPES, DTYPES, is_carried
 from service.core.settings import Settings
 from service.core.tensors import Spec
 from service.scheduling.planning import Planner
@@ -16,7 +16,40 @@ from service.schemas.triton_config import TritonConfig
 
 
 @dataclass(frozen=True)
+class StatedView:
+    """For a Python model or an ensemble, of which nothing is known but its configuration."""
+
+    name: str
+    triton_config: TritonConfig
+
+    def metadata(self, versions: Iterable[int]) -> dict[str, Any]:
+        stated = self.triton_config
+
+        def tensors(ports: Mapping[str, Any]) -> list[dict[str, Any]]:
+            return [
+                {"name": name, "datatype": DATATYPES[DTYPES[port["data_type"]]], "shape": stated.shapes(port)[0]}
+                for name, port in ports.items()
+            ]
+
+        return {
+            "name": self.name,
+            "versions": [str(number) for number in sorted(versions)],
+            "platform": stated.config.get("platform", stated.kind),
+            "inputs": tensors(stated.listed_inputs),
+            "outputs": tensors(stated.listed_outputs),
+        }
+
+    def config(self, default_policy: dict[str, Any]) -> dict[str, Any]:
+        # Imported late, so that a server without Triton's configurations never loads protobuf.
+        from service.codecs.oip.full_config import full_config
+
+        return full_config(self.name, {"version_policy": default_policy, **self.triton_config.config})
+
+
+@dataclass(frozen=True)
 class View:
+    """For an ONNX model."""
+
     name: str
     analysis: Analysis
     settings: Settings
@@ -62,7 +95,8 @@ class View:
         }
         if self._classes:
             # tritonclient's metadata over gRPC has no `properties`.
-            config["parameters"] = {key: {"string_value": text} for key, text in self._classes.items()}
+            classes = {key: {"string_value": text} for key, text in self._classes.items()}
+            config["parameters"] = stated.get("parameters", {}) | classes
         if settings.state:
             config.pop("dynamic_batching", None)
             config["sequence_batching"] = {"state": [self._state(*pair) for pair in settings.state.items()]}

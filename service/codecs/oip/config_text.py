@@ -1,7 +1,9 @@
 """Reads a model configuration, as config.pbtxt or as JSON. Importing this imports protobuf."""
 
 import codecs
+import math
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from google.protobuf import json_format, text_format
@@ -16,16 +18,12 @@ _TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|[\w.+-]+
 _OPENERS, _CLOSERS = frozenset("{<["), frozenset("}>]")
 _QUOTED_LINE = re.compile(r" : '.*': ")
 _LONGEST_CAUSE = 300
-# The server writes these fields in the configurations that it returns, but ignores them when it reads one.
-_ONLY_SHOWN = frozenset({"parameters"})
-# No other field is named `graph`.
-_LEVEL_TWO = re.compile(r"(?:^| )graph (?:: )?[{<] level : (?:0[xX])?0*2 ")
 
 
 class Parsed(NamedTuple):
     # As the protocol's JSON, without the fields that have their default.
     config: dict[str, Any]
-    # The paths of fields that mean nothing here, such as `dynamic_batching.priority_levels`.
+    # The paths of fields that Triton does not have.
     ignored: list[str]
 
 
@@ -33,18 +31,6 @@ def decode(content: bytes, errors: str = "replace") -> str:
     """Decodes UTF-8 or UTF-16 text and normalizes its line ends. `errors` is as for bytes.decode."""
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return re.sub(r"\r\n?", "\n", content.decode("utf-16" if is_wide else "utf-8-sig", errors))
-
-
-def turns_optimizer_off(source: bytes | str) -> bool:
-    """Whether `optimization.graph.level` is 2, in a configuration that has been parsed."""
-    if isinstance(source, bytes):
-        return bool(
-            _LEVEL_TWO.search(" ".join(each for each in _TOKEN.findall(decode(source)) if each[0] not in "#\"'"))
-        )
-    value = parse_document(source.encode(errors="replace"))
-    for key in ("optimization", "graph", "level"):
-        value = value.get(key) if isinstance(value, dict) else None
-    return value in (2, "2")
 
 
 def parse_pbtxt(content: bytes) -> Parsed:
@@ -82,7 +68,7 @@ def _without_unknown_fields(text: str) -> tuple[str, list[str]]:
         descriptor, path, _ = opened[-1]
         end = at + 1
         if token.isidentifier() and (tokens[end] == ":" or tokens[end] in _OPENERS):
-            if (field := descriptor.fields_by_name.get(token)) is None or token in _ONLY_SHOWN:
+            if (field := descriptor.fields_by_name.get(token)) is None:
                 end = _end_of_field(tokens, at)
                 ignored.append(path + token)
                 start, stop = found[at].start(), found[end - 1].end()
@@ -119,9 +105,12 @@ def _known_part(value: Any, descriptor: Any, path: str, ignored: list[str]) -> A
         if value is None:
             return None
         raise _invalid(f"{quote(path.rstrip('.'))} in `config` must be an object")
+    if descriptor.GetOptions().map_entry:
+        inner = descriptor.fields_by_name["value"].message_type
+        return {key: _known_part(item, inner, path, ignored) for key, item in value.items()}
     known, fields = {}, {name: field for field in descriptor.fields for name in (field.name, field.json_name)}
     for key, item in value.items():
-        if (field := fields.get(key)) is not None and key not in _ONLY_SHOWN:
+        if (field := fields.get(key)) is not None:
             known[key] = _known_part(item, field.message_type, f"{path}{field.name}.", ignored)
         # A configuration that Triton gave out has every field, most of them empty.
         elif item:
@@ -129,17 +118,33 @@ def _known_part(value: Any, descriptor: Any, path: str, ignored: list[str]) -> A
     return known
 
 
-def _plain(parsed: Any) -> dict[str, Any]:
+def with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds the fields that have their default, as Triton's JSON does. Absent messages stay absent."""
+    return _plain(json_format.ParseDict(dict(config), ModelConfig()), has_defaults=True)
+
+
+def _plain(parsed: Any, has_defaults: bool = False) -> dict[str, Any]:
     """Converts a message to JSON values, with 64-bit integers as numbers as in Triton (protobuf writes strings)."""
-    return {
-        field.name: [_plain_value(field, each) for each in value] if field.is_repeated else _plain_value(field, value)
-        for field, value in parsed.ListFields()
-    }
+    fields = [field for field, _ in parsed.ListFields()]
+    if has_defaults:
+        fields = [field for field in parsed.DESCRIPTOR.fields if not field.has_presence or field in fields]
+    return {field.name: _plain_field(field, getattr(parsed, field.name), has_defaults) for field in fields}
 
 
-def _plain_value(field: Any, value: Any) -> Any:
+def _plain_field(field: Any, value: Any, has_defaults: bool) -> Any:
+    if field.message_type is not None and field.message_type.GetOptions().map_entry:
+        inner = field.message_type.fields_by_name["value"]
+        return {str(key): _plain_value(inner, value[key], has_defaults) for key in sorted(value)}
+    if field.is_repeated:
+        return [_plain_value(field, each, has_defaults) for each in value]
+    return _plain_value(field, value, has_defaults)
+
+
+def _plain_value(field: Any, value: Any, has_defaults: bool) -> Any:
     if field.message_type is not None:
-        return _plain(value)
+        return _plain(value, has_defaults)
+    if isinstance(value, float) and not math.isfinite(value):
+        raise _invalid(f"the configuration's {quote(field.name)} cannot be {value}")
     if field.enum_type is None:
         return value
     if value not in field.enum_type.values_by_number:

@@ -9,6 +9,8 @@ DATATYPES = {
     "bfloat16": "BF16",
     "string": "BYTES",
 }
+# By a configuration's `data_type`.
+DTYPES = {"TYPE_STRING" if dtype == "string" else f"TYPE_{datatype}": dtype for dtype, datatype in DATATYPES.items()}
 
 
 def is_carried(spec: Spec) -> bool:

@@ -8,11 +8,16 @@ from typing import Any, NamedTuple, Self
 from service.codecs.oip.tensors import Data, InferInput
 from service.codecs.sequence import LONGEST_ID, SequenceStep
 from service.core.errors import Invalid, NotFound, quote
+from service.core.request_context import NO_CONTEXT, RequestContext
 from service.core.settings import LONGEST_TIMEOUT_MS
 from service.core.tensors import Signature, Tensor
 from service.schemas.triton_config import TritonConfig
 
 Parameters = Mapping[str, Any]
+
+_OWN_PARAMETERS = frozenset(
+    {"binary_data_output", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end", "sequence_turn"}
+)
 
 
 class WantedOutput(NamedTuple):
@@ -51,6 +56,7 @@ class InferHeader:
     wants_binary: bool = False
     # The body has no JSON, and is the data of the model's only input.
     is_raw: bool = False
+    context: RequestContext = NO_CONTEXT
     classifies: bool = field(init=False)
     accepted: Accepted | None = field(init=False, default=None)
     _chosen: dict[str, bool] = field(init=False)
@@ -71,7 +77,9 @@ class InferHeader:
         microseconds = count(parameters, "timeout")
         timeout_ms = min(microseconds / 1000, LONGEST_TIMEOUT_MS) if microseconds else None
         wants_binary = bool(flag(parameters, "binary_data_output"))
-        return cls(ref_of(name, version), declared, tuple(outputs), timeout_ms, _step(parameters), wants_binary)
+        step = _step(parameters)
+        context = _context(parameters, step, microseconds or 0)
+        return cls(ref_of(name, version), declared, tuple(outputs), timeout_ms, step, wants_binary, context=context)
 
     def is_binary(self, output_name: str) -> bool:
         return self._chosen.get(output_name, self.wants_binary)
@@ -129,6 +137,21 @@ def _step(parameters: Parameters) -> SequenceStep | None:
         wanted = f"a number above 0, or a string of 1 to {LONGEST_ID} characters"
         raise _wrong("sequence_id", parameters.get("sequence_id"), wanted)
     return SequenceStep(identity, start, end, count(parameters, "sequence_turn")) if identity else None
+
+
+def _context(parameters: Parameters, step: SequenceStep | None, timeout_microseconds: int) -> RequestContext:
+    custom = {
+        key: value
+        for key, value in parameters.items()
+        if key not in _OWN_PARAMETERS and not key.startswith("triton_") and isinstance(value, str | int | float)
+    }
+    priority = parameters.get("priority")
+    # Any other value has always been accepted, and counts as none.
+    priority = priority if type(priority) is int and 0 < priority < 2**64 else 0
+    context = RequestContext(priority=priority, timeout_microseconds=timeout_microseconds, parameters=custom)
+    if step is not None:
+        return context._replace(sequence_id=parameters["sequence_id"], sequence_start=step.start, sequence_end=step.end)
+    return context if priority or timeout_microseconds or custom else NO_CONTEXT
 
 
 def _require_unique(named: Sequence[InferInput | WantedOutput], role: str) -> None:

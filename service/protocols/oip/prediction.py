@@ -12,6 +12,7 @@ from service.codecs.oip.http_body import raw_input
 from service.codecs.oip.infer import Accepted, InferRequest, InferResult
 from service.codecs.oip.tensors import InferInput, decode_alike, decode_input, not_carried
 from service.core.errors import Invalid, NotFound, quote, suggest
+from service.core.request_context import RequestContext
 from service.core.tensors import Feeds, Signature, Spec, Tensor, Value
 from service.inference.call import Call, Prediction
 from service.scheduling.execution import Answer
@@ -79,6 +80,10 @@ class InferPrediction(Prediction[_Encoded]):
         if self._found_config is None:
             self._found_config = self._models.triton_config(self.call.model, self.call.version)
         return self._found_config
+
+    @property
+    def context(self) -> RequestContext:
+        return self._header.context._replace(id=self._id) if self._id else self._header.context
 
     @property
     def has_inputs(self) -> bool:

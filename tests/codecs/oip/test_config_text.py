@@ -73,7 +73,7 @@ def test_an_unknown_field_is_named_and_hides_nothing_after_it(field):
         ("input { data_type: 99 }", "data_type"),
         ("max_batch_size: 1 max_batch_size: 2", "max_batch_size"),
         ("dynamic_batching {} sequence_batching {}", "sequence_batching"),
-        ("optimization { graph { level: 1 }\nmax_batch_size: 8", "optimization"),
+        ("new { graph { level: 1 }\nmax_batch_size: 8", "new"),
         ("new:\nmax_batch_size: 8", "2:15"),
         ("name: “curly”", "1:7"),
         ('{"max_batch_size": 8}', "1:1"),
@@ -85,9 +85,9 @@ def test_a_mistake_is_refused_by_name_or_place(text, named):
 
 
 def test_json_takes_both_spellings_and_names_only_unknown_fields_that_say_something():
-    first = {"name": "a#b", "dataType": "TYPE_INT64", "dims": ["-1", 4], "allow_ragged_batch": True}
+    first = {"name": "a#b", "dataType": "TYPE_INT64", "dims": ["-1", 4], "new": True}
     document = {"maxBatchSize": "8", "input": [first, {"name": "é", "is_shape_tensor": False}], "parameters": {}}
-    assert parse_json(json.dumps(document)) == (EXPECTED, ["input.allow_ragged_batch"])
+    assert parse_json(json.dumps(document)) == (EXPECTED, ["input.new"])
 
 
 @given(

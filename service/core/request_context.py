@@ -1,0 +1,26 @@
+"""What a request says beside its tensors, for the queue, for Python models and for the steps of an ensemble."""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import NamedTuple
+
+
+class RequestContext(NamedTuple):
+    """Each field is as the caller sent it, and is empty or 0 if it was not sent."""
+
+    id: str = ""
+    # 1 is the most urgent.
+    priority: int = 0
+    timeout_microseconds: int = 0
+    sequence_id: int | str = 0
+    sequence_start: bool = False
+    sequence_end: bool = False
+    # Those that the protocol does not define.
+    parameters: Mapping[str, str | int | float | bool] = MappingProxyType({})
+
+
+NO_CONTEXT = RequestContext()
+
+# The request that this task works for. A task that it starts, such as an ensemble's step, inherits it.
+current_request = ContextVar[RequestContext]("current_request", default=NO_CONTEXT)
