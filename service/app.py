@@ -20,11 +20,13 @@ from service.catalog.compatibility import Compatibility
 from service.catalog.loader import Loader
 from service.catalog.merge_checks import StoredMergeChecks
 from service.catalog.model_manager import ModelManager
+from service.catalog.opener import Opener
 from service.catalog.publisher import Publisher
 from service.catalog.repository import Repository
 from service.catalog.rollouts.controller import Controller
 from service.catalog.rollouts.reporting import Reporting
 from service.catalog.startup_models import StartupModels
+from service.catalog.states import States
 from service.catalog.store_watcher import StoreWatcher
 from service.catalog.task_checks import Tasks
 from service.catalog.triton.configuration import Interpreter
@@ -114,17 +116,9 @@ class _Server:
             store, sandbox, analyses, tasks, registry, runtime, shares, lifecycle.on_poisoned, lifecycle.watch.loading
         )
         resources = Resources(lifecycle.on_poisoned, config.max_queue_wait_s, mebibytes(config.max_output_mb))
-        self._manager = manager = ModelManager(
-            store,
-            loader,
-            tasks,
-            registry,
-            resources,
-            metrics,
-            config.model_defaults,
-            config.unload_after_s,
-            lifecycle.announce,
-        )
+        opener = Opener(loader, registry, resources, metrics, config.model_defaults)
+        states = States(registry, opener, loader, metrics, config.unload_after_s)
+        self._manager = manager = ModelManager(store, loader, opener, states, tasks, registry, lifecycle.announce)
         resources.merge_checks = StoredMergeChecks(store, sandbox, analyses, registry, manager, config.read_only)
         compatibility = Compatibility(store, sandbox, analyses, manager)
         catalog = Catalog(store, analyses, registry, manager, runtime.hardware, compatibility)
@@ -290,7 +284,7 @@ class _Server:
             return "the server is shutting down; use another replica"
         if not self._has_loaded:
             return "the server is still loading its models; try again shortly"
-        return "; ".join(self._manager.live_problems()) or None
+        return "; ".join(self._manager.states.live_problems()) or None
 
     async def _scrape(self) -> bytes:
         return await asyncio.to_thread(self._metrics.render, await self._lifecycle.readings())
@@ -298,4 +292,4 @@ class _Server:
     def _unload_disabled(self) -> None:
         for name, number, servable in self._registry.onnx_versions():
             if isinstance(cpu := servable.pool.cpu, WatchedSession) and cpu.digest in self._lifecycle.watch.disabled:
-                self._manager.unload(name, number)
+                self._manager.states.unload(name, number)

@@ -169,7 +169,7 @@ class Catalog:
             if isinstance(selector, int) and not everything:
                 return changes.remove_version(record, selector)
             if ref == name and everything:
-                return changes.remove_model(record)
+                return record.emptied()
             select(name, record.versions, record.aliases, selector)
             raise Invalid(
                 "invalid_request",
@@ -203,7 +203,7 @@ class Catalog:
         if record.unloaded:
             warnings.append("the model has been unloaded, and refuses predictions until a load or an upload")
         stale = None
-        if state is not None and (cause := self._manager.why_stale(record.name)) is not None:
+        if state is not None and (cause := self._manager.states.why_stale(record.name)) is not None:
             stale = StaleAliases(aliases=alias_targets(state.aliases), reason=cause)
             warnings.append(
                 f"this server cannot load the model's latest change, so `live` still answers from version "

@@ -57,12 +57,6 @@ def remove_version(record: ModelRecord, number: int) -> ModelRecord:
     return _with(record, versions={n: version for n, version in record.versions.items() if n != number})
 
 
-def remove_model(record: ModelRecord) -> ModelRecord:
-    return ModelRecord(
-        name=record.name, revision=record.revision, last_version=record.last_version, repository=record.repository
-    )
-
-
 def override(record: ModelRecord, values: Overrides) -> ModelRecord:
     return _with(record, settings=merged(record.settings, values))
 

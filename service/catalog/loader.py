@@ -40,7 +40,7 @@ from service.store.store import Blobs, Store
 _NOISE_BYTES = 2**25
 
 
-class Opened(NamedTuple):
+class Sessions(NamedTuple):
     analysis: Analysis
     pool: Pool
     task: LoadedTask
@@ -91,7 +91,7 @@ class Loader:
 
     async def open(
         self, name: str, content: Content, settings_for: Callable[[Signature], Settings], in_background: bool = False
-    ) -> Opened:
+    ) -> Sessions:
         """Opens a version's pool. Background loads open one at a time, so that the memory of each can be measured."""
         async with self._store.hold(lasting=False) as blobs:
             files = await blobs.fetch(content.digests)
@@ -106,11 +106,11 @@ class Loader:
         self._contents[pool] = content
         return await self.with_task(content, analysis, pool, settings)
 
-    async def with_task(self, content: Content, analysis: Analysis, pool: Pool, settings: Settings) -> Opened:
+    async def with_task(self, content: Content, analysis: Analysis, pool: Pool, settings: Settings) -> Sessions:
         """Loads the task of a version whose pool is open."""
         task = await self._tasks.load(content, analysis, settings)
         pool.task_bytes = max(pool.task_bytes, task.size)
-        return Opened(analysis, pool, task)
+        return Sessions(analysis, pool, task)
 
     async def open_single_threaded(self, pool: Pool) -> bool:
         """Opens a loaded version's second CPU session, unless the budget has no room for it."""

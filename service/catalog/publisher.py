@@ -146,7 +146,7 @@ class Publisher:
         upload = upload if intent.lineage else await self._with_live_assets(intent, upload)
         known = None if intent.lineage else await self._publish_known(intent, upload)
         before, after, warnings = known or await self._publish_new(intent, upload)
-        self._manager.retry_failed(intent.name)
+        self._manager.states.retry_failed(intent.name)
         if after is before:
             # The upload may have repaired a file, so tell other replicas to retry it.
             with contextlib.suppress(Unavailable):
@@ -247,7 +247,7 @@ class Publisher:
 
         try:
             await self._analyses.keep(blobs, upload.staging, validated.content, validated.analysis)
-            self._manager.retry_failed(intent.name)
+            self._manager.states.retry_failed(intent.name)
             add = partial(self._add, intent, version, validated.analysis.signature)
             before, after = await self._manager.change(intent.name, add, check=check)
         except BaseException:

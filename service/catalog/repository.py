@@ -90,7 +90,7 @@ class Repository:
             await self._mirror.read(name, is_load=True)
         else:
             await self._set_unloaded(name, False)
-        self._manager.retry_failed(name)
+        self._manager.states.retry_failed(name)
         record, number = await self._catalog.resolve(name)
         await self._manager.load(name, number)
 

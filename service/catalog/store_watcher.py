@@ -108,7 +108,7 @@ class StoreWatcher:
         self._journal = entries
         for name in names or ():
             # An announcement without a new revision says that a file was mended.
-            self._manager.retry_failed(name)
+            self._manager.states.retry_failed(name)
             self._follow(name)
         if names is None or time.monotonic() > self._next_scan:
             self._next_scan = time.monotonic() + _RESCAN_SECONDS
@@ -152,7 +152,7 @@ class StoreWatcher:
     async def _keep_tidy(self) -> None:
         while True:
             await asyncio.sleep(_CHORE_SECONDS)
-            for name in self._manager.due_for_retry() if self.store_is_up else ():
+            for name in self._manager.states.due_for_retry() if self.store_is_up else ():
                 self._follow(name)
             await self._manager.tidy()
 

@@ -69,16 +69,19 @@ def spares(key: str) -> str:
     return f"{SPARES}/{key.removeprefix(f'{BLOBS}/')}"
 
 
-def model_folder(name: str, repository: str | None = None) -> str:
-    """Returns a model's folder. A Triton repository's models have their own, which only its servers serve."""
+def model_folder(name: str, repository: str | None = None, is_apart: bool = False) -> str:
+    """Returns a model's folder. A Triton repository's models have their own, which only its servers serve.
+
+    A release that knows only ONNX empties the record of a model that it cannot serve. It never writes to one apart.
+    """
     # `Iris` and `iris` are two models, also where the file system ignores case.
     folder = f"{MODELS}/{name}-{_short_hash(name)}"
-    return folder if repository is None else f"{folder}.triton.{_short_hash(repository)}"
+    return folder if repository is None else f"{folder}.triton{'2' if is_apart else ''}.{_short_hash(repository)}"
 
 
-def model_name(folder: str, repository: str | None = None) -> str | None:
+def model_name(folder: str, repository: str | None = None, is_apart: bool = False) -> str | None:
     name = folder.removeprefix(f"{MODELS}/").rpartition("-")[0]
-    return name if model_folder(name, repository) == folder else None
+    return name if model_folder(name, repository, is_apart) == folder else None
 
 
 def _short_hash(text: str) -> str:

@@ -34,6 +34,8 @@ class Ledger:
 
     def read(self, name: str, repository: str | None = None) -> ModelRecord:
         """A model that never existed has an empty record at revision 0."""
+        if repository is not None and (apart := self.read_folder(layout.model_folder(name, repository, True))):
+            return apart
         return self.read_folder(layout.model_folder(name, repository)) or ModelRecord(name=name, repository=repository)
 
     def read_folder(self, folder: str) -> ModelRecord | None:
@@ -75,7 +77,7 @@ class Ledger:
 
     def commit(self, record: ModelRecord, new_files: Collection[str] = ()) -> bool:
         """Writes the record. Returns False if another writer took this revision first."""
-        folder = layout.model_folder(record.name, record.repository)
+        folder = layout.model_folder(record.name, record.repository, record.is_apart)
         key, content = layout.record(folder, record.revision), record.model_dump_json(indent=1).encode()
         create = partial(self._backend.create, key, content, new_files)
         try:

@@ -23,6 +23,8 @@ from service.store import stored_settings
 FORMAT: Literal[1] = 1
 DIGEST_PATTERN = r"^[0-9a-f]{64}$"
 
+Kind = Literal["onnx", "python", "ensemble"]
+
 _Digest = Annotated[str, Field(pattern=DIGEST_PATTERN)]
 _Form = TypeVar("_Form", bound=BaseModel)
 
@@ -55,8 +57,12 @@ class _WithSettings(_Record):
 
 
 class Content(_Record):
-    """A version's files, each by its SHA-256."""
+    """A version's files, each by its SHA-256.
 
+    Only ONNX files are stored. For another kind, `model` and `runnable` are a digest that changes with its folder.
+    """
+
+    kind: Kind = Field("onnx", exclude_if=lambda kind: kind == "onnx")
     model: _Digest
     # By the location that the uploaded model gives for each.
     weights: dict[str, _Digest] = {}
@@ -70,6 +76,8 @@ class Content(_Record):
     @property
     def digests(self) -> set[str]:
         """The files that onnxruntime needs, and the samples. Assets are stored apart from them."""
+        if self.kind != "onnx":
+            return set()
         return {self.model, self.runnable, *self.weights.values(), *filter(None, [self.samples])}
 
 
@@ -175,9 +183,15 @@ class ModelRecord(_WithSettings):
     problem: str | None = None
     # The servers whose own folder lacked the model or had it broken, each with the reason. Others serve the copy.
     left_out_by: dict[str, str] = {}
+    # Set for good once the copy has been of another kind than ONNX. See `layout.model_folder`.
+    is_apart: bool = Field(False, exclude_if=lambda is_apart: not is_apart)
     # By a digest of the key.
     receipts: dict[str, Receipt] = {}
     rollout: RolloutRecord | None = Field(None, exclude_if=lambda rollout: rollout is None)
+
+    @property
+    def kind(self) -> Kind:
+        return next((version.content.kind for version in self.versions.values()), "onnx")
 
     @property
     def running_rollout(self) -> RolloutRecord | None:
@@ -195,6 +209,11 @@ class ModelRecord(_WithSettings):
     def contents(self) -> list[Content]:
         return [version.content for version in self.versions.values()]
 
+    def emptied(self) -> "ModelRecord":
+        """The record of the model once it is deleted."""
+        kept = ("name", "revision", "last_version", "repository", "is_apart")
+        return ModelRecord(**{key: getattr(self, key) for key in kept})
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.versions and LIVE not in self.aliases:
@@ -203,6 +222,8 @@ class ModelRecord(_WithSettings):
             raise ValueError("an alias names no version")
         if self.rollout is not None and not 0 <= self.rollout.index < len(self.rollout.steps):
             raise ValueError("the rollout is at no step")
+        if any(content.kind != self.kind for content in self.contents):
+            raise ValueError("the versions are of several kinds")
         if max(self.versions, default=0) > self.last_version:
             raise ValueError("a version's number would be used again")
         return self

@@ -54,7 +54,12 @@ def open_store(config: Config, server: str = "") -> "Store":
 
 
 def _by_name(revisions: dict[str, int], repository: str | None) -> dict[str, int]:
-    return {name: revision for folder, revision in revisions.items() if (name := layout.model_name(folder, repository))}
+    return {
+        name: revision
+        for is_apart in (False, True)
+        for folder, revision in revisions.items()
+        if (name := layout.model_name(folder, repository, is_apart))
+    }
 
 
 class Store:
@@ -88,7 +93,12 @@ class Store:
     async def commit(self, record: ModelRecord, before: ModelRecord | None = None) -> bool:
         """Returns False if another writer took this revision first. The caller must hold the files `before` lacks."""
         new_files = layout.files(*record.contents) - layout.files(*before.contents) if before else ()
-        return await self._calls.run(lambda: self._ledger.commit(record, new_files))
+        is_committed = await self._calls.run(lambda: self._ledger.commit(record, new_files))
+        if is_committed and before and before.versions and record.is_apart and not before.is_apart:
+            # The ONNX model that it replaces would keep its files for ever.
+            emptied = before.emptied().model_copy(update={"revision": record.revision})
+            await self._calls.run(lambda: self._ledger.commit(emptied))
+        return is_committed
 
     async def delete_damaged(self, name: str) -> bool:
         """Deletes a model whose record cannot be read. False if it can."""
