@@ -8,6 +8,7 @@ import numpy as np
 
 from service.codecs.json_values import decode_value, is_shaped_data
 from service.codecs.npy import convert_array
+from service.codecs.strings import string_of
 from service.core.errors import Invalid, listing, quote, suggest
 from service.core.tensors import Feeds, Shape, Signature, Spec, Tensor, Value
 
@@ -58,6 +59,8 @@ def _from_json(data: Any, spec: Spec) -> Value:
 def _from_array(array: Tensor, spec: Spec) -> Value:
     if not spec.is_tensor:
         raise Invalid("invalid_value", f"input {quote(spec.name)} is a {spec.dtype}; send it as JSON")
+    if spec.takes_bytes and array.dtype.kind == "S":
+        return np.array([string_of(item, spec) for item in array.flat], object).reshape(array.shape)
     return convert_array(array, spec.dtype, spec.name)
 
 

@@ -12,6 +12,7 @@ from numpy.lib import format as npy_format
 
 from service.codecs.json_values import narrow_array, out_of_range, wrong_element
 from service.codecs.limits import check_declared_shape
+from service.codecs.strings import has_bytes
 from service.core.errors import Invalid, NotAcceptable, TooLarge, Unreadable, quote
 from service.core.tensors import NARROW_DTYPES, NUMPY_DTYPES, Tensor, kind_of, widened
 
@@ -174,12 +175,14 @@ def _as_strings(array: Tensor) -> Tensor:
 def storable(array: Tensor, name: str) -> Tensor:
     if array.dtype != object:
         return array
-    if any(text.endswith("\0") for text in array.flat):
-        raise NotAcceptable(
-            "not_acceptable", f"output {quote(name)} ends a string with NUL, which npz drops; ask for JSON"
-        )
+    if is_binary := has_bytes(array):
+        items = [item if type(item) is bytes else item.encode() for item in array.flat]
+        array = np.array(items, object).reshape(array.shape)
+    remedy = "ask /v2 for binary data" if is_binary else "ask for JSON"
+    if any(item.endswith(b"\0" if is_binary else "\0") for item in array.flat):
+        raise NotAcceptable("not_acceptable", f"output {quote(name)} ends a string with NUL, which npz drops; {remedy}")
     if array.size * max(map(len, array.flat), default=0) > _MOST_PADDED_CHARACTERS:
         raise NotAcceptable(
-            "not_acceptable", f"output {quote(name)} is too large once npz pads its strings to one length; ask for JSON"
+            "not_acceptable", f"output {quote(name)} is too large once npz pads its strings to one length; {remedy}"
         )
-    return array.astype(str)
+    return array.astype(bytes if is_binary else str)

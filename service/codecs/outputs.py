@@ -9,6 +9,7 @@ import numpy as np
 import orjson
 
 from service.codecs.npy import write_npz
+from service.codecs.strings import require_text
 from service.core.errors import NotAcceptable, quote
 from service.core.tensors import Signature, Value, widened
 
@@ -24,7 +25,8 @@ def encode_json(envelope: dict[str, Any], outputs: dict[str, Value]) -> bytes:
         if not has_null(encoded := orjson.dumps({**envelope, "outputs": outputs}, _native, _OPTIONS)):
             return encoded
     except orjson.JSONEncodeError:
-        pass
+        for name, value in outputs.items():
+            require_text(name, value)
     return _dump(envelope | {"outputs": {name: _spell_non_finite(each) for name, each in outputs.items()}})
 
 

@@ -1,4 +1,4 @@
-"""Every failure that a user can cause or should hear about. `http` gives each kind its status."""
+"""Every failure that a user can cause or should hear about. Each kind has an HTTP status."""
 
 import errno
 from collections.abc import Iterable
@@ -104,6 +104,32 @@ class CallerGone(Exception):
 
 class StartupError(Exception):
     """The server cannot start as it was told to."""
+
+
+# nginx's status for a caller that left. It appears only in metrics.
+CALLER_GONE = 499
+
+_STATUSES: dict[type[Exception], int] = {
+    Unreadable: 400,
+    Unauthenticated: 401,
+    Forbidden: 403,
+    NotFound: 404,
+    WrongMethod: 405,
+    NotAcceptable: 406,
+    TooSlow: 408,
+    Conflict: 409,
+    Stale: 412,
+    TooLarge: 413,
+    Invalid: 422,
+    Unavailable: 503,
+    DeadlinePassed: 504,
+    StoreFull: 507,
+    CallerGone: CALLER_GONE,
+}
+
+
+def status_of(error: Exception) -> int:
+    return _STATUSES.get(type(error), 500)
 
 
 def as_service_error(error: OSError) -> ServiceError:

@@ -14,25 +14,6 @@ _LINES_PER_SECOND = 50
 Headers = list[tuple[bytes, bytes]]
 
 JSON_TYPE = (b"content-type", b"application/json")
-# nginx's status for a caller that left. It appears only in metrics.
-CALLER_GONE = 499
-
-_STATUSES: dict[type[ServiceError], int] = {
-    errors.Unreadable: 400,
-    errors.Unauthenticated: 401,
-    errors.Forbidden: 403,
-    errors.NotFound: 404,
-    errors.WrongMethod: 405,
-    errors.NotAcceptable: 406,
-    errors.TooSlow: 408,
-    errors.Conflict: 409,
-    errors.Stale: 412,
-    errors.TooLarge: 413,
-    errors.Invalid: 422,
-    errors.Unavailable: 503,
-    errors.DeadlinePassed: 504,
-    errors.StoreFull: 507,
-}
 # Their messages may quote a caller's inputs, as onnxruntime's own errors do. Only the caller gets those.
 _QUOTING_INPUTS = frozenset(
     {
@@ -88,7 +69,7 @@ def failure_reply(failure: Exception, request_id: bytes | None, **context: objec
         logs.error("request failed", failure, status=500, **context)
         apology = "the server hit a bug; its log has the details, which are worth reporting"
         return Reply(500, [JSON_TYPE], error_body("internal_error", apology))
-    status = _STATUSES[type(error)]
+    status = errors.status_of(error)
     # A request with an id is always logged, so that it can be looked up. Only 503s are too frequent for that.
     if (request_id is not None and status != 503) or _failure_log.admits(status, error.code):
         log = logs.warning if status >= 500 else logs.info

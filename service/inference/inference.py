@@ -15,11 +15,12 @@ from service.core.counters import VersionMeter
 from service.core.errors import Invalid, Unavailable, shut_down
 from service.core.request_context import current_request
 from service.core.tensors import Feeds, Signature
+from service.core.waiting import until
 from service.inference.call import Call, Prediction
 from service.inference.in_flight import PIECE_BYTES, InFlightBytes
 from service.inference.inline import InlineBatch, answer_inline
 from service.inference.rollouts.step import Step, Steps
-from service.inference.router import Router, until
+from service.inference.router import Router
 from service.inference.sequences import Sequences
 from service.inference.shedding import Shedding
 from service.models.kept_requests import KeptRequests

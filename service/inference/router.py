@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import time
 from collections import defaultdict
-from collections.abc import Awaitable
-from typing import Any, TypeVar
+from typing import Any
 
-from service.core.errors import NotFound, ServiceError, deadline_passed
+from service.core.errors import NotFound, ServiceError
 from service.core.names import LIVE, Ref, parse_ref
+from service.core.waiting import until
 from service.inference.call import Call, Prediction
 from service.inference.traffic_split import choose_versions
 from service.models.calls import Source
@@ -16,8 +15,6 @@ from service.models.onnx import OnnxServable
 from service.models.registry import ModelState, Registry
 from service.models.servable import Servable
 from service.telemetry.collection import Metrics
-
-_Result = TypeVar("_Result")
 
 
 class Router:
@@ -107,15 +104,6 @@ class Router:
         await asyncio.shield(self._source.refresh(ref.name))
         servable = self._choose(ref, call).loaded.get(call.version)
         return servable or await asyncio.shield(self._source.load(ref.name, call.version))
-
-
-async def until(deadline: float | None, work: Awaitable[_Result]) -> _Result:
-    """Awaits `work`, and raises DeadlinePassed at `deadline`, which is a time.perf_counter value."""
-    try:
-        async with asyncio.timeout(deadline and deadline - time.perf_counter()):
-            return await work
-    except TimeoutError:
-        raise deadline_passed() from None
 
 
 def _identity(servable: Servable) -> object:

@@ -11,8 +11,9 @@ from service.core import logs
 from service.core.errors import CallerGone, Conflict, Invalid, ServiceError, Unavailable, quote
 from service.core.names import Ref
 from service.core.tensors import Feeds
+from service.core.waiting import until
 from service.inference.call import Call
-from service.inference.router import Router, until
+from service.inference.router import Router
 from service.inference.turn import Turn, require_state_fits, state_bytes
 from service.inference.turn_order import Place, TurnOrder, delay_error
 from service.models.servable import Servable

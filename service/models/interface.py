@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from service.codecs.oip.datatypes import DATATYPES
+from service.codecs.oip.datatypes import DTYPES
 from service.core.tensors import BytesSpec, Signature, Spec
 from service.schemas.triton_config import TritonConfig
 
-_DTYPES = {f"TYPE_{datatype}": dtype for dtype, datatype in DATATYPES.items()} | {"TYPE_STRING": "string"}
+
+class _StatedSignature(Signature):
+    # Only an ONNX model answers several rows one at a time. Here a first size of 1 means just that.
+    fixed_at_one_row = False
 
 
 def signature_of(triton_config: TritonConfig) -> Signature:
@@ -17,11 +20,11 @@ def signature_of(triton_config: TritonConfig) -> Signature:
     """
 
     def spec(port: Mapping[str, Any]) -> Spec:
-        dtype, shape = _DTYPES[port["data_type"]], triton_config.shapes(port)[1]
+        dtype, shape = DTYPES[port["data_type"]], triton_config.shapes(port)[1]
         sizes = tuple(None if size == -1 else size for size in shape)
         kind = BytesSpec if dtype == "string" else Spec
         return kind(port.get("name", ""), dtype, sizes, nullable=port.get("optional", False))
 
-    return Signature(
+    return _StatedSignature(
         tuple(map(spec, triton_config.listed_inputs.values())), tuple(map(spec, triton_config.listed_outputs.values()))
     )

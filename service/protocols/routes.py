@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from urllib.parse import parse_qsl
 
 from service.codecs.sequence import SequenceStep
-from service.core.errors import CallerGone, ServiceError, WrongMethod, quote, shut_down
+from service.core.errors import CALLER_GONE, CallerGone, ServiceError, WrongMethod, quote, shut_down
 from service.http.access import Access
 from service.http.bodies import declared_length
-from service.http.errors import CALLER_GONE, Headers, Reply, failure_reply
+from service.http.errors import Headers, Reply, failure_reply
 from service.http.sites import RequestHeaders
 from service.inference.call import LONGEST_FIELD, Call, Prediction
 from service.inference.inference import Inference

@@ -1,7 +1,7 @@
 """Answers one batch on one slot, whatever goes wrong. It may run on any thread, and shares no state."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -25,6 +25,8 @@ class Answer:
     fallback: Fallback | None = None
     # Only for an inline batch. A queued request's runs are in its timeline.
     run: Run | None = None
+    # Only for an ensemble. It gives an output's labels, which come from the versions that answered.
+    labels: Callable[[str], Sequence[str]] | None = None
 
 
 @dataclass(frozen=True)

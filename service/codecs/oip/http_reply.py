@@ -10,6 +10,7 @@ import orjson
 from service.codecs.oip.infer import InferHeader, InferResult
 from service.codecs.oip.tensors import datatype_of, raw_bytes, raw_rows
 from service.codecs.outputs import dump_strictly
+from service.codecs.strings import require_text
 from service.core.errors import NotAcceptable, quote
 from service.core.tensors import Tensor, Value, widened
 
@@ -58,6 +59,8 @@ def _document(
         if name in raw:
             output["parameters"] = {"binary_data_size": len(raw[name])}
         else:
+            if array.dtype.hasobject:
+                require_text(name, array)
             output["data"] = convert(array.ravel())
         outputs.append(output)
     return {

@@ -12,6 +12,7 @@ from service.codecs.json_numbers import Numbers
 from service.codecs.json_values import decode_unnamed, decode_value
 from service.codecs.limits import check_declared_shape
 from service.codecs.oip.datatypes import DATATYPES
+from service.codecs.strings import has_bytes, not_utf8, string_of
 from service.core.errors import Invalid, ServiceError, Unreadable, quote
 from service.core.tensors import NUMPY_DTYPES, Spec, Tensor
 
@@ -41,11 +42,25 @@ def decode_input(given: InferInput, spec: Spec) -> Tensor:
         raise Invalid("invalid_shape", f"input {quote(name)} has the shape {quote(given.shape)}; send sizes from 0")
     check_declared_shape(given.shape, f"input {quote(name)}")
     if not isinstance(data := given.data, list | Numbers):
-        return _from_raw(data, given, spec.dtype).reshape(given.shape)
+        return _from_raw(data, given, spec).reshape(given.shape)
     if isinstance(data, list) and data and type(data[0]) is bytes:
-        data = [_text(item, name) for item in data]
+        data = [string_of(item, spec) for item in data]
+        if spec.takes_bytes and len(data) == math.prod(given.shape):
+            return np.array(data, object).reshape(given.shape)
     tensor: Tensor = decode_value({"shape": given.shape, "data": data}, spec.dtype, name)
     return tensor
+
+
+def passed_input(array: Tensor, spec: Spec) -> Tensor:
+    """Checks the type of a tensor that one model gives to another."""
+    if spec.dtype not in DATATYPES:
+        raise not_carried(spec, "input")
+    if array.dtype != NUMPY_DTYPES[spec.dtype]:
+        found, wanted = _BY_DTYPE.get(array.dtype, array.dtype.name), DATATYPES[spec.dtype]
+        raise Invalid("invalid_value", f"input {quote(spec.name)} is given as {found}; make it {wanted}")
+    if spec.dtype == "string" and not spec.takes_bytes and has_bytes(array):
+        raise not_utf8(spec)
+    return array
 
 
 def decode_alike(column: list[Any], shape: list[int], spec: Spec) -> Tensor | None:
@@ -84,7 +99,7 @@ def raw_bytes(array: Tensor) -> bytes:
     if not array.dtype.hasobject:
         return array.tobytes()
     # surrogateescape restores the original bytes of a label that is not UTF-8.
-    items = (text.encode("utf-8", "surrogateescape") for text in array.flat)
+    items = (item if type(item) is bytes else item.encode("utf-8", "surrogateescape") for item in array.flat)
     return b"".join(_LENGTH.pack(len(item)) + item for item in items)
 
 
@@ -94,17 +109,17 @@ def raw_rows(array: Tensor) -> list[bytes]:
     return [raw[start : start + step] for start in range(0, len(raw), step)]
 
 
-def _from_raw(data: Raw, given: InferInput, dtype: str) -> Tensor:
-    count, target = math.prod(given.shape), NUMPY_DTYPES[dtype]
-    if dtype == "string":
-        return _strings(data, count, given)
+def _from_raw(data: Raw, given: InferInput, spec: Spec) -> Tensor:
+    count, target = math.prod(given.shape), NUMPY_DTYPES[spec.dtype]
+    if spec.dtype == "string":
+        return _strings(data, count, given, spec)
     if len(data) != count * target.itemsize:
         raise Invalid(
             "invalid_shape",
             f"input {quote(given.name)} has {len(data)} bytes, but the shape {quote(given.shape)} of "
             f"{given.datatype} takes {quote(count * target.itemsize)}; send as many values as the shape holds",
         )
-    return _numbers(data, dtype)
+    return _numbers(data, spec.dtype)
 
 
 def _numbers(data: Raw, dtype: str) -> Tensor:
@@ -116,8 +131,8 @@ def _numbers(data: Raw, dtype: str) -> Tensor:
     return array if array.flags.aligned else array.copy()
 
 
-def _strings(data: Raw, count: int, given: InferInput) -> Tensor:
-    items: list[str] = []
+def _strings(data: Raw, count: int, given: InferInput, spec: Spec) -> Tensor:
+    items: list[str | bytes] = []
     end = 0
     while end < len(data) and len(items) < count:
         start = end + _LENGTH.size
@@ -127,7 +142,7 @@ def _strings(data: Raw, count: int, given: InferInput) -> Tensor:
                 f"input {quote(given.name)} ends inside its string {len(items)}; "
                 "send each as a 4-byte little-endian length and that many bytes",
             )
-        items.append(_text(data[start:end], given.name))
+        items.append(string_of(data[start:end], spec))
     if end < len(data) or len(items) < count:
         raise Invalid(
             "invalid_shape",
@@ -135,12 +150,3 @@ def _strings(data: Raw, count: int, given: InferInput) -> Tensor:
             f"{quote(given.shape)} holds; send as many as it holds",
         )
     return np.array(items, dtype=object)
-
-
-def _text(item: Raw, name: str) -> str:
-    try:
-        return str(item, "utf-8")
-    except UnicodeDecodeError:
-        raise Invalid(
-            "invalid_value", f"input {quote(name)} holds bytes that are not UTF-8, as ONNX strings are; send text"
-        ) from None

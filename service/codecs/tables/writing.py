@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from service.codecs.strings import require_text
 from service.codecs.tables.formats import CSV, MOST_TABLE_COLUMNS, PARQUET
 from service.core.errors import NotAcceptable, quote
 from service.core.tensors import Value, widened
@@ -78,6 +79,7 @@ def _columns(name: str, value: Value) -> Iterator[tuple[str, pa.Array]]:
     if not isinstance(value, np.ndarray):
         yield from _map_columns(name, value)
         return
+    require_text(name, value)
     rows = np.atleast_1d(widened(value))
     _require_width(name, width := math.prod(rows.shape[1:]))
     rows = rows.astype(np.float32) if rows.dtype == np.float16 else rows

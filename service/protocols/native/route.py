@@ -6,12 +6,12 @@ from service.codecs.npy import NPZ
 from service.codecs.predict_request import PredictRequest, is_binary, parse_request, parsed_bytes
 from service.codecs.sequence import SequenceStep
 from service.codecs.tables.formats import TABLE_BODY_TYPES
+from service.core.waiting import until
 from service.http.bodies import JSON, check_headers, media_type_of, reply_type
 from service.http.errors import Reply
 from service.http.sites import RequestHeaders
 from service.inference.call import Prediction
 from service.inference.in_flight import LARGE_BODY_BYTES
-from service.inference.router import until
 from service.protocols.native.peek import peek, peeked_timeout
 from service.protocols.native.predictions import JsonPrediction, NativePrediction, NpzPrediction, RecordsPrediction
 from service.protocols.native.tasks import task_prediction

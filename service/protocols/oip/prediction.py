@@ -184,7 +184,7 @@ class InferPrediction(Prediction[_Encoded]):
             outputs = {name: triton_config.shown(name, array) for name, array in outputs.items()}
         for name, classes, _ in self._header.outputs:
             if classes and name in outputs:
-                outputs[name] = self._classified(signature, name, outputs[name], classes)
+                outputs[name] = self._classified(signature, answer, name, outputs[name], classes)
         parameters = {"device": ",".join(answer.devices)}
         if answer.fallback is not None:
             parameters["fallback_reason"] = answer.fallback.reason
@@ -196,8 +196,9 @@ class InferPrediction(Prediction[_Encoded]):
         require_rank(array, spec)
         return array
 
-    def _classified(self, signature: Signature, name: str, scores: Tensor, classes: int) -> Tensor:
-        labels = self._triton_config.labels.get(name) or list(map(str, signature.output_by_name[name].classes))
+    def _classified(self, signature: Signature, answer: Answer, name: str, scores: Tensor, classes: int) -> Tensor:
+        labels = answer.labels(name) if answer.labels else self._triton_config.labels.get(name)
+        labels = labels or list(map(str, signature.output_by_name[name].classes))
         return classify(name, scores, classes, labels, scores.ndim > 0 and self._has_rows(signature, name, scores))
 
     def _has_rows(self, signature: Signature, name: str, scores: Tensor) -> bool:

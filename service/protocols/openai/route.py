@@ -10,12 +10,12 @@ from service.codecs.predict_request import parsed_bytes
 from service.core.errors import Invalid, quote, suggest
 from service.core.settings import LONGEST_TIMEOUT_MS
 from service.core.tensors import Signature
+from service.core.waiting import until
 from service.http.bodies import check_headers
 from service.http.errors import Reply
 from service.http.sites import RequestHeaders
 from service.inference.call import Prediction
 from service.inference.in_flight import LARGE_BODY_BYTES
-from service.inference.router import until
 from service.protocols.native.peek import peek, peeked_timeout
 from service.protocols.routes import HttpCall, Route
 

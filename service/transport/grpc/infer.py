@@ -7,11 +7,10 @@ from typing import Any, cast
 from grpc import StatusCode
 
 from service.codecs.oip.infer import InferRequest, InferResult
-from service.core.errors import ServiceError, deadline_passed
+from service.core.errors import CALLER_GONE, ServiceError, deadline_passed
 from service.core.settings import LONGEST_TIMEOUT_MS
 from service.core.tensors import Tensor
 from service.http.access import Access
-from service.http.errors import CALLER_GONE
 from service.inference.call import LONGEST_FIELD, AwaitedCall
 from service.inference.in_flight import LARGE_BODY_BYTES, InFlightBytes
 from service.inference.inference import Inference

@@ -1,0 +1,1 @@
+"""Ensembles: models that pass tensors through other models."""

@@ -1,0 +1,164 @@
+"""A loaded version of an ensemble."""
+
+import copy
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+
+from service.core.counters import VersionMeter
+from service.core.errors import DeadlinePassed, Invalid, ServiceError, Unavailable, quote
+from service.core.names import Ref
+from service.core.settings import Settings
+from service.core.tensors import Feeds
+from service.models.calls import Callee, ModelCalls
+from service.models.ensemble.check import check_ensemble
+from service.models.ensemble.flow import Flow
+from service.models.ensemble.graph import Graph, Step, step_refs
+from service.models.ensemble.ports import Member
+from service.models.interface import signature_of
+from service.models.servable import Servable
+from service.scheduling.execution import Answer
+from service.scheduling.timeline import current_timeline
+from service.schemas.triton_config import TritonConfig
+
+_MOST_REMEMBERED_FLOWS = 64
+
+Held = Mapping[Ref, Callee]
+
+
+class Ensemble(Servable):
+    """Each request takes its steps' current versions, and holds them to its end. Between requests it holds none."""
+
+    def __init__(
+        self, name: str, triton_config: TritonConfig, settings: Settings, meter: VersionMeter, calls: ModelCalls
+    ) -> None:
+        super().__init__(signature_of(triton_config), settings, meter)
+        self._name, self._triton_config, self._calls = name, triton_config, calls
+        self._graph, self._refs = Graph(triton_config), step_refs(triton_config)
+        needed = [{step.number for step in self._graph.needed_for([name])} for name in self.signature.output_names]
+        self._always_run = [step for step in self._graph.steps if all(step.number in each for each in needed)]
+        # The steps' models at the last check that passed, and the flows that were made for them.
+        self._members: dict[Ref, Member] = {}
+        self._flow: Callable[[tuple[str, ...]], Flow]
+        # Set in a copy that is a step of another ensemble's request.
+        self._held: Held | None = None
+
+    @property
+    def depends_on(self) -> tuple[Ref, ...]:
+        return self._refs
+
+    @property
+    def failure(self) -> str | None:
+        """A step that loads on first use counts as ready unless it is known to fail."""
+        refs, held = list(self._refs), {}
+        for ref in refs:
+            if (reason := self._calls.why_unusable(ref)) is not None:
+                return f"its step {quote(ref.name)} is not ready: {reason}"
+            refs += [inner for inner in step_refs(self._calls.triton_config(ref)) if inner not in refs]
+            if (callee := self._calls.loaded(ref)) is not None:
+                held[ref] = callee
+        try:
+            if len(held) == len(refs):
+                self._check(held)
+        except Unavailable as error:
+            return error.message
+        return None
+
+    def require_room(self) -> None:
+        for step in self._always_run:
+            # Ensembles that were changed to form a cycle must not recurse here.
+            if (callee := self._calls.loaded(step.ref)) is not None and not callee.servable.depends_on:
+                self._require_room_for(step, callee)
+
+    async def predict(
+        self, feeds: Feeds, outputs: tuple[str, ...], deadline: float, is_gone: Callable[[], bool]
+    ) -> Answer:
+        held = self._held or await self._hold(deadline)
+        flow, devices = self._flow(outputs), set[str]()
+        # Without this, a full queue near the end would waste the work of all the steps before it.
+        for step in flow.steps.values():
+            self._require_room_for(step, held[step.ref])
+        runs = timeline.runs if (timeline := current_timeline.get()) else []
+        earlier_runs, fallback = len(runs), None
+
+        async def run_step(step: Step, inputs: Feeds) -> Feeds:
+            nonlocal fallback
+            callee = held[step.ref]
+            if isinstance(callee.servable, Ensemble):
+                callee = callee._replace(servable=callee.servable._holding(held))
+            try:
+                reply = await self._calls.call(callee, inputs, tuple(step.outputs), deadline, is_gone)
+            except ServiceError as error:
+                raise self._named(step, error) from None
+            devices.update(reply.devices)
+            fallback = fallback or reply.fallback
+            return reply.outputs
+
+        values = await flow.run(feeds, run_step)
+        # As in Triton, each request is a batch of the ensemble, which took as long as its steps' runs together.
+        now, is_batched = time.perf_counter(), self._triton_config.is_batched and feeds
+        seconds = sum(min(run.ended, now) - run.started for run in runs[earlier_runs:])
+        self.meter.computed(1, 1, len(next(iter(feeds.values()))) if is_batched else 1, seconds)
+        self.meter.queue_seconds.observe(0)
+        return Answer(
+            list(map(values.get, outputs)), tuple(sorted(devices)), fallback, labels=partial(self._labels, held)
+        )
+
+    async def _hold(self, deadline: float) -> Held:
+        """Returns the current versions of its steps, and of those of the ensembles among them."""
+        refs, held, now = list(self._refs), {}, time.perf_counter()
+        for ref in refs:
+            try:
+                held[ref] = callee = self._calls.loaded(ref) or await self._calls.acquire(ref, deadline)
+            except ServiceError as error:
+                context = f"the step {quote(ref.name)} of {quote(self._name)} is not ready:"
+                if isinstance(error, Unavailable | DeadlinePassed):
+                    raise error.within(context) from None
+                raise error.within(context, kind=Unavailable, code="model_unavailable") from None
+            callee.note_use(ref, now)
+            if inner := callee.servable.depends_on:
+                refs += [each for each in inner if each not in refs]
+        self._check(held)
+        return held
+
+    def _holding(self, held: Held) -> "Ensemble":
+        """Returns a copy for one request, which uses the versions that the outer ensemble began with."""
+        refs = list(self._refs)
+        for ref in refs:
+            refs += [inner for inner in held[ref].servable.depends_on if inner not in refs]
+        self._check({ref: held[ref] for ref in refs})
+        other = copy.copy(self)
+        other._held = held
+        return other
+
+    def _check(self, held: Held) -> None:
+        """Checks the configuration again if a step's model has changed."""
+        members = {ref: Member(callee.servable.signature, callee.triton_config) for ref, callee in held.items()}
+        if members != self._members:
+            try:
+                check_ensemble(self._name, self._triton_config, members)
+            except Invalid as error:
+                context = f"{quote(self._name)} no longer fits its steps:"
+                raise error.within(context, kind=Unavailable, code="model_unavailable") from None
+            self._flow = lru_cache(_MOST_REMEMBERED_FLOWS)(partial(Flow, self._graph, self.signature, members))
+        # Even if they are equal, since the same objects compare at once.
+        self._members = members
+
+    def _labels(self, held: Held, output: str) -> Sequence[str]:
+        """An output without labels of its own has those of the step that writes it."""
+        if (own := self._triton_config.labels.get(output)) or output not in self._graph.writers:
+            return own or ()
+        step, name = self._graph.writers[output]
+        _, _, servable, triton_config = held[step.ref]
+        if isinstance(servable, Ensemble):
+            return servable._labels(held, name)
+        return Member(servable.signature, triton_config).labels(name)
+
+    def _require_room_for(self, step: Step, callee: Callee) -> None:
+        try:
+            callee.servable.require_room()
+        except Unavailable as error:
+            raise self._named(step, error) from None
+
+    def _named(self, step: Step, error: ServiceError) -> ServiceError:
+        return error.within(f"in {step} of {quote(self._name)}:")
