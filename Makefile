@@ -10,7 +10,7 @@ DESCRIPTORS := $(PROTO)/descriptors.binpb
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-clients test-docs test-libraries test-real-models soak test-large test-gpu-minilm gpu-report test-image test-compose test-kubernetes conformance lint bench bench-gpu bench-console bench-parse bench-edit bench-quantize bench-shortcuts bench-binary bench-trace bench-store bench-overload bench-tables fuzz fuzz-merging batching-table proto lock reference
+.PHONY: run test test-clients test-triton test-docs test-libraries test-real-models soak test-large test-gpu-minilm gpu-report test-image test-compose test-kubernetes conformance lint bench bench-gpu bench-console bench-parse bench-edit bench-quantize bench-shortcuts bench-binary bench-ensemble bench-trace bench-store bench-overload bench-tables fuzz fuzz-merging batching-table proto lock reference
 
 # Serve the example model. Pass further flags as ARGS="--port 9000".
 run: .venv/runtime
@@ -40,6 +40,10 @@ gpu-report: .venv/development
 test-clients: .venv/runtime build/clients/installed build/perf-analyzer/installed
 	$(CLIENT_TESTS) tests/clients/triton $(ARGS)
 	$(CLIENT_TESTS) tests/clients/kserve $(ARGS)
+
+# The real Triton and ortserve on one repository of Python models and ensembles. Needs Linux on x86-64, and Python 3.11 or 3.12.
+test-triton: .venv/runtime build/clients/installed build/peers/installed
+	$(CLIENT_TESTS) tests/clients/beside_triton $(ARGS)
 
 build/clients/installed: tests/clients/requirements.lock
 build/peers/installed: benchmarks/peers/requirements.lock
@@ -140,6 +144,10 @@ bench-shortcuts: .venv/development
 
 bench-binary: .venv/development
 	$(BIN)/python -m benchmarks.binary
+
+# The example's ensemble beside Triton. Needs what `make bench` needs.
+bench-ensemble: .venv/development build/peers/installed
+	$(BIN)/python -m benchmarks.ensemble $(ARGS)
 
 bench-tables: .venv/development
 	$(BIN)/python -m benchmarks.tables $(ARGS)

@@ -49,9 +49,11 @@ class Example(NamedTuple):
 class Server:
     """Started on creation. `first_answer` waits for it."""
 
-    def __init__(self, name: str, port: int, command: Sequence[Any], variables: Mapping[str, str]) -> None:
-        self.name, self.port = name, port
-        self.url = f"http://127.0.0.1:{port}{dialects.PATHS[name]}"
+    def __init__(
+        self, name: str, port: int, command: Sequence[Any], variables: Mapping[str, str], path: str = ""
+    ) -> None:
+        self.name, self.port, self.path = name, port, path or dialects.PATHS[name]
+        self.url = f"http://127.0.0.1:{port}{self.path}"
         self.headers = {"Content-Type": "application/json"}
         if key := variables.get("ORTSERVE_PREDICT_KEY"):
             self.headers["Authorization"] = f"Bearer {key}"
@@ -101,7 +103,7 @@ class Server:
         status, reply = 0, b""
         while self.process.poll() is None and time.perf_counter() < self.started + _START_SECONDS:
             with contextlib.suppress(ConnectionError):
-                status, reply = self.call(dialects.PATHS[self.name], body)
+                status, reply = self.call(self.path, body)
                 if status == 200:
                     return reply
                 # A peer may listen before it has its model.
@@ -124,7 +126,7 @@ class Server:
         bodies = [self.body(example) for example in examples]
         self.first_answer(bodies[0])
         with ThreadPoolExecutor(_CHECKING_CALLERS) as callers:
-            replies = list(callers.map(lambda body: self.call(dialects.PATHS[self.name], body), bodies))
+            replies = list(callers.map(lambda body: self.call(self.path, body), bodies))
         for example, (status, reply) in zip(examples, replies, strict=True):
             if status != 200:
                 raise SystemExit(f"{self.name} answered {status}: {reply[:300]!r}")

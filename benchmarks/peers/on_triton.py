@@ -1,10 +1,9 @@
-"""Triton with its Python backend, as nvidia-pytriton carries it. This process becomes `tritonserver`."""
+"""Triton with one ONNX file behind its Python backend. This process becomes `tritonserver`."""
 
-import os
-import sys
 import sysconfig
 from pathlib import Path
 
+from benchmarks.peers import tritonserver
 from benchmarks.peers.plan import Plan, given_plan
 
 
@@ -23,35 +22,15 @@ def _configuration(plan: Plan) -> str:
 
 
 def main() -> None:
-    plan, packages = given_plan(), Path(sysconfig.get_path("purelib"))
-    triton, model = packages / "pytriton/tritonserver", Path(plan.folder, "models/model")
+    plan = given_plan()
+    model = Path(plan.folder, "models/model")
     (model / "1").mkdir(parents=True)
     (model / "config.pbtxt").write_text(_configuration(plan))
     # The stub's Python is isolated, and ignores PYTHONPATH.
-    folders = [str(packages), str(Path(__file__).parents[2])]
+    folders = [sysconfig.get_path("purelib"), str(Path(__file__).parents[2])]
     source = Path(__file__).with_name("triton_model.py").read_text()
     (model / "1/model.py").write_text(f"import sys\nsys.path[:0] = {folders!r}\n{source}")
-    # The wheel has a stub for each Python, and Triton looks for the one that fits beside the backend.
-    backend, stubs = Path(plan.folder, "backends/python"), triton / "python_backend_stubs"
-    backend.mkdir(parents=True)
-    for file in (*(triton / "backends/python").iterdir(), *(stubs / sysconfig.get_python_version()).iterdir()):
-        (backend / file.name).symlink_to(file)
-    libraries = [sysconfig.get_config_var("LIBDIR"), packages / "nvidia_pytriton.libs", os.getenv("LD_LIBRARY_PATH")]
-    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(str(folder) for folder in libraries if folder)
-    os.environ["PYTHONHOME"] = sys.base_prefix
-    flags = {
-        "model-repository": model.parent,
-        "backend-directory": backend.parent,
-        "backend-config": f"python,shm-region-prefix-name=benchmark_{plan.port}_",
-        "http-address": "127.0.0.1",
-        "http-port": plan.port,
-        "http-thread-count": 2,
-        "exit-timeout-secs": 1,
-        "log-info": "false",
-        **{f"allow-{service}": "false" for service in ("grpc", "metrics", "sagemaker", "vertex-ai")},
-    }
-    program = triton / "bin/tritonserver"
-    os.execv(program, [program, "--disable-auto-complete-config", *(f"--{name}={flags[name]}" for name in flags)])
+    tritonserver.become(model.parent, Path(plan.folder), plan.port, ["--disable-auto-complete-config"])
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import pytest
 from tests.clients.cases import SERVER_PYTHON, publish_all
 from tests.support.server import Server
 
+pytest.register_assert_rewrite("tests.clients.beside_triton.pair")
+
 COMMAND = (SERVER_PYTHON, "-m", "service")
 
 

@@ -1,0 +1,5 @@
+"""A module beside model.py."""
+
+
+def negated(x):
+    return -x
