@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 from service.core.columns import with_columns
 from service.core.settings import Settings
@@ -36,6 +37,8 @@ class OnnxServable(Servable):
     def in_background(self, mode: Mode) -> tuple["OnnxServable", BackgroundRuns]:
         """Returns a copy whose `predict` bypasses the queue and the metrics, and the runs that it makes."""
         other = copy.copy(self)
+        # Work in the background must not take the callers' permits.
+        other.task = replace(self.task)
         other._runs = runs = BackgroundRuns(self._runner, mode)
         return other, runs
 

@@ -48,7 +48,7 @@ FIXED = [
     (IMAGES, "Scans", "MOST_JPEG_SCANS"),
     (IMAGES, "Reads", "MOST_READS"),
     (IMAGES, "A side", "MOST_PREPARED_SIDE"),
-    (IMAGES, "A version's images", "_MOST_PREPARED_IMAGES"),
+    (IMAGES, "A version's images", "MOST_PREPARED_IMAGES"),
     (IMAGES, "Threads", "_MOST_DECODING_THREADS _LARGE_PIXELS"),
     (TEXT, "Texts or", "MOST_TEXTS"),
     (TEXT, "Characters", "MOST_CHARACTERS"),

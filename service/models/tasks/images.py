@@ -4,14 +4,13 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from service.codecs.images import count_pixels, prepare, require_pillow
 from service.core.errors import ServiceError, Unavailable
 from service.core.tensors import NUMPY_DTYPES, Feeds, Signature, Spec, Tensor
-from service.models.onnx import OnnxServable
+from service.models.tasks.loaded import MOST_PREPARED_IMAGES
 from service.models.tasks.scores import CLASS_OUTPUTS, classes
 from service.models.tasks.task import Task, require_wanted
 from service.runtime.cpus import usable_cpus
@@ -20,10 +19,6 @@ from service.scheduling.timeline import waiting
 from service.schemas.preprocessing import ImageSteps
 
 _T = TypeVar("_T")
-
-# A file of a few bytes can become a tensor of a megabyte, so the limit on requests' bytes does not bound these.
-_MOST_PREPARED_IMAGES = 512
-_permits = WeakKeyDictionary[OnnxServable, asyncio.Semaphore]()
 
 # Decoding takes up to 16 bytes a pixel. Larger images have one thread, so they neither add up nor hold up the others.
 _LARGE_PIXELS = 16_000_000
@@ -45,10 +40,10 @@ class ClassifyImage(Task):
         files, steps, loop = feeds["images"], self.plan.steps, asyncio.get_running_loop()
         assert steps is not None
         (spec,) = (each for each in self.servable.signature.inputs if each.name == self.plan.input)
-        permits = _permits.setdefault(self.servable, asyncio.Semaphore(_MOST_PREPARED_IMAGES))
+        permits = self.servable.task.image_permits
         self.servable.require_room()
         if permits.locked():
-            raise Unavailable("queue_full", f"the model has {_MOST_PREPARED_IMAGES} images waiting; try again shortly")
+            raise Unavailable("queue_full", f"the model has {MOST_PREPARED_IMAGES} images waiting; try again shortly")
 
         def read(index: int, step: Callable[[bytes, ImageSteps], _T]) -> _T:
             require_wanted(deadline, is_gone)

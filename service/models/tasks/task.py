@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from typing import Any, ClassVar
-from weakref import WeakKeyDictionary
 
 from service.core.errors import CallerGone, Unavailable, deadline_passed
 from service.core.tensors import Feeds, Signature, Tensor, Value
@@ -19,9 +18,8 @@ from service.scheduling.timeline import waiting
 _POSITIONS_ON_CPU, _POSITIONS_ON_GPU = 512, 2**15
 _RETRY_SECONDS = 0.02
 _MOST_REMEMBERED_BYTES = 2**22
-# Requests that fill their window so many times need a permit. If all shared the model, all could miss their deadlines.
-_WINDOWS_OF_LARGE, _LARGE_AT_ONCE = 8, 2
-_permits = WeakKeyDictionary[OnnxServable, asyncio.Semaphore]()
+# Requests that fill their window so many times need a permit.
+_WINDOWS_OF_LARGE = 8
 
 
 class Task(ABC):
@@ -95,7 +93,7 @@ class Task(ABC):
     @asynccontextmanager
     async def _permit(self, deadline: float) -> AsyncIterator[None]:
         """Waits for at most half of the time that is left, so that the work has the other half."""
-        permits = _permits.setdefault(self.servable, asyncio.Semaphore(_LARGE_AT_ONCE))
+        permits = self.servable.task.large_permits
         try:
             async with asyncio.timeout((deadline - time.perf_counter()) / 2):
                 with waiting():
