@@ -103,6 +103,9 @@ class KeptRequests:
         if sample is None or (allowance := sample.allowance()) < 1:
             return
         servable = target.servable if isinstance(target, Task) else target
+        # Only a model with a graph can be tried on them.
+        if not isinstance(servable, OnnxServable):
+            return
         # Texts come in order of length, so of more than the sample holds, only the longest would stay.
         for request in _choose(target, feeds, sizes, min(allowance, sample.most_requests)):
             if all(type(value) is np.ndarray for value in request.values()) and sample.allowance() >= 1:
@@ -141,10 +144,8 @@ def _choose(target: Servable | Task, feeds: Feeds, sizes: Sequence[int], most: i
         yield feeds
 
 
-def _thinned(feeds: Feeds, servable: Servable) -> Feeds:
+def _thinned(feeds: Feeds, servable: OnnxServable) -> Feeds:
     """Returns a view of evenly spaced rows, if the model's rows are known not to affect each other."""
-    if not isinstance(servable, OnnxServable):
-        return feeds
     axes = row_axes(servable.analysis, servable.signature).inputs
     rows = count_rows(feeds, axes) or 0
     if rows <= _MOST_ROWS or not has_independent_rows(servable.analysis, servable.signature):

@@ -123,16 +123,19 @@ class Ensemble(Servable):
 
     def _holding(self, held: Held) -> "Ensemble":
         """Returns a copy for one request, which uses the versions that the outer ensemble began with."""
-        refs = list(self._refs)
-        for ref in refs:
-            refs += [inner for inner in held[ref].servable.depends_on if inner not in refs]
-        self._check({ref: held[ref] for ref in refs})
+        self._check(self._own_part(held))
         other = copy.copy(self)
         other._held = held
         return other
 
+    def _own_part(self, held: Held) -> Held:
+        refs = list(self._refs)
+        for ref in refs:
+            refs += [inner for inner in held[ref].servable.depends_on if inner not in refs]
+        return {ref: held[ref] for ref in refs}
+
     def _check(self, held: Held) -> None:
-        """Checks the configuration again if a step's model has changed."""
+        """Checks the configuration again if a step's model has changed, and so do the ensembles among its steps."""
         members = {ref: Member(callee.servable.signature, callee.triton_config) for ref, callee in held.items()}
         if members != self._members:
             try:
@@ -140,6 +143,9 @@ class Ensemble(Servable):
             except Invalid as error:
                 context = f"{quote(self._name)} no longer fits its steps:"
                 raise error.within(context, kind=Unavailable, code="model_unavailable") from None
+            for ref in self._refs:
+                if isinstance(inner := held[ref].servable, Ensemble):
+                    inner._check(inner._own_part(held))
             self._flow = lru_cache(_MOST_REMEMBERED_FLOWS)(partial(Flow, self._graph, self.signature, members))
         # Even if they are equal, since the same objects compare at once.
         self._members = members
