@@ -84,6 +84,8 @@ class Models:
         before = self.registry.find(name)
         face = TritonConfigRecord.of(triton_config.config, triton_config.labels)
         versions = {**(before.record.versions if before else {}), number: VersionRecord.model_construct(face=face)}
-        record = ModelRecord(name=name, versions=versions, aliases={"live": {number: 1}}, repository="models")
+        record = ModelRecord.model_construct(
+            name=name, versions=versions, aliases={"live": {number: 1}}, repository="r"
+        )
         self.registry.put(ModelState(record, set(versions), 0, {**(before.loaded if before else {}), number: servable}))
         return servable

@@ -28,6 +28,11 @@ def plus(amount):
     return lambda x: {"y": x + amount}
 
 
+def reshaped(dims, shape):
+    more = f"reshape {{ shape: {shape} }}"
+    return "\n" + port("input", "x", dims, more=more) + port("output", "y", dims, more=more)
+
+
 class Gate:
     """A step that answers once it is opened."""
 
@@ -250,10 +255,8 @@ async def test_what_a_step_gives_is_checked_by_the_next(models, given, said):
 
 @on_a_loop
 async def test_only_text_goes_to_an_onnx_string(models):
-    model, strings = (
-        onnx_text("g (string[N] x) => (string[N] y) { y = StringConcat (x, x) }"),
-        ports(data_type="STRING"),
-    )
+    model = onnx_text("g (string[N] x) => (string[N] y) { y = StringConcat (x, x) }")
+    strings = ports(data_type="STRING")
     models.function("a", lambda x: {"y": x}, strings)
     models.onnx("twice", model)
     models.ensemble("e", chain("a", "twice", own_ports=strings))
