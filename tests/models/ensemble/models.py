@@ -5,6 +5,8 @@ import functools
 import inspect
 import time
 
+import onnx.parser
+
 from service.codecs.oip.config_text import parse_pbtxt
 from service.core.counters import VersionMeter
 from service.core.settings import Settings
@@ -65,6 +67,7 @@ class Models:
         return servable
 
     def onnx(self, name, model, config="", version=1, labels=None, **settings):
+        model = onnx.parser.parse_model(model) if isinstance(model, str) else model
         (folder := self._folder / f"{name}-{version}").mkdir()
         return self._put(name, version, configured(config, labels), Merged(folder, model, **settings).servable)
 
@@ -85,7 +88,7 @@ class Models:
         face = TritonConfigRecord.of(triton_config.config, triton_config.labels)
         versions = {**(before.record.versions if before else {}), number: VersionRecord.model_construct(face=face)}
         record = ModelRecord.model_construct(
-            name=name, versions=versions, aliases={"live": {number: 1}}, repository="r"
+            name=name, versions=versions, aliases={"live": {number: 1}}, repository="models"
         )
         self.registry.put(ModelState(record, set(versions), 0, {**(before.loaded if before else {}), number: servable}))
         return servable
