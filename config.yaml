@@ -42,6 +42,14 @@ predict_key: []            # Protects predictions and descriptions.
 predict_key_file: null     # A file with more predict keys.
 child_variables: []        # More environment variables for the process that checks models, such as a plug-in's.
 
+# Python models
+# The model.py files of a Triton repository. See docs/python-models.md.
+python_interpreter: null   # The Python that runs them. By default, the server's own.
+python_variables: []       # More environment variables for them, such as HF_TOKEN.
+python_ports: [443]        # The TCP ports that they may connect to, or none.
+python_memory_mb: auto     # A process that holds more is replaced. auto is its size after initialize, plus up to 4096.
+python_start_timeout_s: 300  # For importing model.py and running initialize.
+
 # TLS, proxies and browsers
 tls_cert_file: null        # The certificate chain. Setting it turns on HTTPS.
 tls_key_file: null         # The private key, unless it is in the certificate's file.

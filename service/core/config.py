@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from service.core.errors import Invalid, NotFound, StartupError, nearest
 from service.core.key_file import read_keys
 from service.core.names import parse_ref
-from service.core.settings import Number, Settings, Word, validate
+from service.core.settings import Number, Settings, Word, fold_case, validate
 from service.core.web_names import Hosts, Origins, Prefix, comma_separated
 
 _PREFIX = "ORTSERVE_"
@@ -39,8 +39,14 @@ def _folder(path: Path) -> Path:
     return folder
 
 
+def _ports(value: object) -> object:
+    return [] if fold_case(value) == "none" else comma_separated(value)
+
+
 _Keys = Annotated[list[Annotated[str, Field(pattern=r"^[!-~]+$")]], BeforeValidator(comma_separated)]
 _KEYS = "one key or a list of keys, in printable ASCII without spaces"
+_Variables = Annotated[list[Annotated[str, Field(pattern=r"^\w+$")]], BeforeValidator(comma_separated)]
+_VARIABLES = "a list of names of environment variables"
 _Megabytes = Annotated[float, Field(gt=0, le=1e9), Number]
 _AutoOrMegabytes = Annotated[Literal["auto"] | _Megabytes, Word]
 _Port = Annotated[int, Field(ge=0, le=65_535), Number]
@@ -100,9 +106,14 @@ class Config(Settings):
     run_timeout_s: _Seconds = Field(300, description=_SECONDS)
     max_trace_mb: _Megabytes = Field(1024, description="a number above 0")
     admission_memory_mb: _AutoOrMegabytes = Field("auto", description="auto, or a number above 0")
-    child_variables: Annotated[list[Annotated[str, Field(pattern=r"^\w+$")]], BeforeValidator(comma_separated)] = Field(
-        [], description="a list of names of environment variables"
+    child_variables: _Variables = Field([], description=_VARIABLES)
+    python_interpreter: str | None = Field(None, description="the path or the name of a Python, from 3.8, with numpy")
+    python_variables: _Variables = Field([], description=_VARIABLES)
+    python_ports: Annotated[list[_Port], BeforeValidator(_ports)] = Field(
+        [443], description="a list of TCP ports such as [443, 6379], or none"
     )
+    python_memory_mb: _AutoOrMegabytes = Field("auto", description="auto, or a number above 0")
+    python_start_timeout_s: _Seconds = Field(300, description=_SECONDS)
     max_sequences: Annotated[int, Field(ge=1, le=1_000_000_000), Number] = Field(
         10_000, description="a whole number from 1"
     )

@@ -95,6 +95,8 @@ class VersionMeter:
         self.statuses = Counter[int]()
         self.fallbacks = Counter[str]()
         self.audits = Counter[str]()
+        # A Python model's processes that were replaced, by reason.
+        self.python_restarts = Counter[str]()
         self.request_seconds = Histogram()
         self.queue_seconds = Histogram()
         self.run_seconds = defaultdict[str, Histogram](Histogram)
@@ -141,6 +143,7 @@ class VersionMeter:
         self.statuses.update(other.statuses)
         self.fallbacks.update(other.fallbacks)
         self.audits.update(other.audits)
+        self.python_restarts.update(other.python_restarts)
         self.request_seconds.add(other.request_seconds)
         self.queue_seconds.add(other.queue_seconds)
         self.batch_rows.add(other.batch_rows)

@@ -14,6 +14,10 @@ _MASK = "[key]"
 _secrets: list[str] = []
 
 
+def debug(event: str, **fields: object) -> None:
+    _logger.debug(event, extra={"fields": fields})
+
+
 def info(event: str, **fields: object) -> None:
     _logger.info(event, extra={"fields": fields})
 

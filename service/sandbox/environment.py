@@ -22,6 +22,14 @@ _NEEDED = re.compile(
 )
 # Keeps out secrets, such as a vendor's API key, that the patterns above would let through.
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH")
+# Where the libraries of pre- and postprocessing keep their downloads, and whom they trust.
+_FOR_PYTHON_MODELS = re.compile(
+    r"HF_(HOME|ENDPOINT|HUB_CACHE|HUB_OFFLINE|HUB_DISABLE_XET)|HUGGINGFACE_HUB_CACHE|TRANSFORMERS_(CACHE|OFFLINE)"
+    r"|TOKENIZERS_PARALLELISM|RAYON_NUM_THREADS|(SENTENCE_TRANSFORMERS|TORCH)_HOME|NLTK_DATA|TIKTOKEN_CACHE_DIR"
+    r"|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|TMPDIR|OPENBLAS_NUM_THREADS"
+)
+# They would point another interpreter at the server's own packages.
+_OF_THIS_INTERPRETER = ("PYTHONHOME", "PYTHONPATH", "__PYVENV_LAUNCHER__", "VIRTUAL_ENV", "CONDA_PREFIX")
 _FILE_VARIABLES = (
     "ORTSERVE_CONFIG",
     "AWS_WEB_IDENTITY_TOKEN_FILE",
@@ -39,6 +47,24 @@ def child_environment(config: Config, environment: Mapping[str, str]) -> dict[st
     }
     # numpy's BLAS would spend part of the memory cap on a buffer for each core.
     return kept | {"OPENBLAS_NUM_THREADS": "1"}
+
+
+def python_environment(config: Config, environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables of a Python model's process."""
+    kept = child_environment(config, environment)
+    if config.python_interpreter is not None:
+        kept = {name: value for name, value in kept.items() if name not in _OF_THIS_INTERPRETER}
+    for name, value in environment.items():
+        if name in config.python_variables or _FOR_PYTHON_MODELS.fullmatch(name):
+            kept[name] = value
+    # Bytecode would be written into the repository.
+    return kept | dict.fromkeys(("PYTHONDONTWRITEBYTECODE", "ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"), "1")
+
+
+def python_ports(config: Config) -> list[int]:
+    """The ports that a Python model may connect to. Without an admin key, the server would take it for its admin."""
+    own = () if config.admin_key else (config.port, config.grpc_port)
+    return [port for port in config.python_ports if port not in own]
 
 
 def secret_files(config: Config, environment: Mapping[str, str]) -> list[str]:

@@ -126,6 +126,7 @@ def _version_families(meters: list[tuple[list[str], VersionMeter]], unattributed
         queue_rows := gauge("queue_rows", "Rows waiting to run."),
         fallbacks := counter("device_fallbacks", "Loads and answers that the CPU took over from a GPU.", "reason"),
         audits := counter("merge_audits", "Merged answers that were checked against a run alone.", "result"),
+        restarts := counter("python_restarts", "Processes of a Python model that were replaced.", "reason"),
         nans := counter("nan_answers", "Answers with a NaN in any output."),
         sequences := gauge("sequences_open", "Sequences that hold state."),
         state := gauge("sequence_state_bytes", "The state of the open sequences."),
@@ -139,6 +140,8 @@ def _version_families(meters: list[tuple[list[str], VersionMeter]], unattributed
     for labels, meter in meters:
         for reason, count in meter.fallbacks.items():
             fallbacks.add_metric([*labels, reason], count)
+        for reason, count in meter.python_restarts.items():
+            restarts.add_metric([*labels, reason], count)
         # Export both from zero, so that the first mismatch shows as an increase.
         for result in ("ok", "mismatch"):
             audits.add_metric([*labels, result], meter.audits[result])

@@ -1,0 +1,1 @@
+"""Triton's Python models, as the worker sees them. Their processes run `sandbox/python`."""

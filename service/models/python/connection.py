@@ -1,0 +1,65 @@
+"""The worker's end of its connection to a Python model's process, which it does not trust."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from typing import cast
+
+from service.sandbox.python.wire import LENGTHS, Item, new_buffer, read_frame, write_frame
+
+# A header is parsed on the event loop.
+_MOST_HEADER_BYTES = 2**23
+_READ_BYTES = 2**16
+# What a message of the wrong form raises in the code that reads it.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError)
+
+
+class Connection(asyncio.BufferedProtocol):
+    """Large tensors go out from their own memory, and come in to the memory that their arrays will use."""
+
+    def __init__(self, on_message: Callable[[str, list[Item]], None], on_malformed: Callable[[], None]) -> None:
+        # The limit on the tensors of one message.
+        self.most_bytes = math.inf
+        self._on_message, self._on_malformed = on_message, on_malformed
+        self._buffer, self._buffered = new_buffer(_READ_BYTES), 0
+        # The message that has begun to arrive.
+        self._body: memoryview | None = None
+        self._header_size = self._filled = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def send(self, kind: str, items: list[Item]) -> None:
+        if not self.transport.is_closing():
+            self.transport.writelines(write_frame(kind, items))
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer[self._buffered :] if self._body is None else self._body[self._filled :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        try:
+            if self._body is None:
+                self._split(self._buffer[: self._buffered + nbytes])
+            else:
+                self._advance(self._body, nbytes)
+        except MALFORMED:
+            self.transport.abort()
+            self._on_malformed()
+
+    def _split(self, data: memoryview) -> None:
+        while len(data) >= LENGTHS.size:
+            self._header_size, size = LENGTHS.unpack_from(data)
+            if self._header_size > _MOST_HEADER_BYTES or size > self.most_bytes + _MOST_HEADER_BYTES:
+                raise ValueError("the message is too large")
+            self._body = body = new_buffer(self._header_size + size)
+            part = data[LENGTHS.size : LENGTHS.size + len(body)]
+            body[: len(part)], data, self._filled = part, data[LENGTHS.size + len(part) :], 0
+            self._advance(body, len(part))
+        self._buffered = len(data)
+        self._buffer[: len(data)] = data
+
+    def _advance(self, body: memoryview, count: int) -> None:
+        self._filled += count
+        if self._filled == len(body):
+            self._body = None
+            self._on_message(*read_frame(body, self._header_size))

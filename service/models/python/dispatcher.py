@@ -1,0 +1,195 @@
+"""Moves one Python model's requests from its queue to its instances."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from typing import cast
+
+from service.codecs.limits import output_too_large
+from service.core.counters import VersionMeter
+from service.core.errors import CallerGone, Invalid, ServiceError, Unavailable
+from service.core.settings import Settings
+from service.models.python.connection import MALFORMED
+from service.models.python.failures import request_failure, text_of
+from service.models.python.instance import Instance
+from service.models.python.job import Batch, PythonJob, callers
+from service.models.python.model_log import ModelLog
+from service.models.python.sequences import SequenceBatches, sequence_lost
+from service.runtime.devices import CPU
+from service.sandbox.python.wire import Item
+from service.scheduling.cost import Backlog
+from service.scheduling.deadlines import Deadlines
+from service.scheduling.execution import Answer
+from service.scheduling.policy import BatchLimits, next_batch
+from service.scheduling.queue import Queue
+from service.scheduling.runner import Resources
+from service.scheduling.scheduler import _queue_full as queue_full
+from service.scheduling.timeline import current_timeline
+from service.schemas.triton_config import TritonConfig
+
+
+class Dispatcher:
+    """Used on the event loop only, so it needs none of the queue's locking."""
+
+    def __init__(
+        self,
+        triton_config: TritonConfig,
+        settings: Settings,
+        meter: VersionMeter,
+        resources: Resources,
+        log: ModelLog,
+        instance_count: int,
+        stuck_after_s: float,
+    ) -> None:
+        self.settings = settings
+        self.instances: list[Instance] = []
+        self._meter, self._resources, self._log, self._stuck_after_s = meter, resources, log, stuck_after_s
+        self._loop = asyncio.get_running_loop()
+        self._queue, self._backlog = Queue(meter), Backlog()
+        self._deadlines = Deadlines(self._queue, self)  # type: ignore[arg-type]
+        config = triton_config.config
+        self._sequences = SequenceBatches(config, instance_count) if "sequence_batching" in config else None
+        self._most_rows = config.get("max_batch_size", 0)
+        self._preferred_rows = max(config.get("dynamic_batching", {}).get("preferred_batch_size", [self._most_rows]))
+        self._is_scheduled = False
+        self._wait_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def failure(self) -> str | None:
+        failures = [instance.failure for instance in self.instances]
+        return failures[0] if all(failures) else None
+
+    @property
+    def running(self) -> list[Batch]:
+        return [instance.batch for instance in self.instances if instance.batch is not None]
+
+    def require_room(self) -> None:
+        if (failure := self.failure) is not None:
+            raise _down(failure)
+        if self._queue.load >= self.settings.max_queue_rows:
+            raise queue_full()
+
+    def submit(self, job: PythonJob) -> None:
+        if callers.get().count(self) >= len(self.instances):
+            raise Invalid(
+                "nested_too_deeply",
+                "the model is called while all its instances wait for that call; remove the circle, or add instances",
+            )
+        self.require_room()
+        if not self._queue.add(job, self.settings.max_queue_rows):
+            raise queue_full()
+        if (timeline := current_timeline.get()) is not None:
+            job.timeline = timeline
+            timeline.job_queued()
+        self._deadlines.new_jobs.append(job)
+        if job.group is None:
+            self.dispatch()
+        elif not self._is_scheduled:
+            # Not at once, so that the requests which arrive in the same iteration of the loop can join the batch.
+            self._is_scheduled = True
+            self._loop.call_soon(self.dispatch)
+
+    def drop(self, job: PythonJob) -> None:
+        self._queue.settle(job, CallerGone())
+
+    def dispatch(self) -> None:
+        self._is_scheduled, now = False, time.perf_counter()
+        for index, instance in enumerate(self.instances):
+            if instance.failure is not None:
+                self._refuse_stranded(index, instance.failure)
+            while self._queue and instance.is_free and (places := self._choose(index, now)):
+                self._start(instance, places, now)
+        self._deadlines.watch()
+
+    def stop_unwanted(self) -> None:
+        for instance in self.instances:
+            instance.watch(time.perf_counter())
+
+    def finished(self, instance: Instance, batch: Batch, results: list[Item] | ServiceError) -> None:
+        run, meter, logged = batch.run, self._meter, None
+        run.ended = time.perf_counter()
+        seconds = run.ended - run.started
+        meter.ran(CPU, run.rows, seconds)
+        self._backlog.observe(run.requests, seconds, len(self.running) + 1)
+        answered = []
+        for place, job in batch.jobs.items():
+            result = results if isinstance(results, ServiceError) else self._result(results[place])
+            if isinstance(result, Answer):
+                answered.append(job.rows)
+            elif isinstance(results, list) and logged != (fields := results[place].fields) and "exception" in fields:
+                logged, where = fields, text_of(fields.get("traceback"))
+                self._log.write("warning", "a Python model raised", kind=text_of(fields["exception"]), traceback=where)
+            self._queue.settle(job, result)
+        if answered:
+            meter.computed(len(answered), len(answered), sum(answered), seconds)
+        self.dispatch()
+
+    def lost(self, instance: Instance, reason: str) -> None:
+        self._meter.python_restarts[reason] += 1
+        if self._sequences is not None:
+            self._sequences.forget(self.instances.index(instance))
+
+    def stop(self) -> None:
+        for instance in self.instances:
+            instance.stop()
+
+    @property
+    def _jobs(self) -> Iterable[PythonJob]:
+        return cast(Iterable[PythonJob], self._queue)
+
+    def _choose(self, instance: int, now: float) -> list[PythonJob | Item]:
+        if self._sequences is not None:
+            return self._sequences.next_batch(instance, self._jobs)
+        wait_ms = self.settings.max_wait_ms
+        wait = 0 if wait_ms == "auto" or self._queue.rows >= self._preferred_rows else wait_ms / 1000
+        pieces = next_batch(self._queue, BatchLimits(self._most_rows, arrived_by=now - wait))
+        if not pieces:
+            delay = min(job.arrived for job in self._queue) + wait - now
+            if self._wait_timer is not None:
+                self._wait_timer.cancel()
+            self._wait_timer = self._loop.call_later(max(delay, 0.001), self.dispatch)
+        return [cast(PythonJob, piece.job) for piece in pieces]
+
+    def _start(self, instance: Instance, places: list[PythonJob | Item], now: float) -> None:
+        """Runs the batch, unless it ends some of its jobs. Another is then chosen."""
+        jobs, waiting = [each for each in places if isinstance(each, PythonJob)], len(self._queue)
+        for job in jobs:
+            if not job.is_wanted(now):
+                self._deadlines.end(job)
+            elif self._sequences is not None and self._sequences.is_lost(job):
+                self._queue.settle(job, sequence_lost())
+        if len(self._queue) < waiting:
+            return
+        # A caller's short timeout must not be enough to have a process killed.
+        batch = Batch(self, places, min(self._stuck_after_s, self.settings.timeout_ms / 1000))
+        for piece in batch.pieces:
+            self._queue.take(piece)
+            if piece.job.timeline is not None:
+                piece.job.timeline.joined(batch.run)
+        self._meter.queue_seconds.observe_spans([job.arrived for job in jobs], now)
+        if self._sequences is not None:
+            self._sequences.note_run(jobs)
+        instance.run(batch)
+
+    def _refuse_stranded(self, instance: int, failure: str) -> None:
+        """Ends the jobs that wait for an instance which is down, unless another can take them."""
+        if self._sequences is not None:
+            stranded = self._sequences.of_instance(instance, self._jobs)
+        else:
+            stranded = list(self._jobs) if self.failure else []
+        for job in stranded:
+            self._queue.settle(job, _down(failure))
+
+    def _result(self, item: Item) -> Answer | ServiceError:
+        try:
+            if not item.fields:
+                return Answer(item.tensors, (CPU,))
+            if "is_too_large" in item.fields:
+                return output_too_large(self._resources.max_output_bytes)
+            return request_failure(item.fields)
+        except MALFORMED:
+            return Invalid("run_failed", "the model's process sent a malformed error; check its model.py")
+
+
+def _down(failure: str) -> Unavailable:
+    return Unavailable("python_unavailable", failure)

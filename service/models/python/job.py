@@ -1,0 +1,53 @@
+"""A request that waits for a Python model, and the requests of one `execute`."""
+
+import time
+from collections.abc import Sequence
+from contextvars import Context, ContextVar
+
+from service.core.request_context import RequestContext
+from service.models.python.questions import Origin
+from service.runtime.devices import CPU
+from service.sandbox.python.wire import Item
+from service.scheduling.queue import Job, Piece
+from service.scheduling.timeline import Run
+
+# After its last deadline, a model has this long to notice `is_cancelled` and return.
+_GRACE_SECONDS = 1
+
+# The Python models that wait for the current request, outermost first.
+callers = ContextVar[tuple[object, ...]]("callers", default=())
+
+
+class PythonJob(Job):
+    """Its answer holds packed tensors, which the request's own task then converts."""
+
+    __slots__ = ("context", "item", "request")
+
+    item: Item
+    request: RequestContext
+    context: Context
+
+
+class Batch:
+    def __init__(self, owner: object, places: Sequence[PythonJob | Item], least_seconds: float) -> None:
+        """`places` may have fillers between its jobs. It never counts as stuck within `least_seconds`."""
+        self._owner = owner
+        self.items = [each.item if isinstance(each, PythonJob) else each for each in places]
+        self.jobs = {place: each for place, each in enumerate(places) if isinstance(each, PythonJob)}
+        self.pieces = [Piece(job, 0, job.rows) for job in self.jobs.values()]
+        self.run = Run(CPU, sum(piece.rows for piece in self.pieces), len(self.pieces), time.perf_counter())
+        self._deadline = max(piece.job.deadline for piece in self.pieces)
+        self.stuck_at = max(self._deadline, self.run.started + least_seconds) + _GRACE_SECONDS
+        self._cancelled: set[int] = set()
+
+    def newly_cancelled(self) -> list[int]:
+        places = [place for place, job in self.jobs.items() if job.result.done() and place not in self._cancelled]
+        self._cancelled.update(places)
+        return places
+
+    def origin(self) -> Origin:
+        """Nothing says which request a model's call is for, so it lasts while any of them is wanted."""
+        jobs = self.jobs.values()
+        context = max((job.context for job in jobs), key=lambda each: len(each.get(callers, ()))).copy()
+        context.run(callers.set, (*context.get(callers, ()), self._owner))
+        return Origin(context, self._deadline, lambda: all(job.result.done() or job.is_gone() for job in jobs))

@@ -1,0 +1,154 @@
+"""Imports a model.py, and calls its methods as the worker says."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import importlib
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+from types import CoroutineType
+from typing import Any
+
+from . import backend_utils
+from .channel import Channel
+from .errors import TritonModelException
+from .model_config import ModelConfig
+from .requests import InferenceRequest, InferenceResponse
+from .tensor import packed
+from .wire import Item
+
+_LONGEST_MESSAGE = 4096
+_MOST_FRAMES = 20
+
+
+class Instance:
+    def __init__(self, file: Path) -> None:
+        """Imports the file as Triton does: as `VERSION.model`, with its folder and the model's last on the path."""
+        backend_utils._model_dir = str(file.parent)
+        sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = backend_utils
+        sys.path += [str(file.parent), str(file.parent.parent)]
+        module = importlib.import_module(f"{file.parent.name}.{file.stem}")
+        if not hasattr(module, "TritonPythonModel"):
+            raise TritonModelException(f"{file.name} has no class TritonPythonModel")
+        self._class = module.TritonPythonModel
+        self._loop: Any = None
+
+    def complete(self, config: str) -> Any:
+        completed = ModelConfig(config)
+        if hasattr(self._class, "auto_complete_config"):
+            completed = self._class.auto_complete_config(completed)
+        if not isinstance(completed, ModelConfig):
+            raise TritonModelException("`auto_complete_config` must return the ModelConfig that it was given")
+        return json.loads(str(completed))
+
+    def initialize(self, args: dict[str, str], most_bytes: float) -> None:
+        self._model, self._most_bytes = self._class(), most_bytes
+        if hasattr(self._model, "initialize"):
+            self._model.initialize(args)
+        if not hasattr(self._model, "execute"):
+            raise TritonModelException("TritonPythonModel has no method `execute`")
+
+    def execute(self, items: list[Item]) -> list[Item]:
+        try:
+            responses = self._model.execute([InferenceRequest._received(*each) for each in enumerate(items)])
+            if isinstance(responses, CoroutineType):
+                responses = self._await(responses)
+            if not isinstance(responses, list) or len(responses) != len(items):
+                given = f"{len(responses)}" if isinstance(responses, list) else f"a {type(responses).__name__}"
+                raise TritonModelException(f"`execute` must return a list of {len(items)} responses, and gave {given}")
+        except Exception as error:
+            return [Item(_described(error), [])] * len(items)
+        return [self._result(item, response) for item, response in zip(items, responses)]
+
+    def finalize(self) -> None:
+        if hasattr(self._model, "finalize"):
+            self._model.finalize()
+
+    def _result(self, request: Item, response: Any) -> Item:
+        try:
+            if not isinstance(response, InferenceResponse):
+                raise TritonModelException(f"`execute` gave a {type(response).__name__} for an InferenceResponse")
+            error = response.error()
+            if error is not None:
+                return Item({"error": error.message()[:_LONGEST_MESSAGE], "code": error.code()}, [])
+            wanted = request.fields["outputs"]
+            tensors = packed(
+                {each.name(): each for each in response.output_tensors() if each.name() in wanted}.values()
+            )
+        except Exception as error:
+            return Item(_described(error), [])
+        if sum(len(each.data) for each in tensors) > self._most_bytes:
+            return Item({"is_too_large": True}, [])
+        return Item({}, tensors)
+
+    def _await(self, coroutine: Any) -> Any:
+        # Imported late, since it is slow and few models need it.
+        import asyncio
+
+        if self._loop is None:
+            # On a thread, so that tasks which `execute` leaves behind go on between requests.
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+
+def _described(error: BaseException) -> dict[str, Any]:
+    """The traceback has no message and no values, so that the log may hold it."""
+    own = str(Path(__file__).parent)
+    frames = [
+        f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not frame.f_code.co_filename.startswith((own, "<frozen"))
+    ]
+    return {
+        "error": f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE],
+        "exception": type(error).__name__,
+        "traceback": frames[-_MOST_FRAMES:],
+        "missing": error.name if isinstance(error, ModuleNotFoundError) else None,
+    }
+
+
+def _serve(channel: Channel) -> None:
+    command, ((fields, _),) = channel.next_command()
+    try:
+        instance = Instance(Path(fields["file"]))
+        if command == "complete":
+            channel.tell("done", config=instance.complete(fields["config"]))
+            return
+        instance.initialize(fields["args"], fields["most_bytes"])
+    except Exception as error:
+        channel.tell("done", **_described(error))
+        return
+    channel.tell("done")
+    with contextlib.suppress(EOFError, ConnectionError):
+        while (message := channel.next_command())[0] == "execute":
+            channel.send("done", instance.execute(message[1]))
+    instance.finalize()
+
+
+def main(descriptor: int) -> None:
+    # On a crash or a hang, the log then says where the model was.
+    faulthandler.enable()
+    # A service manager may signal every process at once, while the worker still needs this one to drain.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    InferenceRequest.channel = channel = Channel(descriptor)
+    status = 0
+    try:
+        _serve(channel)
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    finally:
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+        # Without waiting for threads that the model has left running.
+        os._exit(status)
