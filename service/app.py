@@ -17,11 +17,13 @@ from service.catalog.analyses import Analyses
 from service.catalog.busy_sessions import follow_load
 from service.catalog.catalog import Catalog
 from service.catalog.compatibility import Compatibility
+from service.catalog.describer import Describer
 from service.catalog.loader import Loader
 from service.catalog.merge_checks import StoredMergeChecks
 from service.catalog.model_manager import ModelManager
 from service.catalog.opener import Opener
 from service.catalog.publisher import Publisher
+from service.catalog.readiness import Readiness
 from service.catalog.repository import Repository
 from service.catalog.rollouts.controller import Controller
 from service.catalog.rollouts.reporting import Reporting
@@ -30,7 +32,12 @@ from service.catalog.states import States
 from service.catalog.store_watcher import StoreWatcher
 from service.catalog.task_checks import Tasks
 from service.catalog.triton.configuration import Interpreter
+from service.catalog.triton.control import Control
+from service.catalog.triton.ensembles import Ensembles
+from service.catalog.triton.left_out import LeftOut
 from service.catalog.triton.mirror import Mirror
+from service.catalog.triton.python_models import PythonModels
+from service.catalog.triton.survey import Surveyor
 from service.core import logs
 from service.core.assets import ModelFiles
 from service.core.config import Config, mebibytes
@@ -118,19 +125,33 @@ class _Server:
         resources = Resources(lifecycle.on_poisoned, config.max_queue_wait_s, mebibytes(config.max_output_mb))
         opener = Opener(loader, registry, resources, metrics, config.model_defaults)
         states = States(registry, opener, loader, metrics, config.unload_after_s)
-        self._manager = manager = ModelManager(store, loader, opener, states, tasks, registry, lifecycle.announce)
+        left_out = LeftOut(root := config.triton_repository, store)
+        self._manager = manager = ModelManager(
+            store, loader, opener, states, tasks, registry, left_out, lifecycle.announce
+        )
         resources.merge_checks = StoredMergeChecks(store, sandbox, analyses, registry, manager, config.read_only)
         compatibility = Compatibility(store, sandbox, analyses, manager)
-        catalog = Catalog(store, analyses, registry, manager, runtime.hardware, compatibility)
+        ensembles = Ensembles(registry, analyses, manager, metrics)
+        opener.kinds["ensemble"] = ensembles.open
+        self._readiness = readiness = Readiness(registry, manager, ensembles, left_out, runtime.hardware)
+        describer = Describer(registry, analyses, manager, readiness, runtime.hardware)
+        catalog = Catalog(store, analyses, registry, manager, runtime.hardware, compatibility, describer)
         publisher = Publisher(store, sandbox, analyses, manager, catalog, compatibility)
         self._startup_models = StartupModels(manager, publisher, config.republish)
         self._watcher = StoreWatcher(store, registry, manager)
         reporting = Reporting(store, registry)
         self._controller = Controller(registry, manager, reporting, lifecycle.watch.cause_since, config.read_only)
-        interpreter, root = Interpreter(runtime.hardware, config.device, config.provider), config.triton_repository
-        self._mirror = Mirror(root, store, analyses, manager, catalog, publisher, interpreter) if root else None
+        interpreter = Interpreter(runtime.hardware, config.device, config.provider)
+        self._mirror: Mirror | None = None
+        self._python_models: PythonModels | None = None
+        if root is not None:
+            surveyor = Surveyor(root, interpreter)
+            self._python_models = python = PythonModels(surveyor, config, resources, manager, metrics)
+            opener.kinds["python"] = python.open
+            self._mirror = Mirror(surveyor, left_out, store, analyses, manager, catalog, publisher, python, ensembles)
+        control = Control(registry, manager, catalog, self._mirror, ensembles, left_out)
         repository = Repository(
-            registry, analyses, manager, catalog, publisher, interpreter, self._mirror, runtime.hardware
+            registry, analyses, manager, catalog, publisher, interpreter, control, readiness, left_out
         )
 
         access = Access(config, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
@@ -248,6 +269,8 @@ class _Server:
         await self._http.serve([self._listener])
         failure = background.exception() if background.done() else None
         background.cancel()
+        if self._python_models is not None:
+            await self._python_models.stop()
         self._request_log.sum_up()
         if self._tracing is not None:
             await asyncio.to_thread(self._tracing.close)
@@ -268,6 +291,8 @@ class _Server:
             self._opened.set()
         await self._watcher.load_aliased()
         self._has_loaded = True
+        if self._context.publishes_startup_models:
+            await self._readiness.report_ensembles()
         await asyncio.sleep(_HEAD_START_SECONDS)
         # Built even if no request has needed it, so that a failure stops the start and a ready server is complete.
         await self._control_plane.built()

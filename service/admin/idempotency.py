@@ -157,7 +157,7 @@ class Idempotency:
         if route == "change_settings":
             description = await self._catalog.describe(f"{name}:{receipt.version if receipt.is_new else LIVE}")
             return _json(description.model_dump_json(), headers=headers)
-        change = Change(**summary_fields(name, record.versions, record.aliases), etag=headers["ETag"])
+        change = Change(**summary_fields(record), etag=headers["ETag"])
         return _json(change.model_dump_json(), headers=headers)
 
 

@@ -19,6 +19,14 @@ from service.store.staging import Staging
 from service.store.store import Blobs, Store, is_damage
 
 
+def require_onnx(content: Content) -> None:
+    """Whatever asks for a version's files or its analysis passes this first."""
+    if content.kind == "python":
+        raise Invalid("not_onnx", "this needs an ONNX file, and the model is Python code; name an ONNX model")
+    if content.kind == "ensemble":
+        raise Invalid("not_onnx", "this needs an ONNX file, and the model is an ensemble; name one of its ONNX steps")
+
+
 def served(content: Content, files: Mapping[str, Path]) -> Source:
     """A version's served file with its weights, and with its samples if they are among the fetched files."""
     weights = {digest: files[digest] for digest in content.weights.values()}
@@ -39,6 +47,7 @@ class Analyses:
 
     async def get(self, content: Content) -> Analysis:
         """Returns the analysis, validating the model again if onnxruntime or the checks have changed."""
+        require_onnx(content)
         # Callers that come during a check wait for it, and do not each start their own.
         async with self._lock(content):
             if unstored := self._unstored.get(layout.analysis_stem(content)):

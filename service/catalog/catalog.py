@@ -10,32 +10,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from service.catalog import changes
-from service.catalog.analyses import Analyses, served
+from service.catalog.analyses import Analyses, require_onnx, served
 from service.catalog.compatibility import Compatibility
+from service.catalog.describer import Describer
 from service.catalog.descriptions import (
     Change,
     Description,
     ModelSummary,
-    StaleAliases,
-    alias_targets,
-    describe_batching,
-    describe_rollout,
-    ports,
     summary_fields,
 )
 from service.catalog.model_manager import Check, ModelManager
 from service.catalog.rollouts import transitions
 from service.core.columns import check_columns
-from service.core.errors import Conflict, Invalid, NotFound, listing, quote, suggest
+from service.core.errors import Conflict, Invalid, NotFound, quote, suggest
 from service.core.names import LIVE, check_alias, parse_ref
 from service.core.settings import VERSION_SETTINGS, Overrides, are_same, parse_overrides
 from service.core.state import check_state
-from service.models.onnx import OnnxServable
-from service.models.placement import expected_devices, require_gpus_exist
+from service.models.placement import require_gpus_exist
 from service.models.registry import Registry, heaviest, select
-from service.models.tasks.planning import NO_TASK
 from service.runtime.devices import Hardware
-from service.scheduling.planning import Planner
 from service.schemas.analysis import Analysis
 from service.schemas.jobs.job import Source
 from service.store.records import ModelRecord
@@ -62,10 +55,11 @@ class Catalog:
     _manager: ModelManager
     _hardware: Hardware
     _compatibility: Compatibility
+    _describer: Describer
 
     def models(self) -> list[ModelSummary]:
         deployments = sorted(self._registry, key=lambda state: state.name)
-        return [ModelSummary(**summary_fields(each.name, each.versions, each.aliases)) for each in deployments]
+        return [ModelSummary(**summary_fields(each.record, each.versions)) for each in deployments]
 
     async def describe(self, ref: str) -> Description:
         return await self.description(*await self.resolve(ref))
@@ -73,7 +67,7 @@ class Catalog:
     async def files(self, ref: str, asset: str | None = None) -> Files:
         """Returns all of a version's uploaded files but the samples, or else the one asset."""
         record, number = await self.resolve(ref)
-        content = record.versions[number].content
+        require_onnx(content := record.versions[number].content)
         if asset is not None and asset not in content.assets:
             remedy = suggest(asset, content.assets) if content.assets else "it has none"
             raise NotFound("asset_not_found", f"{record.name}:{number} has no asset {quote(asset)}; {remedy}")
@@ -113,7 +107,8 @@ class Catalog:
         return of_model, of_version
 
     async def configure(self, name: str, values: Mapping[str, Any]) -> Description:
-        of_model, of_version = self.parse_settings(values, await self._manager.refresh(parse_ref(name).name))
+        changes.require_writable(record := await self._manager.refresh(parse_ref(name).name))
+        of_model, of_version = self.parse_settings(values, record)
         signature = None
         if "state" in of_version or "columns" in of_version:
             record, number = await self.resolve(name)
@@ -192,66 +187,12 @@ class Catalog:
     async def description(
         self, record: ModelRecord, number: int, warnings: list[str] | None = None, unstored: Analysis | None = None
     ) -> Description:
-        """Describes a version. `unstored` is the analysis of a dry run's version, which is not in the store."""
-        version = record.versions[number]
-        state = None if unstored else self._registry.find(record.name)
-        loaded = state.loaded.get(number) if state else None
-        servable = loaded if isinstance(loaded, OnnxServable) else None
-        analysis = servable.analysis if servable else unstored or await self._analyses.get(version.content)
-        settings = self._manager.settings(record, number, analysis.signature)
-        warnings = [*record.warnings, *version.warnings, *analysis.warnings, *(warnings or [])]
-        if record.unloaded:
-            warnings.append("the model has been unloaded, and refuses predictions until a load or an upload")
-        stale = None
-        if state is not None and (cause := self._manager.states.why_stale(record.name)) is not None:
-            stale = StaleAliases(aliases=alias_targets(state.aliases), reason=cause)
-            warnings.append(
-                f"this server cannot load the model's latest change, so `live` still answers from version "
-                f"{listing(state.aliases[LIVE])} here: {cause}"
-            )
-        placement: dict[str, int] = {}
-        if servable is not None:
-            pool = servable.pool
-            devices, placement, reason = pool.devices, pool.placement, pool.fallback and pool.fallback.reason
-            warnings += pool.warnings
-        else:
-            devices, reason = expected_devices(settings, self._hardware)
-            if state is not None and number in state.failures:
-                devices = []
-                warnings.append(f"the version cannot be loaded: {state.failures[number][0].message}")
-        merging = (servable or Planner(analysis, settings)).merges
-        if merging and not analysis.mergeable:
-            warnings.append("`batching` is force, so requests are merged although answers may change")
-        plan = servable.task.plan if servable else await self._manager.tasks.plan(version.content, analysis, settings)
-        warnings += plan.warnings
-        if plan.problem is not None and (plan.name or plan.problem.code != NO_TASK):
-            warnings.append(plan.problem.message)
-        return Description(
-            **summary_fields(record.name, record.versions, record.aliases),
-            **ports(analysis.signature),
-            version=number,
-            sha256=version.content.model,
-            created=version.created,
-            parent=version.parent,
-            edits=version.edits,
-            task=plan.name,
-            assets=version.content.assets,
-            loaded=servable is not None,
-            devices=devices,
-            placement=placement,
-            fallback_reason=reason,
-            stale=stale,
-            rollout=describe_rollout(transitions.settle(record).rollout),
-            batching=describe_batching(analysis, merging),
-            settings=settings.model_dump(),
-            warnings=warnings,
-            etag=changes.etag(record),
-            has_samples=version.content.samples is not None,
-        )
+        return await self._describer.describe(record, number, warnings or [], unstored)
 
     async def resolve(self, ref: str) -> tuple[ModelRecord, int]:
         name, selector = parse_ref(ref)
-        record = self._existing(await self._manager.refresh(name))
+        if not (record := await self._manager.refresh(name)).versions:
+            raise await self._manager.explained(name, self._registry.no_such_model(name))
         return record, heaviest(select(name, record.versions, record.aliases, selector))
 
     async def state(self, record: ModelRecord, number: int) -> dict[str, str]:
@@ -284,5 +225,5 @@ def _require_bare(name: str) -> None:
 
 
 def _change_reply(record: ModelRecord, warnings: list[str] | None = None) -> Change:
-    fields = summary_fields(record.name, record.versions, record.aliases)
+    fields = summary_fields(record)
     return Change(**fields, warnings=warnings or [], etag=changes.etag(record))

@@ -1,6 +1,6 @@
 """Models as the API shows them. The docstrings and examples here appear in the OpenAPI schema."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NotRequired
 
 from pydantic import BaseModel, Field
@@ -13,7 +13,8 @@ from service.schemas.analysis import Analysis
 from service.schemas.comparison import Comparison, Diff
 from service.schemas.rollouts import RolloutSummary
 from service.schemas.tasks import TaskName, TaskPlan
-from service.store.records import RolloutRecord
+from service.schemas.triton_config import Kind
+from service.store.records import ModelRecord, RolloutRecord
 
 _ONLY_FOR_ADMIN = "needs the admin key, since it may quote the version's samples"
 
@@ -48,8 +49,19 @@ class StaleAliases(BaseModel):
     reason: str
 
 
+class Step(BaseModel):
+    """A step of an ensemble."""
+
+    model: str
+    version: int | None = Field(description="Null means the live one.")
+    inputs: dict[str, str] = Field(description="The ensemble's tensor that feeds each input of the model.")
+    outputs: dict[str, str] = Field(description="The ensemble's name for each output of the model.")
+
+
 class ModelSummary(BaseModel):
     name: str = Field(examples=["iris"])
+    kind: Kind = Field(examples=["onnx"])
+    in_repository: bool = Field(description="Whether it comes from the Triton repository.", examples=[False])
     versions: list[int] = Field(examples=[[1, 2, 3]])
     aliases: dict[str, AliasTarget] = Field(examples=[{"live": {"version": 3}}])
 
@@ -58,12 +70,13 @@ class Description(ModelSummary):
     """One version of a model."""
 
     version: int = Field(examples=[3])
-    sha256: str = Field(description="Of the uploaded model file.")
+    sha256: str = Field(description="Of the uploaded model file. For another kind than onnx, it identifies the load.")
     created: str = Field(examples=["2026-01-31T12:00:00.000Z"])
     parent: str | None = Field(examples=["iris:2"])
     edits: list[dict[str, Any]] = Field(description="Without the admin key, only each `op`.", examples=[[]])
     inputs: list[Port] = Field(examples=[[{"name": "X", "dtype": "float32", "shape": ["N", 4], "optional": False}]])
     outputs: list[Port] = Field(examples=[[{"name": "label", "dtype": "int64", "shape": ["N"]}]])
+    steps: list[Step] = Field([], description="Only an ensemble has any.")
     task: TaskName | None = Field(description="What it does with `text` or `images`.", examples=[None])
     assets: dict[str, str] = Field(description="The SHA-256 of each file of its folder.", examples=[{}])
     loaded: bool = Field(description="If false, `devices` is where it would be tried, and `placement` is empty.")
@@ -101,8 +114,14 @@ class Change(ModelSummary):
     etag: str = Field(exclude=True)
 
 
-def summary_fields(name: str, versions: Any, aliases: Mapping[str, Mapping[int, float]]) -> dict[str, Any]:
-    return {"name": name, "versions": sorted(versions), "aliases": alias_targets(aliases)}
+def summary_fields(record: ModelRecord, versions: Collection[int] | None = None) -> dict[str, Any]:
+    return {
+        "name": record.name,
+        "kind": record.kind,
+        "in_repository": record.repository is not None,
+        "versions": sorted(record.versions if versions is None else versions),
+        "aliases": alias_targets(record.aliases),
+    }
 
 
 def alias_targets(aliases: Mapping[str, Mapping[int, float]]) -> dict[str, AliasTarget]:

@@ -22,7 +22,9 @@ from service.core.state import check_state
 from service.core.tensors import Feeds, Signature
 from service.models import budget
 from service.models.budget import Footprint, Resident
+from service.models.dependencies import needed_with
 from service.models.loading import Loading
+from service.models.onnx import OnnxServable
 from service.models.placement import cpu_layout, open_pool, planned_gpus, within_threads
 from service.models.registry import Registry
 from service.models.tasks.loaded import LoadedTask
@@ -71,16 +73,19 @@ class Loader:
 
     def used(self) -> Counter[str]:
         total = Counter[str]()
-        for pool in self._pools():
-            total.update(pool.footprint)
-            total[CPU] += pool.second_session_bytes
+        for footprint in self._footprints():
+            total.update(footprint)
+        total[CPU] += sum(pool.second_session_bytes for pool in self._pools())
         return total
 
     @contextlib.asynccontextmanager
     async def free_room(self, content: Content, settings: Settings) -> AsyncIterator[bool]:
         """Yields whether the version fits without unloading another. If it does, its room is reserved for the block."""
-        expected = self._estimate(await self._store.size(_loaded_files(content)), settings)
-        if budget.excess(self.budgets, [expected, *self._promised, *(pool.footprint for pool in self._pools())]):
+        if content.kind == "python":
+            expected = budget.estimate_python(settings.sessions if isinstance(settings.sessions, int) else 1)
+        else:
+            expected = self._estimate(await self._store.size(_loaded_files(content)), settings)
+        if budget.excess(self.budgets, [expected, *self._promised, *self._footprints()]):
             yield False
             return
         self._promised.append(expected)
@@ -214,6 +219,8 @@ class Loader:
         state = self._registry.find(name)
         # The aliased versions must keep answering until their successors are warm.
         kept = {(name, number) for number in (*spared, *(state.aliased if state else ()))}
+        # Unloading what the same requests need would make each of them load it again.
+        kept |= needed_with(self._registry, name)
         candidates = {
             (each.name, number): Resident(servable.last_used, servable.footprint)
             for each in self._registry
@@ -233,8 +240,7 @@ class Loader:
         self._has_freed = True
 
     def _excess(self, needed: Footprint) -> dict[str, int]:
-        loaded = (pool.footprint for pool in self._pools())
-        return budget.excess(self.budgets, [needed, *self._reserved, *loaded])
+        return budget.excess(self.budgets, [needed, *self._reserved, *self._footprints()])
 
     def _excess_with_second_sessions(self, needed: Footprint) -> bool:
         return CPU in self._excess({CPU: needed.get(CPU, 0) + sum(pool.second_session_bytes for pool in self._pools())})
@@ -242,6 +248,11 @@ class Loader:
     def _estimate(self, size: int, settings: Settings) -> dict[str, int]:
         gpus = (gpu.label for gpu in planned_gpus(settings, self.hardware))
         return budget.estimate(size, cpu_layout(settings, self.hardware.cpus).sessions, gpus, settings.gpu_memory_mb)
+
+    def _footprints(self) -> list[Footprint]:
+        loaded = (servable for state in self._registry for servable in state.loaded.values())
+        others = [servable.footprint for servable in loaded if not isinstance(servable, OnnxServable)]
+        return [*(pool.footprint for pool in self._pools()), *others]
 
     def _pools(self) -> list[Pool]:
         # Versions that differ only in their task share one.

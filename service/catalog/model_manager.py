@@ -11,13 +11,15 @@ from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 from service.catalog import changes, receipts
+from service.catalog.analyses import require_onnx
 from service.catalog.loader import Loader
 from service.catalog.opener import Opened, Opener, newly_named
 from service.catalog.rollouts import transitions
 from service.catalog.states import States, is_due
 from service.catalog.task_checks import Tasks
+from service.catalog.triton.left_out import LeftOut
 from service.core import logs
-from service.core.errors import Conflict, ServiceError, Unavailable, as_service_error
+from service.core.errors import Conflict, NotFound, ServiceError, Unavailable, as_service_error
 from service.core.names import LIVE, Ref
 from service.core.settings import Settings
 from service.core.tensors import Signature
@@ -39,6 +41,7 @@ class ModelManager:
     states: States
     tasks: Tasks
     _registry: Registry
+    _left_out: LeftOut
     # Lets the server's other workers apply a change before it is acknowledged.
     _announce: Callable[[str], Awaitable[object]]
     _locks: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
@@ -116,6 +119,9 @@ class ModelManager:
         async with self._lock(name):
             return await self._catch_up(name)
 
+    async def explained(self, name: str, error: NotFound) -> NotFound:
+        return await self._left_out.explained(name, error)
+
     def is_behind(self, record: ModelRecord) -> bool:
         if (known := self._registry.record(record.name)) is None:
             return bool(record.versions)
@@ -167,7 +173,7 @@ class ModelManager:
 
     async def fetch(self, blobs: Blobs, record: ModelRecord, number: int) -> dict[str, Path]:
         """Returns a version's files after checking their digests, for any use but serving."""
-        content = record.versions[number].content
+        require_onnx(content := record.versions[number].content)
         try:
             await blobs.fetch_assets(content)
             return await blobs.fetch(content.digests)

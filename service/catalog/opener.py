@@ -33,7 +33,7 @@ class Opener:
     _resources: Resources
     _metrics: Metrics
     _defaults: Settings
-    # How to open each kind but ONNX. Only a server with a Triton repository has any.
+    # How to open each kind but ONNX. Only a server with a Triton repository can open Python models.
     kinds: dict[str, Callable[[ModelRecord, int], Awaitable[Servable]]] = field(default_factory=dict)
 
     def settings(self, record: ModelRecord, number: int | None = None, signature: Signature | None = None) -> Settings:
@@ -53,9 +53,6 @@ class Opener:
 
     def missing(self, record: ModelRecord, numbers: Collection[int]) -> set[int]:
         """Those of the versions that must be opened before the record takes effect."""
-        # An ensemble opens at once on first use, and whether it does depends on other models' records.
-        if record.kind == "ensemble":
-            return set()
         return {number for number in numbers if not self._reusable(record, number)}
 
     def free_room(self, record: ModelRecord, number: int) -> AbstractAsyncContextManager[bool]:

@@ -11,17 +11,17 @@ from service.catalog.analyses import Analyses
 from service.catalog.catalog import Catalog
 from service.catalog.model_manager import ModelManager
 from service.catalog.publisher import Intent, Publisher
+from service.catalog.readiness import Readiness
 from service.catalog.triton import sent_files
 from service.catalog.triton.configuration import CONFIG_FILE, Configuration, Interpreter
-from service.catalog.triton.mirror import Mirror
-from service.catalog.triton.views import View
+from service.catalog.triton.control import Control
+from service.catalog.triton.left_out import LeftOut
+from service.catalog.triton.views import StatedView, View
 from service.core import logs
-from service.core.errors import NotFound, Unavailable, quote
+from service.core.errors import NotFound, Unavailable
 from service.core.names import check_model_name, parse_ref
 from service.models.onnx import OnnxServable
-from service.models.placement import expected_devices
 from service.models.registry import Registry, heaviest, select, triton_config_of
-from service.runtime.devices import Hardware
 from service.schemas.triton_config import TritonConfig
 from service.store.records import ModelRecord
 
@@ -36,8 +36,9 @@ class Repository:
     _catalog: Catalog
     _publisher: Publisher
     _interpreter: Interpreter
-    _mirror: Mirror | None
-    _hardware: Hardware
+    _control: Control
+    _readiness: Readiness
+    _left_out: LeftOut
 
     def triton_config(self, name: str, version: int) -> TritonConfig:
         record = self._registry.record(name)
@@ -62,62 +63,37 @@ class Repository:
     async def require_ready(self, name: str, version: str) -> None:
         """Raises unless the version is ready. One that loads on first use is ready unless it is known to fail."""
         record, number = await self._resolve(name, version)
-        if (reason := self._why_not_ready(record, number)) is not None:
+        if (reason := await self._readiness.why_not(record, number)) is not None:
             raise Unavailable("model_unavailable", f"{name}:{number} is not ready: {reason}")
 
     async def index(self, ready_only: bool) -> list[dict[str, Any]]:
         records = [each.record for each in self._registry]
         entries = [
-            _entry(record.name, self._why_not_ready(record, number), version=str(number))
+            _entry(record.name, await self._readiness.why_not(record, number), version=str(number))
             for record in records
             for number in sorted(record.versions)
         ]
         if ready_only:
             entries = [entry for entry in entries if entry["state"] == "READY"]
-        elif self._mirror is not None:
-            left_out = set(await self._mirror.names()).difference(record.name for record in records)
-            entries += [_entry(_printable(name), await self._mirror.problem(name)) for name in left_out]
+        else:
+            left_out = set(await self._left_out.folders()).difference(record.name for record in records)
+            entries += [_entry(_printable(name), await self._left_out.problem(name)) for name in left_out]
         return sorted(entries, key=lambda entry: entry["name"])
 
     async def load(self, name: str, config: str | None, files: Mapping[str, bytes]) -> None:
         """Loads the model, with any new files or configuration, and returns once its live version answers."""
         check_model_name(name)
-        record = await self._manager.refresh(name)
-        if files or config:
-            changes.require_writable(record)
-            await (self._publish(name, config, files) if files else self._reconfigure(name, str(config)))
-        elif self._mirror is not None and await self._is_in_repository(self._mirror, record):
-            await self._mirror.read(name, is_load=True)
-        else:
-            await self._set_unloaded(name, False)
-        self._manager.states.retry_failed(name)
-        record, number = await self._catalog.resolve(name)
-        await self._manager.load(name, number)
+        if not files and not config:
+            await self._control.load(name)
+            return
+        changes.require_writable(await self._manager.refresh(name))
+        await (self._publish(name, config, files) if files else self._reconfigure(name, str(config)))
+        await self._control.open_live(name)
 
-    async def unload(self, name: str) -> None:
+    async def unload(self, name: str, with_dependents: bool = False) -> None:
         """Frees every version in every process that shares the store, and deletes nothing."""
         await self._resolve(name, "")
-        await self._set_unloaded(name, True)
-
-    async def explained(self, name: str, error: NotFound) -> NotFound:
-        """Adds the reason to the error, if the model is a folder of the Triton repository that is not served."""
-        if error.code != "model_not_found" or self._mirror is None or name not in await self._mirror.names():
-            return error
-        problem = await self._mirror.problem(name)
-        return NotFound(error.code, f"{quote(name)} of the Triton repository is not served: {problem}")
-
-    async def _is_in_repository(self, mirror: Mirror, record: ModelRecord) -> bool:
-        if record.versions:
-            return record.repository is not None
-        return record.name in await mirror.names()
-
-    async def _set_unloaded(self, name: str, unloaded: bool) -> None:
-        def transform(record: ModelRecord) -> ModelRecord:
-            if not record.versions:
-                raise self._registry.no_such_model(name)
-            return record.model_copy(update={"unloaded": unloaded})
-
-        await self._manager.change(name, transform, alters_model=False)
+        await self._control.unload(name, with_dependents)
 
     async def _publish(self, name: str, config: str | None, files: Mapping[str, bytes]) -> None:
         source = config or files.get(CONFIG_FILE)
@@ -161,13 +137,12 @@ class Repository:
         record, selector = self._registry.record(name), parse_ref(ref).selector
         if record is not None and not record.unloaded and (selector in record.aliases or selector in record.versions):
             return record, heaviest(select(name, record.versions, record.aliases, selector))
-        try:
-            return await self._catalog.resolve(ref)
-        except NotFound as error:
-            raise await self.explained(name, error) from None
+        return await self._catalog.resolve(ref)
 
-    async def _view(self, record: ModelRecord, number: int) -> View:
+    async def _view(self, record: ModelRecord, number: int) -> View | StatedView:
         changes.require_not_unloaded(record)
+        if record.kind != "onnx":
+            return StatedView(record.name, triton_config_of(record, number))
         state = self._registry.find(record.name)
         servable = state.loaded.get(number) if state else None
         is_current = not self._manager.is_behind(record)
@@ -182,17 +157,6 @@ class Repository:
             self._manager.settings(record, number, analysis.signature),
             triton_config_of(record, number),
         )
-
-    def _why_not_ready(self, record: ModelRecord, number: int) -> str | None:
-        if record.unloaded:
-            return "unloaded"
-        if (state := self._registry.find(record.name)) is not None:
-            if number in state.loaded:
-                return state.loaded[number].failure
-            if number in state.failures:
-                return state.failures[number][0].message
-        devices, reason = expected_devices(self._manager.settings(record, number), self._hardware)
-        return None if devices else reason
 
 
 def _reconfigured(intent: Intent, number: int, fields: dict[str, Any], record: ModelRecord) -> ModelRecord:

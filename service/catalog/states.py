@@ -97,8 +97,7 @@ class States:
         """Returns the models whose failed loads are worth retrying now. A damaged file is not."""
         failures = [(each.name, each.refusal.error, each.refusal.when) for each in self._registry if each.refusal]
         for each in self._registry:
-            # An ensemble is tried again when a step changes.
-            if each.failures and each.record.kind != "ensemble":
+            if each.failures:
                 failures += [(each.name, *each.failures[n]) for n in each.aliased & each.failures.keys()]
         return {name for name, error, when in failures if is_due(when) and not is_damage(error)}
 

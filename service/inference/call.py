@@ -207,10 +207,6 @@ class Prediction(ABC, Generic[_Reply]):
         other.call = call
         return other
 
-    async def explained(self, error: Exception) -> Exception:
-        """Returns the error, with any explanation that the protocol can add."""
-        return error
-
     @classmethod
     def stacked_feeds(cls, batch: Sequence[Self], signature: Signature) -> tuple[Feeds, list[int]]:
         """Returns the feeds joined on the first axis, and each one's row count. Raises if they do not stack."""

@@ -145,7 +145,7 @@ class Inference:
         except Exception as error:
             if (step := self._steps.step_of(prediction)) is not None:
                 step.failed(prediction, error, has_inputs)
-            raise await prediction.explained(error) from error.__cause__
+            raise
         if (step := self._steps.step_of(prediction)) is not None:
             step.answered([prediction], has_inputs)
         return reply

@@ -102,7 +102,10 @@ class Router:
             with contextlib.suppress(NotFound):
                 return await asyncio.shield(self._source.load(ref.name, call.version))
         await asyncio.shield(self._source.refresh(ref.name))
-        servable = self._choose(ref, call).loaded.get(call.version)
+        try:
+            servable = self._choose(ref, call).loaded.get(call.version)
+        except NotFound as error:
+            raise await self._source.explained(ref.name, error) from None
         return servable or await asyncio.shield(self._source.load(ref.name, call.version))
 
 

@@ -25,6 +25,8 @@ _RUN_BYTES_FOR_A_CPU = 2**30
 # What a session takes beside its weights.
 _CPU_SESSION_BYTES = 2**18
 _GPU_SESSION_BYTES = 2**25
+# An interpreter with numpy.
+_PYTHON_PROCESS_BYTES = 2**25
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -71,6 +73,11 @@ def estimate(file_bytes: int, cpu_sessions: int, gpu_sessions: Iterable[str], ca
     footprint = {CPU: cpu_sessions * (file_bytes + _CPU_SESSION_BYTES)}
     each = mebibytes(cap_mb) if cap_mb else file_bytes + _GPU_SESSION_BYTES
     return footprint | {device: count * each for device, count in Counter(gpu_sessions).items()}
+
+
+def estimate_python(instances: int) -> dict[str, int]:
+    """The least that a Python model takes. Once its processes run, they count as what they do take."""
+    return {CPU: instances * _PYTHON_PROCESS_BYTES}
 
 
 def most_session_bytes(file_bytes: int, budget: int | None, sessions: int) -> int | None:

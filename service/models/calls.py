@@ -32,6 +32,9 @@ class Source(Protocol):
 
     async def load(self, name: str, version: int) -> Servable: ...
 
+    async def explained(self, name: str, error: NotFound) -> NotFound:
+        """Adds why the model is not served, if more is known."""
+
 
 class Callee(NamedTuple):
     """A loaded version. It stays usable even if its model changes meanwhile."""
@@ -99,7 +102,10 @@ class ModelCalls:
         with waiting():
             # Shielded, since one caller's deadline must not abort a load that others wait for.
             await until(deadline, asyncio.shield(self._source.refresh(ref.name)))
-            version = self._resolve(ref)[1]
+            try:
+                version = self._resolve(ref)[1]
+            except NotFound as error:
+                raise await self._source.explained(ref.name, error) from None
             servable = await until(deadline, asyncio.shield(self._source.load(ref.name, version)))
         return Callee(ref.name, version, servable, self._registry.get(ref).triton_config(version))
 

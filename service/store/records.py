@@ -17,13 +17,11 @@ from pydantic import (
 from service.core.names import LIVE, ROLLOUT, aliased_versions
 from service.core.settings import Overrides
 from service.schemas.rollouts import RolloutPlan, RolloutState
-from service.schemas.triton_config import TritonConfig
+from service.schemas.triton_config import Kind, TritonConfig
 from service.store import stored_settings
 
 FORMAT: Literal[1] = 1
 DIGEST_PATTERN = r"^[0-9a-f]{64}$"
-
-Kind = Literal["onnx", "python", "ensemble"]
 
 _Digest = Annotated[str, Field(pattern=DIGEST_PATTERN)]
 _Form = TypeVar("_Form", bound=BaseModel)
@@ -183,6 +181,8 @@ class ModelRecord(_WithSettings):
     problem: str | None = None
     # The servers whose own folder lacked the model or had it broken, each with the reason. Others serve the copy.
     left_out_by: dict[str, str] = {}
+    # Whether a load has named the model since it was last unloaded. If so, no ensemble's unload takes it along.
+    is_requested: bool = Field(False, exclude_if=lambda is_requested: not is_requested)
     # Set for good once the copy has been of another kind than ONNX. See `layout.model_folder`.
     is_apart: bool = Field(False, exclude_if=lambda is_apart: not is_apart)
     # By a digest of the key.

@@ -10,7 +10,7 @@ from service.admin.models import permissions
 from service.admin.oip.bodies import read_body
 from service.catalog.repository import Repository
 from service.codecs.json_text import parse_document
-from service.codecs.oip.load_request import parse_load
+from service.codecs.oip.load_request import parse_load, wants_dependents
 from service.core.errors import Invalid
 from service.http.access import Access
 
@@ -28,7 +28,7 @@ def _optional_body(key: str, schema: _Object, example: object) -> _Object:
 
 
 _INDEX = _optional_body("ready", {"type": "boolean"}, True)
-_UNLOAD = _optional_body("parameters", {"type": "object"}, {})
+_UNLOAD = _optional_body("parameters", {"type": "object"}, {"unload_dependents": False})
 _LOAD = _optional_body(
     "parameters", {"type": "object", "additionalProperties": {"type": "string"}}, {"config": '{"max_batch_size": 8}'}
 )
@@ -84,9 +84,8 @@ def repository_routes(repository: Repository, access: Access, max_upload_bytes: 
     @router.post("/repository/models/{name}/unload", dependencies=changing, openapi_extra=_UNLOAD)
     async def unload_model(name: schemas.Name, request: Request) -> _Object:
         """The model keeps its versions, and refuses predictions until a load or an upload."""
-        # The body's only parameter concerns ensembles, so it is checked and ignored.
-        await _json_object(request)
-        await repository.unload(name)
+        parameters = (await _json_object(request)).get("parameters") or {}
+        await repository.unload(name, wants_dependents(parameters))
         return {}
 
     return router

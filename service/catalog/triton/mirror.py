@@ -1,6 +1,9 @@
 """Keeps a copy of a Triton repository's models in the store, where every worker follows them as it does any other."""
 
 import asyncio
+import contextlib
+import hashlib
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,13 +15,18 @@ from service.catalog.model_manager import ModelManager
 from service.catalog.publisher import Publisher
 from service.catalog.startup_models import is_unchanged
 from service.catalog.triton import folders
-from service.catalog.triton.configuration import CONFIG_FILE, Configuration, Interpreter
+from service.catalog.triton.configuration import Configuration
+from service.catalog.triton.ensembles import Ensembles
+from service.catalog.triton.left_out import LeftOut
+from service.catalog.triton.python_models import PythonModels
+from service.catalog.triton.survey import Survey, Surveyor, require_ports, unreadable
 from service.core import logs
 from service.core.assets import ModelFiles
 from service.core.errors import Invalid, ServiceError, StartupError, StoreFull, TooLarge, Unavailable, quote
-from service.core.names import LIVE, check_model_name
+from service.core.names import LIVE
 from service.core.settings import Overrides
-from service.store.records import Content, ModelRecord, VersionRecord
+from service.models.ensemble.graph import step_refs
+from service.store.records import Content, ModelRecord, TritonConfigRecord, VersionRecord
 from service.store.store import Blobs, Store, is_damage, is_outage
 
 # This matches the number of sandbox processes that run at once.
@@ -29,56 +37,60 @@ _LONGEST_PROBLEM = 1000
 
 @dataclass(eq=False)
 class Mirror:
-    _root: Path
+    _surveyor: Surveyor
+    _left_out: LeftOut
     _store: Store
     _analyses: Analyses
     _manager: ModelManager
     _catalog: Catalog
     _publisher: Publisher
-    _interpreter: Interpreter
+    _python_models: PythonModels
+    _ensembles: Ensembles
 
-    async def names(self) -> list[str]:
-        try:
-            return await asyncio.to_thread(folders.subfolders, self._root)
-        except OSError as error:
-            raise Unavailable(
-                "repository_unavailable", f"the Triton repository cannot be read ({error.strerror}); check its volume"
-            ) from None
+    async def survey(self, name: str) -> Survey:
+        return await asyncio.to_thread(self._surveyor.survey, name)
 
     async def read_all(self) -> None:
         """Copies every model at start. Only a failure of the store, or of the whole repository, stops the server."""
-        turns = asyncio.Semaphore(_MODELS_AT_ONCE)
+        turns, ensembles = asyncio.Semaphore(_MODELS_AT_ONCE), dict[str, Survey]()
 
         async def read(name: str) -> None:
-            async with turns:
-                await self._read_or_leave_out(name)
+            async with turns, self._leaving_out(name):
+                if (survey := await self.survey(name)).configuration.kind == "ensemble":
+                    ensembles[name] = survey
+                else:
+                    await self._read_at_start(name, survey)
 
         try:
-            names = await self.names()
+            names = await self._left_out.folders()
             if not names:
                 logs.warning("the Triton repository has no model; each is NAME/1/model.onnx", folder=self._root)
             for gone in sorted(set(await self._store.mirrored_names()).difference(names)):
                 await self._keep_copy(gone, is_served=not names)
             await asyncio.gather(*map(read, names))
+            for name in _steps_first(ensembles):
+                async with self._leaving_out(name):
+                    await self._read_at_start(name, ensembles[name])
         except (ServiceError, OSError) as error:
             raise StartupError(f"the Triton repository {self._root} cannot be served: {error}") from None
 
-    async def read(self, name: str, *, is_load: bool) -> None:
+    async def read(self, name: str, survey: Survey, *, is_load: bool) -> None:
         """Copies the model's folder into the store and serves it. If that fails, nothing changes."""
-        check_model_name(name)
-        configuration, numbers, notes = await asyncio.to_thread(self._survey, name)
+        configuration, numbers, notes = survey
         of_model, of_version = self._catalog.parse_settings(configuration.settings)
         known = (await self._store.read_mirrored(name)).versions
         versions: dict[int, VersionRecord] = {}
         refusals: dict[int, ServiceError] = {}
         try:
-            async with self._store.hold() as blobs:
+            async with contextlib.AsyncExitStack() as stack:
+                if configuration.kind == "onnx":
+                    blobs = await stack.enter_async_context(self._store.hold())
+                    read_version = partial(self._onnx_version, blobs, of_version)
+                else:
+                    read_version = partial(self._stated_version, is_load)
                 for number in numbers:
                     try:
-                        folder = self._root / name / str(number)
-                        versions[number] = await self._version(
-                            blobs, folder, configuration, of_version, known.get(number)
-                        )
+                        versions[number] = await read_version(name, number, configuration, known.get(number))
                     except (Invalid, TooLarge) as error:
                         refusals[number] = error
                 for number, refusal in reversed(refusals.items()):
@@ -92,17 +104,15 @@ class Mirror:
         for note in notes:
             logs.warning("a model of the Triton repository is served with a difference", model=name, reason=note)
 
-    async def problem(self, name: str) -> str:
-        try:
-            check_model_name(name)
-        except Invalid as error:
-            return error.message
-        record = await self._store.read_mirrored(name)
-        return record.left_out_by.get(self._store.server) or record.problem or "the folder is new; load it"
+    @property
+    def _root(self) -> Path:
+        return self._surveyor.root
 
     async def _keep_copy(self, name: str, is_served: bool) -> None:
         """Keeps the copy of a missing folder, which may not be filled yet while other servers answer from the copy."""
-        has_copy = bool((await self._store.read_mirrored(name)).versions)
+        copy = await self._store.read_mirrored(name)
+        # The store holds no code.
+        has_copy, is_served = bool(copy.versions), is_served and copy.kind != "python"
         if has_copy:
             logs.warning(
                 "the Triton repository lacks a model whose copy is in the store",
@@ -113,39 +123,67 @@ class Mirror:
         if not (has_copy and is_served):
             await self._manager.mirror(name, partial(_left_out, self._store.server, None))
 
-    async def _read_or_leave_out(self, name: str) -> None:
+    @contextlib.asynccontextmanager
+    async def _leaving_out(self, name: str) -> AsyncIterator[None]:
+        """Leaves the model out if the block fails through its fault."""
         try:
-            await self.read(name, is_load=False)
+            yield
         except ServiceError as error:
             if is_outage(error) or isinstance(error, StoreFull):
                 raise
             logs.warning("a model of the Triton repository is left out", model=quote(name)[1:-1], reason=error.message)
             if error.code != "invalid_name":
                 await self._manager.mirror(name, partial(_left_out, self._store.server, error.message))
-            return
+
+    async def _read_at_start(self, name: str, survey: Survey) -> None:
+        await self.read(name, survey, is_load=False)
         if (await self._store.read_uploaded(name)).versions:
             logs.warning("a model of the Triton repository hides the store's model of that name", model=name)
-        if (await self._store.read_mirrored(name)).unloaded:
+        if (record := await self._store.read_mirrored(name)).unloaded:
             logs.warning("a model of the Triton repository stays unloaded until it is loaded", model=name)
+        elif record.kind == "python":
+            # Only a start shows whether the code works, also where the record is as it was.
+            await self._manager.load(name, record.last_version)
+            for number in record.versions.keys() - record.aliased:
+                with contextlib.suppress(Unavailable):
+                    await self._manager.load(name, number)
 
-    def _survey(self, name: str) -> tuple[Configuration, list[int], list[str]]:
-        folder = self._root / name
-        try:
-            text = folders.read_small(folder, CONFIG_FILE)
-            read_file = partial(folders.read_small, folder)
-            configuration = self._interpreter.read(name, text, read_file) if text else Configuration()
-            notes = list(configuration.warnings)
-            numbers = folders.chosen_versions(
-                folder, configuration.triton_config.config.get("version_policy", {}), notes
-            )
-        except OSError as error:
-            raise _unreadable(error) from None
-        return configuration, numbers, notes
+    async def _stated_version(
+        self, is_load: bool, name: str, number: int, configuration: Configuration, known: VersionRecord | None
+    ) -> VersionRecord:
+        """Returns the record of a Python model or an ensemble, which holds nothing but its configuration."""
+        stamp = ""
+        if configuration.kind == "python":
+            configuration, stamp = await self._python_models.completed(name, number, configuration)
+        require_ports(stated := configuration.triton_config)
+        face = TritonConfigRecord.of(dict(stated.config), stated.labels)
+        # A start leaves the record as it is where it can, or each new replica would restart the others' processes.
+        if known is not None and known.face == face and not is_load:
+            return known
+        # A new ensemble may wait for its steps. It must not take the place of one that works on other replicas.
+        if stated.kind == "ensemble" and (is_load or (await self._store.read_mirrored(name)).versions):
+            await self._ensembles.check(name, stated.in_repository)
+        digest = hashlib.sha256(f"{stamp} {face.model_dump_json()}".encode()).hexdigest()
+        of_model, of_version = self._catalog.parse_settings(configuration.settings)
+        return VersionRecord(
+            content=Content(kind=stated.kind, model=digest, runnable=digest),
+            upload=digest,
+            created=changes.timestamp(),
+            settings=changes.merged(of_model, of_version),
+            face=face,
+        )
 
-    async def _version(
-        self, blobs: Blobs, folder: Path, configuration: Configuration, settings: Overrides, known: VersionRecord | None
+    async def _onnx_version(
+        self,
+        blobs: Blobs,
+        settings: Overrides,
+        name: str,
+        number: int,
+        configuration: Configuration,
+        known: VersionRecord | None,
     ) -> VersionRecord:
         try:
+            folder = self._root / name / str(number)
             file = await asyncio.to_thread(folders.model_file, folder, configuration.model_file)
             if known is None or not await self._is_current(blobs, file, known.content):
                 known = await self._validated(blobs, file)
@@ -153,7 +191,7 @@ class Mirror:
             # An error outside the repository is a failure of the store.
             if not Path(error.filename or "").is_relative_to(self._root):
                 raise
-            raise _unreadable(error) from None
+            raise unreadable(error) from None
         analysis = await self._analyses.get(known.content)
         return known.model_copy(update={"settings": settings, "face": configuration.triton_config_record(analysis)})
 
@@ -178,6 +216,18 @@ class Mirror:
         return VersionRecord(content=content, upload=upload.digest, created=changes.timestamp(), warnings=warnings)
 
 
+def _steps_first(ensembles: dict[str, Survey]) -> list[str]:
+    """Orders ensembles so that each comes after those among its steps. Those in a cycle come last."""
+    waiting = {
+        name: {ref.name for ref in step_refs(survey.configuration.triton_config)} for name, survey in ensembles.items()
+    }
+    order: list[str] = []
+    while free := sorted(name for name, steps in waiting.items() if waiting.keys().isdisjoint(steps)):
+        order += free
+        waiting = {name: steps for name, steps in waiting.items() if name not in free}
+    return order + sorted(waiting)
+
+
 def _served(
     versions: dict[int, VersionRecord], settings: Overrides, notes: list[str], is_load: bool, record: ModelRecord
 ) -> ModelRecord:
@@ -195,6 +245,7 @@ def _served(
         "unloaded": record.unloaded and not is_load,
         "warnings": notes,
         "problem": None,
+        "is_apart": record.is_apart or versions[max(versions)].content.kind != "onnx",
         "left_out_by": {} if is_load else record.left_out_by,
     }
     return record.model_copy(update=fields)
@@ -206,8 +257,3 @@ def _left_out(server: str, problem: str | None, record: ModelRecord) -> ModelRec
         return record.model_copy(update={"problem": problem})
     servers = [*record.left_out_by.items(), (server, (problem or "")[:_LONGEST_PROBLEM])]
     return record.model_copy(update={"left_out_by": dict(servers[-_MOST_SERVERS_LISTED:])})
-
-
-def _unreadable(error: OSError) -> Invalid:
-    name = Path(error.filename or "").name
-    return Invalid("invalid_model", f"{quote(name)} cannot be read ({error.strerror}); check it and its permissions")

@@ -45,6 +45,14 @@ def parse_load(body: bytes) -> LoadRequest:
     return LoadRequest(config, files)
 
 
+def wants_dependents(parameters: object) -> bool:
+    """Reads the parameters of an unload, of which Triton knows only this one."""
+    wanted = parameters.get("unload_dependents", False) if isinstance(parameters, dict) else None
+    if not isinstance(wanted, bool):
+        raise Invalid("invalid_request", 'the parameters are not valid; send {"unload_dependents": true}, or none')
+    return wanted
+
+
 def _without_files(body: bytes) -> tuple[bytes, dict[str, tuple[int, int]]]:
     outline, at = bytearray(), 0
     extents: dict[str, tuple[int, int]] = {}

@@ -11,7 +11,7 @@ from service.codecs.oip.datatypes import has_batch_axis, is_carried
 from service.codecs.oip.http_body import raw_input
 from service.codecs.oip.infer import Accepted, InferRequest, InferResult
 from service.codecs.oip.tensors import InferInput, decode_alike, decode_input, not_carried
-from service.core.errors import Invalid, NotFound, quote, suggest
+from service.core.errors import Invalid, quote, suggest
 from service.core.request_context import RequestContext
 from service.core.tensors import Feeds, Signature, Spec, Tensor, Value
 from service.inference.call import Call, Prediction
@@ -30,9 +30,6 @@ _LARGE_ITEMS = 2**14
 
 class TritonModels(Protocol):
     def triton_config(self, name: str, version: int) -> TritonConfig: ...
-
-    async def explained(self, name: str, error: NotFound) -> NotFound:
-        """Adds why a model of a Triton repository was left out."""
 
 
 class InferPrediction(Prediction[_Encoded]):
@@ -88,10 +85,6 @@ class InferPrediction(Prediction[_Encoded]):
     @property
     def has_inputs(self) -> bool:
         return bool(self._data)
-
-    async def explained(self, error: Exception) -> Exception:
-        name = self._header.ref.partition(":")[0]
-        return await self._models.explained(name, error) if isinstance(error, NotFound) else error
 
     def copy_for(self, call: Call[Any]) -> Self:
         other = super().copy_for(call)

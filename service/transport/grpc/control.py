@@ -7,6 +7,7 @@ from typing import Any
 from google.protobuf.json_format import ParseDict
 
 from service.catalog.repository import Repository
+from service.codecs.oip.load_request import wants_dependents
 from service.codecs.oip.schema import message
 from service.core.errors import Invalid, quote
 from service.http.access import Access
@@ -87,7 +88,7 @@ def control_methods(facts: Facts, repository: Repository, access: Access, addres
     @method("RepositoryModelUnload", may_change)
     async def unload_model(request: Any) -> _Fields:
         _require_no_repository_name(request)
-        await asyncio.shield(repository.unload(request.model_name))
+        await asyncio.shield(repository.unload(request.model_name, wants_dependents(plain(request.parameters))))
         return {}
 
     return methods
