@@ -56,7 +56,7 @@ class PythonHost:
         """Returns once every instance has run `initialize`. The processes end with the last reference to the result."""
         self._require_environment(triton_config)
         _require_numpy_types(triton_config)
-        file, arguments = code.file(triton_config), code.instance_arguments(triton_config)
+        file, arguments = code.file(triton_config), _instance_arguments(code, triton_config)
         log, most_bytes = ModelLog(code.name, code.version), self._resources.max_output_bytes
         dispatcher = Dispatcher(
             triton_config, settings, meter, self._resources, log, len(arguments), self._config.stuck_after_s
@@ -117,3 +117,22 @@ def _require_numpy_types(triton_config: TritonConfig) -> None:
             raise Invalid(
                 "invalid_config", f"{quote(name)} is {data_type}, which numpy lacks; use another, such as TYPE_FP32"
             )
+
+
+def _instance_arguments(code: ModelCode, triton_config: TritonConfig) -> list[dict[str, str]]:
+    """Returns the `args` of `initialize` for each instance."""
+    config = full_config(code.name, triton_config.config)
+    shared = {
+        "model_config": json.dumps(config),
+        # Even for KIND_GPU, since a model that reads this would otherwise ask for a card that may not be there.
+        "model_instance_kind": "CPU",
+        "model_instance_device_id": "0",
+        "model_repository": str(code.folder),
+        "model_version": str(code.version),
+        "model_name": code.name,
+    }
+    return [
+        shared | {"model_instance_name": f"{group['name']}_{index}"}
+        for group in config["instance_group"]
+        for index in range(max(1, group["count"]))
+    ]

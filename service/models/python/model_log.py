@@ -2,12 +2,18 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 
 from service.core import logs
 
 _LINES_PER_SECOND = 200
 _LONGEST_LINE = 8192
-_WRITERS = {"debug": logs.debug, "info": logs.info, "warning": logs.warning, "error": logs.error}
+_WRITERS: dict[str, Callable[..., None]] = {
+    "debug": logs.debug,
+    "info": logs.info,
+    "warning": logs.warning,
+    "error": logs.error,
+}
 
 
 class ModelLog:

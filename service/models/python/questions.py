@@ -4,10 +4,11 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextvars import Context
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from service.core import logs
 from service.core.errors import CallerGone, ServiceError
+from service.core.names import Ref
 from service.core.request_context import RequestContext, current_request
 from service.models.calls import ModelCalls, triton_ref
 from service.models.python.connection import MALFORMED
@@ -52,7 +53,7 @@ class Questions:
 
     async def _answer(self, process: Process, kind: str, item: Item, call: int, origin: Origin) -> None:
         try:
-            reply = await (self._infer(item, origin) if kind == "call" else self._is_ready(item.fields))
+            reply = await (self._infer(item, origin) if kind == "call" else self._is_ready(item, origin))
         except ServiceError as error:
             reply = Item(as_triton_error(error), [])
         except CallerGone:
@@ -76,11 +77,14 @@ class Questions:
             parameters=dict(fields["parameters"]),
         )
         current_request.set(context)
-        ref = triton_ref(str(fields["model"]), int(fields["version"]))
         inputs, outputs = await unpacked(item.tensors, self._most_bytes), list(map(str, fields["outputs"]))
-        reply = await self._calls.infer(ref, inputs, outputs, origin.deadline, origin.is_gone)
+        reply = await self._calls.infer(_ref(item), inputs, outputs, origin.deadline, origin.is_gone)
         return Item({}, await packed(reply.outputs))
 
-    async def _is_ready(self, fields: dict[str, Any]) -> Item:
-        callee = await self._calls.acquire(triton_ref(str(fields["model"]), int(fields["version"])))
+    async def _is_ready(self, item: Item, origin: Origin) -> Item:
+        callee = await self._calls.acquire(_ref(item), origin.deadline)
         return Item({"is_ready": callee.servable.failure is None}, [])
+
+
+def _ref(item: Item) -> Ref:
+    return triton_ref(str(item.fields["model"]), int(item.fields["version"]))

@@ -20,6 +20,7 @@ from service.models.servable import Servable
 from service.runtime.devices import CPU
 from service.sandbox.python.wire import Item
 from service.scheduling.execution import Answer
+from service.scheduling.planning import Plan
 from service.schemas.triton_config import TritonConfig
 
 
@@ -41,20 +42,8 @@ class PythonServable(Servable):
         rows, request = self._count_rows(feeds), current_request.get()
         item = Item({"outputs": outputs, **_fields(request)}, await packed(feeds))
         result: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        job = PythonJob(
-            feeds,
-            outputs,
-            rows,
-            self._group(feeds),
-            rows,
-            False,
-            1,
-            False,
-            time.perf_counter(),
-            deadline,
-            is_gone,
-            result,
-        )
+        plan = Plan(rows, self._group(feeds), piece_rows=rows, divisible=False)
+        job = PythonJob(feeds, outputs, *plan, time.perf_counter(), deadline, is_gone, result)
         job.item, job.request, job.context = item, request, contextvars.copy_context()
         self._dispatcher.submit(job)
         try:

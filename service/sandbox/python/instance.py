@@ -77,10 +77,8 @@ class Instance:
             error = response.error()
             if error is not None:
                 return Item({"error": error.message()[:_LONGEST_MESSAGE], "code": error.code()}, [])
-            wanted = request.fields["outputs"]
-            tensors = packed(
-                {each.name(): each for each in response.output_tensors() if each.name() in wanted}.values()
-            )
+            given = {each.name(): each for each in response.output_tensors()}
+            tensors = packed(each for name, each in given.items() if name in request.fields["outputs"])
         except Exception as error:
             return Item(_described(error), [])
         if sum(len(each.data) for each in tensors) > self._most_bytes:

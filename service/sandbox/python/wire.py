@@ -87,7 +87,8 @@ def split_strings(data: Any, most: float = math.inf) -> list[bytes]:
 
 def write_frame(kind: str, items: list[Item]) -> list[Any]:
     """Returns the buffers to send, in order."""
-    described, buffers, size = [], [], 0
+    buffers: list[Any] = []
+    described, size = [], 0
     for fields, tensors in items:
         described.append((fields, [(name, data_type, shape, len(data)) for name, data_type, shape, data in tensors]))
         for tensor in tensors:
