@@ -1,6 +1,7 @@
 """Triton with one ONNX file behind its Python backend. This process becomes `tritonserver`."""
 
-import sysconfig
+import os
+import shutil
 from pathlib import Path
 
 from benchmarks.peers import tritonserver
@@ -26,10 +27,8 @@ def main() -> None:
     model = Path(plan.folder, "models/model")
     (model / "1").mkdir(parents=True)
     (model / "config.pbtxt").write_text(_configuration(plan))
-    # The stub's Python is isolated, and ignores PYTHONPATH.
-    folders = [sysconfig.get_path("purelib"), str(Path(__file__).parents[2])]
-    source = Path(__file__).with_name("triton_model.py").read_text()
-    (model / "1/model.py").write_text(f"import sys\nsys.path[:0] = {folders!r}\n{source}")
+    shutil.copy(Path(__file__).with_name("triton_model.py"), model / "1/model.py")
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
     tritonserver.become(model.parent, Path(plan.folder), plan.port, ["--disable-auto-complete-config"])
 
 
