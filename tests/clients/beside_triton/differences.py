@@ -8,7 +8,10 @@ LEFT_OUT = set()
 
 
 def comparable_reply(reply):
-    return reply
+    """ortserve adds `device`, and an empty `id`. Triton's ensembles repeat the request's sequence id and flags."""
+    own = {"device", "sequence_id", "sequence_start", "sequence_end"}
+    parameters = {name: value for name, value in reply.get("parameters", {}).items() if name not in own}
+    return {"id": ""} | reply | {"parameters": parameters}
 
 
 def comparable_configuration(configuration):
