@@ -21,6 +21,7 @@ from service.catalog.readiness import Readiness
 from service.catalog.rollouts import transitions
 from service.core.errors import listing
 from service.core.names import LIVE
+from service.core.remedies import reworded
 from service.models.ensemble import graph
 from service.models.interface import signature_of
 from service.models.onnx import OnnxServable
@@ -66,6 +67,10 @@ class Describer:
         else:
             fields = await self._of_configuration(record, number, remarks)
         fields["warnings"] = [*record.warnings, *version.warnings, *fields["warnings"]]
+        if record.repository and record.kind == "onnx":
+            fields["warnings"] = list(map(reworded, fields["warnings"]))
+            fields["fallback_reason"] = fields["fallback_reason"] and reworded(fields["fallback_reason"])
+            fields["batching"].reason = reworded(fields["batching"].reason)
         return Description(
             **summary_fields(record),
             **fields,

@@ -14,6 +14,7 @@ from service.core import logs
 from service.core.config import mebibytes
 from service.core.errors import Conflict, NotFound, Unavailable, quote
 from service.core.names import KeptKind, check_model_name
+from service.core.remedies import for_repository
 from service.models.kept_requests import KeptRequest
 
 # The file must fit in a run's body as base64.
@@ -39,10 +40,11 @@ class KeptSamples:
         analysis = await self._analyses.get(record.versions[number].content)
         settings = self._manager.settings(record, number, analysis.signature)
         if not settings.keep_requests:
-            raise Conflict(
+            error = Conflict(
                 "requests_not_kept",
                 f'{quote(record.name)} keeps no requests; PATCH it with {{"keep_requests": 200}}, and send predictions',
             )
+            raise for_repository(error) if record.repository else error
         answers = await self._ask("kept_requests", (record.name, kind))
         most_bytes = min(mebibytes(settings.keep_requests_mb), int(self._max_body_bytes * _SHARE_OF_BODY))
 

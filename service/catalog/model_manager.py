@@ -151,6 +151,7 @@ class ModelManager:
                 else:
                     return self.states.add(state, record, version, opened)
             code = "device_unavailable" if isinstance(error, Conflict) else "model_unavailable"
+            error = self._registry.with_usable_remedy(name, error)
             raise error.within(f"{name}:{version} cannot be loaded:", kind=Unavailable, code=code)
 
     async def warm(self, name: str, alias: str | None = None) -> None:
@@ -183,7 +184,7 @@ class ModelManager:
             await self.refresh(record.name)
             state = self._having(record.name, number)
             self.states.fail(state, number, _as_error(error))
-            raise
+            raise self._registry.with_usable_remedy(record.name, error) from None
 
     async def tidy(self) -> None:
         self.states.unload_idle()

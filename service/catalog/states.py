@@ -70,6 +70,7 @@ class States:
             self._unload_idle(state)
 
     def fail(self, state: ModelState, number: int, error: ServiceError) -> None:
+        error = self._registry.with_usable_remedy(state.name, error)
         logs.error("version cannot be loaded", model=state.name, version=number, reason=error.message)
         if number not in state.loaded:
             state.failures[number] = (error, time.monotonic())

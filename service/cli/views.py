@@ -14,16 +14,22 @@ def alias_target(target: _Json) -> str:
     return ",".join(f"{number}={weight:g}" for number, weight in target["weights"].items())
 
 
-def model_rows(models: list[_Json]) -> list[tuple[str, str, str]]:
-    return [("NAME", "VERSIONS", "ALIASES"), *((model["name"], _versions(model), _aliases(model)) for model in models)]
+def model_rows(models: list[_Json]) -> list[tuple[str, ...]]:
+    rows = [("NAME", "VERSIONS", "ALIASES", "KIND")]
+    rows += [(model["name"], _versions(model), _aliases(model), _kind(model)) for model in models]
+    # Without a Triton repository, every model is an uploaded ONNX file.
+    has_kinds = any(model.get("in_repository") for model in models)
+    return [row if has_kinds else row[:-1] for row in rows]
 
 
 def version_rows(version: _Json) -> list[tuple[str, str]]:
-    batching = version["batching"]
+    batching, is_onnx = version["batching"], version.get("kind", "onnx") == "onnx"
+    reason = f"the checks found: {batching['reason']}" if is_onnx else batching["reason"]
     rows = [
         ("model", f"{version['name']}:{version['version']}"),
+        ("kind", version.get("in_repository") and _kind(version)),
         ("created", version["created"]),
-        ("sha256", version["sha256"]),
+        ("sha256", is_onnx and version["sha256"]),
         ("parent", version["parent"]),
         ("edits", _names([edit["op"] for edit in version["edits"]])),
         ("versions", _versions(version)),
@@ -31,10 +37,11 @@ def version_rows(version: _Json) -> list[tuple[str, str]]:
         ("rollout", version.get("rollout") and _rollout(version["rollout"])),
         *(("input", _port(port)) for port in version["inputs"]),
         *(("output", _port(port)) for port in version["outputs"]),
+        *(("step", _step(step)) for step in version.get("steps", ())),
         ("task", version.get("task")),
         ("devices", ", ".join(version["devices"]) + ("" if version["loaded"] else " (not loaded)")),
         ("fallback", version["fallback_reason"]),
-        ("batching", f"{'merged' if batching['merging'] else 'not merged'}; the checks found: {batching['reason']}"),
+        ("batching", f"{'merged' if batching['merging'] else 'not merged'}; {reason}"),
         ("settings", " ".join(f"{key}={_setting(value)}" for key, value in version["settings"].items())),
     ]
     return [(label, text) for label, text in rows if text]
@@ -126,6 +133,15 @@ def _versions(model: _Json) -> str:
         else:
             runs.append([number])
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 3 else ", ".join(map(str, run)) for run in runs)
+
+
+def _kind(model: _Json) -> str:
+    return f"{model['kind']}, from the Triton repository" if model.get("in_repository") else "onnx"
+
+
+def _step(step: _Json) -> str:
+    ref = f"{step['model']}:{step['version']}" if step["version"] else step["model"]
+    return f"{ref}: {_names(list(step['inputs'].values()))} -> {_names(list(step['outputs'].values()))}"
 
 
 def _aliases(model: _Json) -> str:

@@ -231,7 +231,7 @@ class Inference:
         return reply
 
     def _fail(self, call: Call[Any], error: Exception) -> None:
-        reply = call.refusal(error)
+        reply = call.refusal(self._router.with_usable_remedy(call, error))
         # The traceback holds the request's tensors and its model, in a cycle.
         error.__traceback__ = None
         self.in_flight.hold(call, 0)

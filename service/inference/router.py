@@ -29,6 +29,9 @@ class Router:
     def ref(self, model: str | None) -> Ref:
         return parse_ref((self._default_model or self._registry.only_model()) if model is None else model)
 
+    def with_usable_remedy(self, call: Call[Any], error: Exception) -> Exception:
+        return self._registry.with_usable_remedy(call.model, error) if isinstance(error, ServiceError) else error
+
     def names_live(self, model: str | None) -> bool:
         """For a ref that has been resolved already."""
         ref = model or self._default_model

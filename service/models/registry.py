@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from service.core.errors import Invalid, NotFound, ServiceError, listing, nearest, quote, suggest
 from service.core.names import Ref, aliased_versions, without_rollout
+from service.core.remedies import for_repository
 from service.core.tally import Tally
 from service.models.onnx import OnnxServable
 from service.models.servable import Servable
@@ -139,6 +140,11 @@ class Registry:
         if not self._models:
             raise NotFound("model_not_found", "the server has no model yet; upload one with `ortserve push`")
         raise Invalid("model_required", f"there are several models; set `model` to one of: {listing(self._models)}")
+
+    def with_usable_remedy(self, name: str | None, error: ServiceError) -> ServiceError:
+        """Returns the error with only such remedies as this model accepts."""
+        state = self._models.get(name or "")
+        return for_repository(error) if state and state.record.repository else error
 
     def no_such_model(self, name: str) -> NotFound:
         match = nearest(name, self._models)

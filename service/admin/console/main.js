@@ -21,6 +21,7 @@ async function page([section, name, version, tab = "graph"], signal) {
   const model = await describe(version ? `${name}:${version}` : name);
   if (!version) return [modelHeader(model, "versions"), await versionsPage(model)];
   signal.throwIfAborted();
+  if (model.kind !== "onnx") tab = "try";
   if (bench?.ref !== `${model.name}:${model.version}` || bench.model.sha256 !== model.sha256) {
     bench?.close();
     bench = new Workbench(model);

@@ -3,10 +3,12 @@ import { h } from "./dom.js";
 import { go, modelLink } from "./routes.js";
 
 const TABS = { versions: "Versions", graph: "Graph", edit: "Edit", try: "Try" };
+const NEEDING_ONNX = ["graph", "edit"];
 
-export function modelHeader({ name, version, versions, aliases }, current) {
+export function modelHeader({ name, kind, version, versions, aliases }, current) {
   const link = (tab) => (tab === "versions" ? modelLink(name) : modelLink(name, version, tab));
-  const tabs = Object.entries(TABS).map(([tab, label]) =>
+  const shown = Object.entries(TABS).filter(([tab]) => kind === "onnx" || !NEEDING_ONNX.includes(tab));
+  const tabs = shown.map(([tab, label]) =>
     h("a", { id: `tab-${tab}`, href: link(tab), "aria-current": tab === current && "page" }, label),
   );
   const picker = h(

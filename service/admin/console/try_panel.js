@@ -70,8 +70,10 @@ export class TryPanel {
       field("Inputs", this.#inputs, hint),
       row(
         action("Predict", "Predicting…", (signal) => this.#predict(signal), { class: "primary" }),
-        action("Trace", "Running node by node…", (signal) => this.#trace(signal)),
-        action("Profile", "Timing each node…", (signal) => this.#profile(signal)),
+        bench.model.kind === "onnx" && [
+          action("Trace", "Running node by node…", (signal) => this.#trace(signal)),
+          action("Profile", "Timing each node…", (signal) => this.#profile(signal)),
+        ],
       ),
       this.#result,
       this.selection,

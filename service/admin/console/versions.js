@@ -31,8 +31,18 @@ function verdict({ merging, mergeable, paddable }) {
 const devices = (model) =>
   model.devices.length ? model.devices.map((device) => badge(device)) : badge("no device", "bad");
 
+const step = ({ model, version, inputs, outputs }) =>
+  h(
+    "div",
+    {},
+    h("a", { href: modelLink(model) }, version ? `${model}:${version}` : model),
+    " ",
+    h("span", { class: "muted" }, `${Object.values(inputs).join(", ")} → ${Object.values(outputs).join(", ")}`),
+  );
+
 const serving = (model) => [
   facts([
+    ...(model.steps.length ? [["Steps", model.steps.map(step)]] : []),
     ["Inputs", ports(model.inputs)],
     ["Outputs", ports(model.outputs)],
     [
@@ -46,7 +56,8 @@ const serving = (model) => [
   warnings(model.warnings),
 ];
 
-function lineage({ name, parent, edits, versions }) {
+function lineage({ name, kind, in_repository, parent, edits, versions }) {
+  if (in_repository) return `From the Triton repository (${kind})`;
   if (!parent) return "Uploaded";
   const [source, version] = parent.split(":");
   const isDeleted = source === name && !versions.includes(Number(version));
@@ -91,7 +102,7 @@ const versionCard = (live, model) =>
         aliasBadges(live.aliases, model.version),
         queued(model),
       ),
-      actions(live, model),
+      !model.in_repository && actions(live, model),
     ),
     muted(
       lineage(model),
@@ -144,9 +155,10 @@ export const versionsPage = async (live) =>
     aliasTable(live),
     h("h2", {}, "Versions"),
     await versionList(live, live.versions.toReversed()),
-    h(
-      "p",
-      {},
-      button("Delete this model", () => deleteModel(live), { class: "risky" }),
-    ),
+    !live.in_repository &&
+      h(
+        "p",
+        {},
+        button("Delete this model", () => deleteModel(live), { class: "risky" }),
+      ),
   );

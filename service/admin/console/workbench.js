@@ -3,7 +3,7 @@
 import { call, modelPath } from "./api.js";
 import { Canvas } from "./canvas.js";
 import { boxId, diagramOf, withRemoved } from "./diagram.js";
-import { button, fill, h, problem, waiting } from "./dom.js";
+import { button, fill, h, muted, problem, waiting } from "./dom.js";
 import { EditPanel } from "./edit_panel.js";
 import { tail } from "./format.js";
 import { Graph, valueIn } from "./graph.js";
@@ -146,6 +146,7 @@ export class Workbench {
   }
 
   async #load() {
+    if (this.model.kind !== "onnx") return fill(this.#status, muted("Only an ONNX model has a graph to draw."));
     fill(this.#status, waiting("Reading the graph…"));
     try {
       this.stored = new Graph(await call("GET", `${modelPath(this.ref)}/graph`));

@@ -83,10 +83,10 @@ def settle(record: ModelRecord) -> ModelRecord:
 
 def latest(record: ModelRecord) -> RolloutRecord:
     if record.rollout is None:
-        raise NotFound(
-            "rollout_not_found",
-            f"{quote(record.name)} has had no rollout; start one with `ortserve rollout {record.name} VERSION`",
-        )
+        remedy = f"start one with `ortserve rollout {record.name} VERSION`"
+        if record.repository is not None:
+            remedy = "a model of the Triton repository has none, so add a version to its folder and load it"
+        raise NotFound("rollout_not_found", f"{quote(record.name)} has had no rollout; {remedy}")
     return record.rollout
 
 

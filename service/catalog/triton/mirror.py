@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from service.core import logs
 from service.core.assets import ModelFiles
 from service.core.errors import Invalid, ServiceError, StartupError, StoreFull, TooLarge, Unavailable, quote
 from service.core.names import LIVE
+from service.core.remedies import for_repository
 from service.core.settings import Overrides
 from service.models.ensemble.graph import step_refs
 from service.store.records import Content, ModelRecord, TritonConfigRecord, VersionRecord
@@ -52,14 +53,11 @@ class Mirror:
 
     async def read_all(self) -> None:
         """Copies every model at start. Only a failure of the store, or of the whole repository, stops the server."""
-        turns, ensembles = asyncio.Semaphore(_MODELS_AT_ONCE), dict[str, Survey]()
+        turns, surveys = asyncio.Semaphore(_MODELS_AT_ONCE), dict[str, Survey]()
 
         async def read(name: str) -> None:
             async with turns, self._leaving_out(name):
-                if (survey := await self.survey(name)).configuration.kind == "ensemble":
-                    ensembles[name] = survey
-                else:
-                    await self._read_at_start(name, survey)
+                await self._read_at_start(name, surveys[name])
 
         try:
             names = await self._left_out.folders()
@@ -67,10 +65,11 @@ class Mirror:
                 logs.warning("the Triton repository has no model; each is NAME/1/model.onnx", folder=self._root)
             for gone in sorted(set(await self._store.mirrored_names()).difference(names)):
                 await self._keep_copy(gone, is_served=not names)
-            await asyncio.gather(*map(read, names))
-            for name in _steps_first(ensembles):
+            for name in names:
                 async with self._leaving_out(name):
-                    await self._read_at_start(name, ensembles[name])
+                    surveys[name] = await self.survey(name)
+            for group in _in_order(surveys):
+                await asyncio.gather(*map(read, group))
         except (ServiceError, OSError) as error:
             raise StartupError(f"the Triton repository {self._root} cannot be served: {error}") from None
 
@@ -92,14 +91,16 @@ class Mirror:
                     try:
                         versions[number] = await read_version(name, number, configuration, known.get(number))
                     except (Invalid, TooLarge) as error:
-                        refusals[number] = error
+                        refusals[number] = for_repository(error)
                 for number, refusal in reversed(refusals.items()):
                     if not versions or (is_load and number in known):
                         raise refusal.within(f"version {number}:")
                     notes.append(f"version {number} is left out: {refusal.message}")
                 await self._manager.mirror(name, partial(_served, versions, of_model, notes, is_load))
-        except BaseException:
+        except BaseException as error:
             self._manager.has_garbage = True
+            if isinstance(error, ServiceError):
+                raise for_repository(error) from None
             raise
         for note in notes:
             logs.warning("a model of the Triton repository is served with a difference", model=name, reason=note)
@@ -216,16 +217,19 @@ class Mirror:
         return VersionRecord(content=content, upload=upload.digest, created=changes.timestamp(), warnings=warnings)
 
 
-def _steps_first(ensembles: dict[str, Survey]) -> list[str]:
-    """Orders ensembles so that each comes after those among its steps. Those in a cycle come last."""
+def _in_order(surveys: dict[str, Survey]) -> Iterator[list[str]]:
+    """Yields groups of models, each after those that it may call. Ensembles in a cycle come last."""
+    for kind in ("onnx", "python"):
+        yield [name for name, survey in surveys.items() if survey.configuration.kind == kind]
     waiting = {
-        name: {ref.name for ref in step_refs(survey.configuration.triton_config)} for name, survey in ensembles.items()
+        name: {ref.name for ref in step_refs(configuration.triton_config)}
+        for name, (configuration, _, _) in surveys.items()
+        if configuration.kind == "ensemble"
     }
-    order: list[str] = []
-    while free := sorted(name for name, steps in waiting.items() if waiting.keys().isdisjoint(steps)):
-        order += free
+    while free := [name for name, steps in waiting.items() if waiting.keys().isdisjoint(steps)]:
+        yield free
         waiting = {name: steps for name, steps in waiting.items() if name not in free}
-    return order + sorted(waiting)
+    yield list(waiting)
 
 
 def _served(

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.support.models import bare_session
+from service.cli.views import model_rows, version_rows
+from service.store import layout
+from tests.support.models import bare_session, parse
 from tests.support.pipelines import PORTS, PYTHON, chain, code, python_model
 from tests.support.server import Server, refusal, wait_until
 from tests.support.triton import BATCHED, ROWS, index, infer, inferred, layer, load, unload, write
@@ -52,6 +54,8 @@ def served(tmp_path_factory):
         **chain("on_broken", "broken", "layer"),
         **chain("on_nothing", "absent", "layer"),
         **chain("misfit", "layer", "layer"),
+        "fixed/1/model.onnx": parse("g (float[1, 4] x) => (float[1, 4] y) { y = Neg (x) }"),
+        "garbled/1/model.onnx": b"\x93NUMPY",
         **chain("ping", "pong"),
         **chain("pong", "ping"),
         "untyped/config.pbtxt": chain("", "layer")["/config.pbtxt"].replace("data_type: TYPE_FP32,", ""),
@@ -109,6 +113,24 @@ def test_descriptions_give_the_kind_and_the_steps(served):
     assert inner["steps"][1] == {"model": "layer", "version": None, "inputs": {"x": "t1"}, "outputs": {"y": "y"}}
     assert inner["outputs"] == [{"name": "y", "dtype": "float32", "shape": [None, 3]}]
     assert "'absent'" in served.http.get("/models/on_nothing").json()["warnings"][-1]
+
+
+def test_remedies_name_only_steps_that_a_repositorys_model_accepts(served):
+    assert reason(served, "garbled").endswith("put the .onnx file in the version's folder")
+    assert "`ortserve edit` on the file" in served.http.get("/models/fixed").json()["batching"]["reason"]
+    assert "ORTSERVE_KEEP_REQUESTS=200" in served.http.get("/models/layer/requests").json()["error"]
+    turn = served.predict("layer", {"x": ROWS.tolist()}, sequence={"id": "a", "start": True})
+    assert "config.pbtxt" in refusal(turn, 422, "no_state")
+    assert "ortserve rollout" not in refusal(served.http.get("/models/layer/rollout"), 404, "rollout_not_found")
+
+
+def test_the_command_line_shows_kinds_and_steps(served):
+    assert model_rows(served.http.get("/models").json()["models"])[1][::3] == (
+        "a_outer",
+        "ensemble, from the Triton repository",
+    )
+    rows = version_rows(served.http.get("/models/inner").json())
+    assert [text for label, text in rows if label == "step"] == ["double: x -> t1", "layer: t1 -> y"]
 
 
 @pytest.mark.parametrize("name", ["double", "inner"])
@@ -208,3 +230,20 @@ def test_the_budget_counts_processes_and_keeps_the_steps_of_one_ensemble_togethe
     assert_gives(server, "twice", ROWS * 2)
     assert not server.http.get("/models/layer").json()["loaded"]
     assert reason(server, "inner") is None
+
+
+def test_a_model_may_change_its_kind_and_its_old_files_are_freed(start_server, tmp_path):
+    root = write(tmp_path / "repository", {"m/1/model.onnx": layer(1)})
+    first, replica = start_server(triton_repository=root), start_server(triton_repository=root)
+    blob = first.store / "blobs" / first.http.get("/models/m").json()["sha256"]
+    write(root, python_model("m", "x + 1"))
+    assert load(first, "m").status_code == 200
+    wait_until(lambda: replica.http.get("/models").json()["models"][0]["kind"] == "python", "the replica to follow")
+    assert_gives(replica, "m", ROWS + 1)
+    wait_until(lambda: not blob.exists(), "the ONNX file to be collected")
+    # The release that knows only ONNX writes to this folder, and must find nothing of the Python model there.
+    records = (first.store / layout.model_folder("m", str(root))).iterdir()
+    assert not any("python" in file.read_text() for file in records)
+    write(root, {"m/config.pbtxt": BATCHED})
+    assert load(replica, "m").status_code == 200
+    assert_gives(replica, "m", through_layer(ROWS))
