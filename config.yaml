@@ -100,6 +100,7 @@ keep_requests_mb: 32       # The size of the recent requests that are kept, and 
 # An upload's query or a PATCH overrides these for one version.
 batching: auto             # auto merges requests if that is proven safe, off never does, and force always does.
 precision: exact           # tf32 makes a GPU's matrix products faster than exact does, with an error of about 1e-3.
+optimization: all          # How far onnxruntime rewrites the graph: all, extended, basic or none.
 state: {}                  # The inputs that a sequence feeds from outputs. A version uses the pairs that fit it.
 task: auto                 # embed, rerank, classify, classify_image or none. auto reads it from the model's folder.
 pooling: auto              # How tokens become one embedding: mean, cls or last. auto reads it from the model's folder.

@@ -105,12 +105,7 @@ class Repository:
     async def _reconfigure(self, name: str, config: str) -> None:
         """Makes a new version from the live one's file and a new configuration, keeping its label files."""
         record, number = await self._catalog.resolve(name)
-        triton_config = triton_config_of(record, number)
-        labels = {
-            file: "".join(f"{label}\n" for label in triton_config.labels[output]).encode(errors="surrogateescape")
-            for output, file in Configuration(triton_config).label_files.items()
-        }
-        intent = await self._intent(name, config, labels)
+        intent = await self._intent(name, config, Configuration(triton_config_of(record, number)).files)
         analysis = await self._analyses.get(record.versions[number].content)
         fields = {
             "face": intent.configuration.triton_config_record(analysis),
@@ -124,7 +119,7 @@ class Repository:
         if stated.pop("version_policy", {"all": {}}) != {"all": {}}:
             note = "the configuration's 'version_policy' is ignored in a load, since every stored version is served"
             configuration = replace(configuration, warnings=[*configuration.warnings, note])
-        configuration = replace(configuration, triton_config=TritonConfig(stated, configuration.triton_config.labels))
+        configuration = replace(configuration, triton_config=replace(configuration.triton_config, config=stated))
         for note in configuration.warnings:
             logs.warning("a model is loaded with a difference from its configuration", model=name, reason=note)
         return Intent(name, *self._catalog.parse_settings(configuration.settings), configuration=configuration)

@@ -11,7 +11,7 @@ from service.core.errors import Conflict, ServiceError
 from service.core.names import LIVE
 from service.core.tally import Tally
 from service.models.onnx import OnnxServable
-from service.models.registry import FailedRevision, ModelState, Registry
+from service.models.registry import FailedRevision, ModelState, Registry, triton_config_of
 from service.models.servable import Servable
 from service.store.records import ModelRecord
 from service.store.store import is_damage
@@ -45,6 +45,8 @@ class States:
                 state.failures[number] = previous.failures[number]
         for number in opened.keys() - record.aliased:
             state.loaded[number].last_pinned = time.perf_counter()
+        for number, servable in state.loaded.items():
+            servable.triton_config = state.triton_config(number)
         self._unload_idle(state)
         self._registry.put(state)
         if opened:
@@ -57,6 +59,7 @@ class States:
     def add(self, state: ModelState, record: ModelRecord, number: int, opened: Opened) -> Servable:
         state.failures.pop(number, None)
         state.loaded[number] = servable = self._opener.servable(record, number, opened)
+        servable.triton_config = triton_config_of(record, number)
         self._loader.make_room(record.name, spared=[number])
         return servable
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class RequestContext(NamedTuple):
-    """Each field is as the caller sent it, and is empty or 0 if it was not sent."""
+    """A field is as the caller sent it, and is empty or 0 if it was not sent."""
 
     id: str = ""
     # 1 is the most urgent.
@@ -16,6 +16,8 @@ class RequestContext(NamedTuple):
     sequence_id: int | str = 0
     sequence_start: bool = False
     sequence_end: bool = False
+    # Set by the server: the slot of a Python model's sequence, which decides its instance.
+    sequence_slot: int | None = None
     # Those that the protocol does not define.
     parameters: Mapping[str, str | int | float | bool] = MappingProxyType({})
 

@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from service.core.errors import Invalid, nearest, quote, suggest
 
 Overrides: TypeAlias = dict[str, Any]
+# How far onnxruntime may rewrite a graph.
+Optimization: TypeAlias = Literal["all", "extended", "basic", "none"]
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
 LONGEST_TIMEOUT_MS = 86_400_000
@@ -119,6 +121,7 @@ class Settings(BaseModel):
         32, description="a number above 0, up to 256"
     )
     precision: Annotated[Literal["exact", "tf32"], Word] = Field("exact", description="exact or tf32")
+    optimization: Annotated[Optimization, Word] = Field("all", description="all, extended, basic or none")
     state: Annotated[dict[_ValueName, _ValueName], Field(max_length=1024), BeforeValidator(_pairs)] = Field(
         {}, description='up to 1024 inputs, each with the output that feeds it, as {"h0": "hn"} or h0=hn,c0=cn'
     )
@@ -135,7 +138,9 @@ class Settings(BaseModel):
 
 
 # The others belong to the model.
-VERSION_SETTINGS = frozenset({"batching", "precision", "state", "task", "pooling", "normalize", "columns"})
+VERSION_SETTINGS = frozenset(
+    {"batching", "precision", "optimization", "state", "task", "pooling", "normalize", "columns"}
+)
 
 
 def are_same(first: Settings, second: Settings) -> bool:

@@ -11,7 +11,10 @@ from service.core.tensors import NUMPY_DTYPES, Dimension, Feeds, Signature, Spec
 _ROWS = "(batch)"
 _CACHE_WORDS = ("past", "cache")
 _TIME = re.compile(r"t|s|l|time.*|seq.*|steps?|frames?|len.*", re.IGNORECASE)
-_SEND_IT = "send its first value among the inputs of the first turn, or declare its size with set_input_shapes"
+_SEND_IT = (
+    "send its first value among the inputs of the first turn, or declare its size with set_input_shapes "
+    "or a Triton configuration's `initial_state`"
+)
 
 
 class _Stateful(Signature):
@@ -67,7 +70,7 @@ def without_state(signature: Signature, state: Mapping[str, str]) -> Signature:
     return _Stateful(inputs, signature.outputs) if state else signature
 
 
-def with_optional_state(signature: Signature, state: Mapping[str, str]) -> Signature:
+def with_optional_state(signature: Signature, state: Collection[str]) -> Signature:
     """Returns the signature for a first turn, in which the state's inputs are optional."""
     inputs = tuple(replace(spec, has_default=True) if spec.name in state else spec for spec in signature.inputs)
     return _Stateful(inputs, signature.outputs) if state else signature
@@ -119,6 +122,8 @@ def next_state(
 ) -> Feeds:
     """The state after a turn that ran on `feeds`, of which `zeroed` came from `zero_state`."""
     for name, source in state.items():
+        if outputs[source] is None:
+            raise Invalid("invalid_state", f"the model did not give its state {quote(source)}; return it in every turn")
         spec, before, after = signature.input_by_name[name], feeds[name].shape, outputs[source].shape
         if not can_match(spec.shape or (), after):
             raise Invalid(

@@ -169,7 +169,7 @@ class Inference:
                 self.shedding.begin(prediction.model)
             raise
         except Invalid as error:
-            if error.code == "missing_input" and servable.settings.state:
+            if error.code == "missing_input" and servable.keeps_sequences:
                 raise error.with_remedy("send `sequence` for the server to keep the state") from None
             raise
         reply = await self._encode(prediction, signature, names, answer, None)

@@ -1,10 +1,12 @@
 """The open sequences of this process: their order of turns, their versions, their limits and their expiry."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from service.codecs.sequence import SequenceStep
 from service.core import logs
@@ -14,12 +16,15 @@ from service.core.tensors import Feeds
 from service.core.waiting import until
 from service.inference.call import Call
 from service.inference.router import Router
+from service.inference.slots import Slots
 from service.inference.turn import Turn, require_state_fits, state_bytes
 from service.inference.turn_order import Place, TurnOrder, delay_error
 from service.models.servable import Servable
 
 # Waiting turns are not in the version's queue, so they need a limit of their own.
 _MOST_TURNS_AT_ONCE = 256
+# Triton's default time to expiry. Here it applies only while another sequence waits for the slot.
+_SLOT_IDLE_SECONDS = 1
 
 
 class Limits(NamedTuple):
@@ -51,6 +56,7 @@ class _Kept:
 class _Entry:
     """A sequence id that is in use. `kept` is None until its first turn has succeeded."""
 
+    identity: _Id
     kept: _Kept | None = None
     # Replaced by every `start`, even one that fails, so that no later turn continues an older sequence.
     order: TurnOrder = field(default_factory=TurnOrder)
@@ -58,6 +64,15 @@ class _Entry:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     callers: int = 0
     expiry: asyncio.TimerHandle | None = None
+    # When its last turn ended, by time.perf_counter.
+    idle_since: float = 0
+    # For a Python model.
+    slot: "tuple[Slots[_Entry], int] | None" = None
+
+    def release_slot(self) -> None:
+        if self.slot is not None:
+            self.slot[0].release(self.slot[1])
+            self.slot = None
 
 
 class Sequences:
@@ -67,6 +82,7 @@ class Sequences:
         self._router = router
         self._limits = limits
         self._entries: dict[_Id, _Entry] = {}
+        self._slots = WeakKeyDictionary[Servable, Slots[_Entry]]()
         self._open = 0
         self._bytes = 0
 
@@ -97,12 +113,12 @@ class Sequences:
                     if step.start:
                         turn = await self._first_turn(call, model, step, timeout_ms, entry)
                     elif entry.kept is not None and entry.kept.order is order:
-                        turn = self._next_turn(call, ref, step, entry.kept, place)
+                        turn = self._next_turn(call, ref, step, entry.kept, place, entry.slot and entry.slot[1])
                     elif place.follows_a_loss:
                         raise _broken(step, "begin it again with `start`")
                     else:
-                        _require_state(call, await self._router.acquire(call, model, timeout_ms))
-                        raise self._not_found(ref, step)
+                        _require_state(call, servable := await self._router.acquire(call, model, timeout_ms))
+                        raise self._not_found(ref, step, servable)
                     yield turn
                     if sender.is_gone():
                         raise CallerGone
@@ -128,7 +144,7 @@ class Sequences:
 
     @contextmanager
     def _entry(self, identity: _Id, step: SequenceStep) -> Iterator[_Entry]:
-        entry = self._entries.get(identity) or self._entries.setdefault(identity, _Entry())
+        entry = self._entries.get(identity) or self._entries.setdefault(identity, _Entry(identity))
         if entry.expiry is not None:
             entry.expiry.cancel()
         if step.start:
@@ -139,9 +155,12 @@ class Sequences:
         finally:
             entry.callers -= 1
             if not entry.callers and (entry.kept is None or entry.kept.order is not entry.order):
-                self._keep(self._entries.pop(identity), None)
+                self._drop(entry)
             elif not entry.callers:
-                entry.expiry = asyncio.get_running_loop().call_later(self._limits.idle_seconds, self._expire, identity)
+                assert entry.kept is not None
+                seconds = entry.kept.servable.triton_config.idle_seconds or self._limits.idle_seconds
+                entry.expiry = asyncio.get_running_loop().call_later(seconds, self._expire, entry)
+                entry.idle_since = time.perf_counter()
 
     def _commit(self, entry: _Entry, order: TurnOrder, version: int, turn: Turn | None) -> None:
         if turn is None or turn.state is None:
@@ -166,10 +185,41 @@ class Sequences:
         if not step.end:
             self._require_room(entry, 0)
         servable.last_pinned = call.started
-        return Turn(servable, step.turn or 0, None, self._limits.state_bytes)
+        slot = None
+        if servable.triton_config.kind == "python":
+            slot = await until(servable.deadline(call.started, timeout_ms), self._take_slot(entry, servable))
+        return Turn(servable, step, step.turn or 0, None, self._limits.state_bytes, slot)
 
-    def _next_turn(self, call: Call[Any], ref: Ref, step: SequenceStep, kept: _Kept, place: Place) -> Turn:
-        kept.servable = self._router.renew(call, ref.name, kept.version, kept.servable)
+    async def _take_slot(self, entry: _Entry, servable: Servable) -> int:
+        slots = self._slots.get(servable) or self._slots.setdefault(servable, Slots(servable))
+        if entry.slot is None or entry.slot[0] is not slots:
+            entry.release_slot()
+            # It begins only if the slot must be waited for.
+            evicting = asyncio.create_task(self._evict_idle(slots, servable))
+            try:
+                entry.slot = slots, await slots.take(entry)
+            finally:
+                evicting.cancel()
+        return entry.slot[1]
+
+    async def _evict_idle(self, slots: Slots[_Entry], servable: Servable) -> None:
+        """Keeps abandoned sequences from holding every slot for all of `sequence_idle_s`."""
+        while not servable.triton_config.idle_seconds:
+            idle = (each for each in slots.holders.values() if not each.callers)
+            entry = min(idle, key=lambda each: each.idle_since, default=None)
+            if entry is not None and time.perf_counter() - entry.idle_since > _SLOT_IDLE_SECONDS:
+                self._expire(entry)
+            await asyncio.sleep(_SLOT_IDLE_SECONDS / 4)
+
+    def _next_turn(
+        self, call: Call[Any], ref: Ref, step: SequenceStep, kept: _Kept, place: Place, slot: int | None
+    ) -> Turn:
+        if slot is None:
+            kept.servable = self._router.renew(call, ref.name, kept.version, kept.servable)
+        else:
+            # The state is in this servable's processes, so a reloaded one could not go on with it.
+            kept.servable.note_use(call.started)
+            kept.servable.last_pinned = call.started
         # A turn with the expected number is the lost turn, sent again.
         if step.turn != kept.next_turn and place.follows_a_loss:
             raise _broken(step, f"wait for all of its replies, then send the lost one, turn {kept.next_turn}, again")
@@ -185,7 +235,7 @@ class Sequences:
                 f"the sequence {quote(step.id)} has had turn {kept.next_turn - 1}, and this is turn {step.turn}; "
                 f"send turn {kept.next_turn}, or start it again",
             )
-        return Turn(kept.servable, kept.next_turn, kept.state, self._limits.state_bytes)
+        return Turn(kept.servable, step, kept.next_turn, kept.state, self._limits.state_bytes, slot)
 
     def _require_room(self, entry: _Entry, size: int) -> None:
         limits = self._limits
@@ -210,18 +260,27 @@ class Sequences:
                 each.servable.meter.state_bytes += sign * each.size
         entry.kept = kept
 
-    def _expire(self, identity: _Id) -> None:
-        entry = self._entries.pop(identity)
+    def _expire(self, entry: _Entry) -> None:
         assert entry.kept is not None
         entry.kept.servable.meter.expired_sequences += 1
-        logs.info("sequence expired", model=identity.model, version=entry.kept.version, sequence=identity.id)
+        logs.info(
+            "sequence expired", model=entry.identity.model, version=entry.kept.version, sequence=entry.identity.id
+        )
+        self._drop(entry)
+
+    def _drop(self, entry: _Entry) -> None:
+        del self._entries[entry.identity]
+        if entry.expiry is not None:
+            entry.expiry.cancel()
+        entry.release_slot()
         self._keep(entry, None)
 
-    def _not_found(self, ref: Ref, step: SequenceStep) -> Conflict:
+    def _not_found(self, ref: Ref, step: SequenceStep, servable: Servable) -> Conflict:
+        seconds = servable.triton_config.idle_seconds or self._limits.idle_seconds
         return Conflict(
             "sequence_not_found",
             f"this process holds no sequence {quote(step.id)} of {quote(ref.name)}: its `start` failed or never came, "
-            f"or it has ended, expired after {self._limits.idle_seconds:g} s without a turn, or began in another "
+            f"or it has ended, expired after {seconds:g} s without a turn, or began in another "
             "process or with another key; begin it again with `start`, and route all turns of an id to one server",
         )
 
@@ -256,9 +315,13 @@ async def _acquire(entry: _Entry, call: Call[Any], timeout_ms: float | None) -> 
 
 
 def _require_state(call: Call[Any], servable: Servable) -> None:
-    if not servable.settings.state:
-        raise Invalid(
-            "no_state",
-            f"{call.model}:{call.version} has no `state` setting, so it keeps nothing between calls; "
-            'leave out `sequence`, or PATCH the model with a mapping such as {"state": {"h0": "hn"}}',
-        )
+    if servable.keeps_sequences:
+        return
+    remedy = 'PATCH the model with a mapping such as {"state": {"h0": "hn"}}'
+    if servable.triton_config.is_in_repository:
+        remedy = "add `sequence_batching` to its config.pbtxt"
+    raise Invalid(
+        "no_state",
+        f"{call.model}:{call.version} has no `state` setting, so it keeps nothing between calls; "
+        f"leave out `sequence`, or {remedy}",
+    )

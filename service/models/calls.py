@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import NamedTuple, Protocol
 
-from service.codecs.inputs import checked_feeds, require_rank
 from service.codecs.oip.classification import as_tensor
+from service.codecs.oip.shapes import Shapes
 from service.codecs.oip.tensors import passed_input
 from service.core.errors import CALLER_GONE, Invalid, NotFound, quote, status_of, suggest
 from service.core.names import LIVE, Ref
-from service.core.tensors import Spec, Tensor
+from service.core.tensors import Tensor
 from service.core.waiting import until
 from service.models.registry import ModelState, Registry, heaviest
 from service.models.servable import Servable
@@ -48,11 +48,6 @@ class Callee(NamedTuple):
         self.servable.note_use(when)
         if ref.selector != LIVE:
             self.servable.last_pinned = when
-
-    def fed(self, array: Tensor, spec: Spec) -> Tensor:
-        array = self.triton_config.fed(spec.name, passed_input(array, spec))
-        require_rank(array, spec)
-        return array
 
 
 class Reply(NamedTuple):
@@ -162,9 +157,10 @@ class ModelCalls:
         for name in names:
             if name not in known:
                 raise Invalid("unknown_output", f"the model has no output {quote(name)}; {suggest(name, known)}")
-        answer = await servable.predict(checked_feeds(inputs, signature, callee.fed), names, deadline, is_gone)
+        shapes = Shapes(triton_config, signature, {name: array.shape for name, array in inputs.items()}, as_triton=True)
+        answer = await servable.predict(shapes.feeds(inputs, passed_input), names, deadline, is_gone)
         values = {
-            name: triton_config.shown(name, as_tensor(value, known[name].classes) if known[name].classes else value)
+            name: shapes.shown(name, as_tensor(value, known[name].classes) if known[name].classes else value)
             for name, value in zip(names, answer.outputs, strict=True)
             if value is not None
         }

@@ -113,6 +113,7 @@ class GpuOpening:
             reduced_precision=not self._is_exact,
             waits_for_the_device=self._settings.device != AUTO,
             node_count=loading.analysis.node_count,
+            optimization=self._settings.optimization,
         )
 
     def _open_plain(self, spec: SessionSpec, copy: GpuCopy) -> GpuSession:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from service.codecs.oip.datatypes import DTYPES
+from service.codecs.oip.datatypes import DTYPES, config_datatype
 from service.core.tensors import BytesSpec, Signature, Spec
 from service.schemas.triton_config import TritonConfig
 
@@ -25,6 +25,11 @@ def signature_of(triton_config: TritonConfig) -> Signature:
         kind = BytesSpec if dtype == "string" else Spec
         return kind(port.get("name", ""), dtype, sizes, nullable=port.get("optional", False))
 
-    return _StatedSignature(
-        tuple(map(spec, triton_config.listed_inputs.values())), tuple(map(spec, triton_config.listed_outputs.values()))
-    )
+    inputs, outputs = dict(triton_config.listed_inputs), dict(triton_config.listed_outputs)
+    for control in triton_config.controls:
+        inputs[control.name] = {"name": control.name, "data_type": config_datatype(control.dtype), "dims": [1]}
+    for state in triton_config.states:
+        port = {"data_type": state["data_type"], "dims": state["dims"]}
+        inputs[state["input_name"]] = port | {"name": state["input_name"]}
+        outputs.setdefault(state["output_name"], port | {"name": state["output_name"]})
+    return _StatedSignature(tuple(map(spec, inputs.values())), tuple(map(spec, outputs.values())))

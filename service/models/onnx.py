@@ -70,20 +70,20 @@ class OnnxServable(Servable):
         self.pool.last_used = when
 
     def require_room(self) -> None:
-        self._runs.require_room()
+        self._runs.require_room(self.triton_config.queue_policy.first_rank)
 
     async def predict(
         self, feeds: Feeds, outputs: tuple[str, ...], deadline: float, is_gone: Callable[[], bool]
     ) -> Answer:
         def run(feeds: Feeds) -> Awaitable[Answer]:
             self._output_limit.check(feeds, outputs)
-            return self._runs.submit(feeds, outputs, deadline, is_gone)
+            return self._runs.submit(feeds, outputs, deadline, is_gone, self.admission())
 
         return await self._dimensions.answer(feeds, outputs, run)
 
     @property
     def inline_rows(self) -> int:
-        return self._scheduler.inline.most_rows()
+        return self._scheduler.inline_rows
 
     def predict_inline(self, feeds: Feeds, outputs: tuple[str, ...], sizes: list[int]) -> Answer | None:
         if self._dimensions.may_drop(feeds):

@@ -16,7 +16,7 @@ from service.scheduling.rows import cut
 
 # A change to any other setting keeps the sessions.
 _POOL_SETTINGS = frozenset(
-    {"device", "provider", "gpus", "gpu_memory_mb", "gpu_path", "sessions", "threads", "precision"}
+    {"device", "provider", "gpus", "gpu_memory_mb", "gpu_path", "sessions", "threads", "precision", "optimization"}
 )
 # The limit for one version. Tens of thousands of threads would exhaust the host's limit for all processes.
 _MOST_POOL_THREADS = 1024
@@ -87,9 +87,14 @@ def open_pool(loading: Loading) -> Pool:
     opening = _Opening(loading)
     pool = opening.pool()
     pool.threads, settings = opening.threads, loading.settings
-    if loading.analysis.threads_agree and settings.sessions == settings.threads == "auto":
+    if _threads_agree(loading) and settings.sessions == settings.threads == "auto":
         pool.single_threaded.not_before = 0
     return pool
+
+
+def _threads_agree(loading: Loading) -> bool:
+    """Validation compared one thread with several only on the fully optimized graph."""
+    return loading.analysis.threads_agree and loading.settings.optimization == "all"
 
 
 def _gpus(settings: Settings, hardware: Hardware) -> list[Device]:
@@ -147,9 +152,11 @@ class _Opening:
         # After a small model's short run, spinning would take more from the other models than it gains.
         spinning = Spinning.IN_A_RUN if self._loading.model_bytes < _SMALL_MODEL_BYTES else Spinning.AFTER_A_RUN_TOO
         # Without a second session, a model's runs must share the threads under load.
-        if not (self._analysis.threads_agree and self._settings.batching == "auto"):
+        if not (_threads_agree(self._loading) and self._settings.batching == "auto"):
             spinning = Spinning.NEVER
-        return self._runtime.open_cpu(self._model, threads, self._analysis.node_count, spinning)
+        return self._runtime.open_cpu(
+            self._model, threads, self._analysis.node_count, spinning, self._settings.optimization
+        )
 
     def _cpu_slots(self) -> list[Session]:
         layout = cpu_layout(self._settings, self._runtime.hardware.cpus)

@@ -7,11 +7,14 @@ from collections.abc import Callable
 
 from service.core.counters import VersionMeter
 from service.core.names import Ref
+from service.core.request_context import current_request
 from service.core.settings import Settings
 from service.core.tensors import Feeds, Signature
 from service.models.budget import Footprint
 from service.runtime.devices import CPU
 from service.scheduling.execution import Answer
+from service.schemas.queue_policy import Admission
+from service.schemas.triton_config import TritonConfig
 
 
 class Servable(ABC):
@@ -19,6 +22,9 @@ class Servable(ABC):
 
     Feeds must fit `signature`, and times are by time.perf_counter. Used on the event loop only.
     """
+
+    # Replaced whenever the version's record changes.
+    triton_config = TritonConfig()
 
     def __init__(self, signature: Signature, settings: Settings, meter: VersionMeter) -> None:
         self.signature, self.settings, self.meter = signature, settings, meter
@@ -41,6 +47,14 @@ class Servable(ABC):
 
     def deadline(self, started: float, timeout_ms: float | None) -> float:
         return started + (timeout_ms or self.settings.timeout_ms) / 1000
+
+    def admission(self) -> Admission:
+        """The current request's place and time in the queue."""
+        return self.triton_config.queue_policy.admission(current_request.get())
+
+    @property
+    def keeps_sequences(self) -> bool:
+        return bool(self.settings.state) or "sequence_batching" in self.triton_config.config
 
     def change_limits(self, settings: Settings) -> None:
         """Applies settings that differ only in the queue's limits. Any other change needs a new Servable."""

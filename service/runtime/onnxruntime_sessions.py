@@ -25,6 +25,12 @@ VERSION: str = ort.__version__
 _MOST_NODES_DEDUPLICATED = 20_000
 # Long enough for a caller to get its answer and send the next request. By default, threads burn a core for much longer.
 _SPIN_MICROSECONDS = 2000
+_OPTIMIZATION_LEVELS = {
+    "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
+    "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
+    "basic": ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
+    "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
+}
 _DTYPE_NAMES = {
     "float": "float32",
     "double": "float64",
@@ -121,8 +127,8 @@ def session_options(spec: SessionSpec) -> Any:
         entries["layer_assignment_settings"] = f"cpu(={ON_CPU})"
     if spec.weights_folder is not None:
         entries["model_external_initializers_file_folder_path"] = str(spec.weights_folder)
+    options.graph_optimization_level = _OPTIMIZATION_LEVELS["none" if spec.as_written else spec.optimization]
     if spec.as_written:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # A trace keeps every value, and an arena would hold as much again in reserve.
         options.enable_cpu_mem_arena = spec.profile_prefix is not None
     if spec.profile_prefix is not None:

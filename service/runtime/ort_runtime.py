@@ -3,6 +3,7 @@
 from functools import cached_property
 from pathlib import Path
 
+from service.core.settings import Optimization
 from service.runtime import providers
 from service.runtime.capped_session import CappedSession
 from service.runtime.devices import CPU, Hardware
@@ -28,10 +29,15 @@ class OrtRuntime:
         return providers.discover()
 
     def open_cpu(
-        self, model: Path, threads: int, node_count: int | None = None, spinning: Spinning = Spinning.NEVER
+        self,
+        model: Path,
+        threads: int,
+        node_count: int | None = None,
+        spinning: Spinning = Spinning.NEVER,
+        optimization: Optimization = "all",
     ) -> OrtSession:
         # By path, which confines external weights to the model's folder.
-        spec = SessionSpec(model, threads=threads, node_count=node_count, spinning=spinning)
+        spec = SessionSpec(model, threads=threads, node_count=node_count, spinning=spinning, optimization=optimization)
         return CappedSession(spec, self.run_memory) if self.run_memory and model.is_file() else OrtSession(spec)
 
     def open_gpu(

@@ -6,6 +6,7 @@ from enum import Enum, StrEnum, auto
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from service.core.settings import Optimization
 from service.core.tensors import Feeds, Value
 from service.runtime.agreement import Tolerance
 from service.runtime.devices import HOST, Device, Hardware
@@ -93,6 +94,7 @@ class SessionSpec:
     # The main graph's node count. Without it, the model is read once more to count them.
     node_count: int | None = None
     spinning: Spinning = Spinning.NEVER
+    optimization: Optimization = "all"
 
 
 class Node(NamedTuple):
@@ -142,7 +144,12 @@ class Runtime(Protocol):
     def hardware(self) -> Hardware: ...
 
     def open_cpu(
-        self, model: Path, threads: int, node_count: int | None = None, spinning: Spinning = Spinning.NEVER
+        self,
+        model: Path,
+        threads: int,
+        node_count: int | None = None,
+        spinning: Spinning = Spinning.NEVER,
+        optimization: Optimization = "all",
     ) -> Session: ...
 
     def open_gpu(

@@ -14,6 +14,7 @@ from service.scheduling.execution import Answer, Execution, device_unavailable
 from service.scheduling.planning import Plan
 from service.scheduling.pool import Pool
 from service.scheduling.runner import Runner
+from service.schemas.queue_policy import ORDINARY, Admission
 
 # Cold caches can double a run up to this length, and only a version that has callers is warm. It is timed twice.
 _COLD_SECONDS = 0.005
@@ -45,14 +46,19 @@ class BackgroundRuns:
         # How long the request's runs take, and the time of one core that it took to find that out.
         self.seconds = self.spent_seconds = 0.0
 
-    def require_room(self) -> None:
+    def require_room(self, rank: int = 0) -> None:
         """There is no queue to be full."""
 
     def cancel(self) -> None:
         self._cancellation.request()
 
     async def submit(
-        self, feeds: Feeds, outputs: tuple[str, ...], deadline: float, is_gone: Callable[[], bool]
+        self,
+        feeds: Feeds,
+        outputs: tuple[str, ...],
+        deadline: float,
+        is_gone: Callable[[], bool],
+        admission: Admission = ORDINARY,
     ) -> Answer:
         runner, pool = self._runner, self._runner.pool
         if pool.failure is not None:

@@ -5,7 +5,7 @@ import time
 import weakref
 from itertools import chain
 
-from service.core.errors import CallerGone, deadline_passed
+from service.core.errors import CallerGone, DeadlinePassed, deadline_passed
 from service.scheduling.executors import ThreadExecutor
 from service.scheduling.queue import Job, Queue
 
@@ -22,7 +22,8 @@ class Deadlines:
 
     def end(self, job: Job) -> None:
         """Ends a job that is no longer wanted."""
-        self._queue.settle(job, CallerGone() if job.is_gone() else deadline_passed())
+        error = _queue_timeout(job) if job.has_waited_too_long(time.perf_counter()) else deadline_passed()
+        self._queue.settle(job, CallerGone() if job.is_gone() else error)
 
     def watch(self) -> None:
         """Call it after adding to `new_jobs`. A job gets its timer only once the next sweep would come too late."""
@@ -30,6 +31,8 @@ class Deadlines:
         for job in self.new_jobs:
             if job.deadline < now + 2 * _SWEEP_SECONDS and job.timer is None and not job.result.done():
                 job.timer = self._loop.call_later(job.deadline - now, self._expire, job)
+            if (seconds := job.admission.timeout_seconds) and job.queue_timer is None and not job.result.done():
+                job.queue_timer = self._loop.call_later(job.arrived + seconds - now, self._time_out, job)
         self.new_jobs.clear()
         if not self._is_sweep_planned and (self._threads.running or self._queue):
             self._is_sweep_planned = True
@@ -47,9 +50,25 @@ class Deadlines:
         self._threads.stop_unwanted()
         self.watch()
 
+    def _time_out(self, job: Job) -> None:
+        """A queue policy's timeout never ends a run."""
+        with self._queue.lock:
+            if job.admission.delays:
+                self._queue.delay(job)
+            elif job in self._queue and not job.rows_taken:
+                self._queue.settle(job, _queue_timeout(job))
+
     def _expire(self, job: Job) -> None:
         self._queue.settle(job, deadline_passed())
         self._threads.stop_unwanted()
+
+
+def _queue_timeout(job: Job) -> DeadlinePassed:
+    return DeadlinePassed(
+        "deadline_exceeded",
+        f"the request waited for over {job.admission.timeout_seconds * 1000:g} ms, which is its `timeout` or that of "
+        "the model's queue policy; try again shortly",
+    )
 
 
 def _sweep_if_alive(reference: weakref.ref[Deadlines]) -> None:

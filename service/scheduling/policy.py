@@ -25,10 +25,12 @@ class BatchLimits(NamedTuple):
 
 
 def next_batch(queue: Queue, limits: BatchLimits) -> list[Piece]:
-    """The oldest job that is ready, with the jobs that can share its run. Empty while it is better to wait."""
+    """The first job that is ready, with the jobs that can share its run. Empty while it is better to wait."""
     first = next((job for job in queue if _is_ready(queue, job, limits)), None)
     if first is None or queue.rows < limits.min_queued_rows:
         return []
+    # A more urgent job of its group need not be ready to lead the batch.
+    first = next(iter(queue.group_of(first)))
     if first.piece_rows < first.rows:
         return [Piece(first, first.rows_taken, min(first.piece_rows, first.rows - first.rows_taken))]
     jobs = (_nearest_in_length if first.may_be_padded else _oldest)(queue, first, limits)

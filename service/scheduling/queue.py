@@ -2,15 +2,17 @@
 
 import asyncio
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import islice, takewhile
+from typing import Any, NamedTuple
 
 from service.core.counters import VersionMeter
 from service.core.tensors import Feeds
 from service.scheduling.execution import Answer
 from service.scheduling.timeline import Timeline
+from service.schemas.queue_policy import ORDINARY, Admission
 
 # Other jobs run between the pieces of a split one, so it delays them by no more than a few pieces.
 _MOST_PIECES_COUNTED = 16
@@ -32,7 +34,10 @@ class Job:
     deadline: float
     is_gone: Callable[[], bool]
     result: asyncio.Future[Answer]
+    admission: Admission = ORDINARY
     timer: asyncio.TimerHandle | None = None
+    # For the admission's timeout.
+    queue_timer: asyncio.TimerHandle | None = None
     rows_taken: int = 0
     # The answers of its pieces so far, by first row.
     parts: dict[int, Answer] = field(default_factory=dict)
@@ -41,7 +46,14 @@ class Job:
     timeline: Timeline | None = None
 
     def is_wanted(self, now: float) -> bool:
+        if self.admission.timeout_seconds and self.has_waited_too_long(now):
+            return False
         return now <= self.deadline and not self.result.done() and not self.is_gone()
+
+    def has_waited_too_long(self, now: float) -> bool:
+        """Whether its queue policy refuses it now, if it is still queued."""
+        _, seconds, delays, _ = self.admission
+        return 0 < seconds < now - self.arrived and not (delays or self.rows_taken)
 
 
 class Piece(NamedTuple):
@@ -53,7 +65,10 @@ class Piece(NamedTuple):
 
 
 class Queue:
-    """Threads take batches from it too. Whoever reads it must hold `lock`, and only the event loop settles jobs."""
+    """Threads take batches from it too. Whoever reads it must hold `lock`, and only the event loop settles jobs.
+
+    Jobs are in the order of their rank, and within one rank in the order of their arrival.
+    """
 
     # One for all queues, since a draining version shares its pool and its gauges with its successor.
     lock = threading.RLock()
@@ -66,21 +81,33 @@ class Queue:
         self.pieces = 0
         # The queue adds to the gauges and never sets them, since a draining version shares them with its successor.
         self._meter = meter
+        # The number of jobs of each rank but 0. While it is empty, the queue is simply first in, first out.
+        self.ranked = Counter[int]()
         self._loads: OrderedDict[Job, int] = OrderedDict()
         self._groups: dict[Hashable, OrderedDict[Job, None]] = {}
 
     def __len__(self) -> int:
         return len(self._loads)
 
+    def __contains__(self, job: object) -> bool:
+        return job in self._loads
+
     def __iter__(self) -> Iterator[Job]:
         return iter(self._loads)
 
     @property
     def oldest(self) -> Job:
-        return next(iter(self._loads))
+        return min(self._loads, key=lambda job: job.arrived) if self.ranked else next(iter(self._loads))
+
+    def ahead_of(self, rank: int, now: float) -> tuple[int, float]:
+        """About how many pieces a new job of this rank would wait for, and how long the oldest of them has waited."""
+        if not self.ranked and rank >= 0:
+            return self.pieces, now - self.oldest.arrived if self._loads else 0
+        jobs = list(takewhile(lambda job: job.admission.rank <= rank, self._loads))
+        return sum(map(_pieces, jobs)), now - min((job.arrived for job in jobs), default=now)
 
     def group_of(self, job: Job) -> Collection[Job]:
-        """The jobs that may share a run with this one, itself included, oldest first."""
+        """The jobs that may share a run with this one, itself included, in the queue's order."""
         return self._groups.get(job.group, (job,))
 
     def add(self, job: Job, max_rows: int) -> bool:
@@ -88,13 +115,25 @@ class Queue:
         load = max(1, min(job.rows, max_rows // 2))
         if self.load + load > max_rows:
             return False
+        if (most := job.admission.most_requests) and self._in_level(job.admission.rank) >= most:
+            return False
         self._loads[job] = load
         self._count(job, load, 1)
         if job.group is not None:
             if job.group not in self._groups:
                 self._groups[job.group] = OrderedDict()
             self._groups[job.group][job] = None
+        if self.ranked:
+            self._place(job)
         return True
+
+    def delay(self, job: Job) -> None:
+        """Moves a job that is still waiting behind the others of its level."""
+        if job in self._loads and not job.rows_taken:
+            self._count(job, 0, -1)
+            job.admission = Admission(job.admission.rank + 1)
+            self._count(job, 0, 1)
+            self._place(job)
 
     def take(self, piece: Piece) -> None:
         job = piece.job
@@ -105,7 +144,7 @@ class Queue:
         self.rows -= piece.rows
         self._meter.queue_rows -= piece.rows
         # Small requests run between the pieces of a large one.
-        self._loads.move_to_end(job)
+        _move_behind_its_rank(self._loads, job)
 
     def settle(self, job: Job, result: Answer | Exception) -> None:
         """Ends a job, be it queued or running. Only its first result counts."""
@@ -113,6 +152,8 @@ class Queue:
             self._discard(job)
         if job.timer is not None:
             job.timer.cancel()
+        if job.queue_timer is not None:
+            job.queue_timer.cancel()
         if job.timeline is not None:
             job.timeline.job_ended()
             job.timeline = None
@@ -122,6 +163,14 @@ class Queue:
             job.result.set_result(result)
         else:
             job.result.set_exception(result)
+
+    def _in_level(self, rank: int) -> int:
+        return (self.ranked[rank] if rank else len(self) - self.ranked.total()) + self.ranked[rank + 1]
+
+    def _place(self, job: Job) -> None:
+        _move_behind_its_rank(self._loads, job)
+        if job.group is not None:
+            _move_behind_its_rank(self._groups[job.group], job)
 
     def _discard(self, job: Job) -> None:
         if (load := self._loads.pop(job, None)) is None:
@@ -136,7 +185,25 @@ class Queue:
     def _count(self, job: Job, load: int, sign: int) -> None:
         rows = sign * (job.rows - job.rows_taken)
         self.load += sign * load
-        self.pieces += sign * (min(-(-job.rows // job.piece_rows), _MOST_PIECES_COUNTED) if job.rows else 1)
+        self.pieces += sign * _pieces(job)
         self.rows += rows
         self._meter.queue_rows += rows
         self._meter.queue_requests += sign
+        if rank := job.admission.rank:
+            self.ranked[rank] += sign
+            if not self.ranked[rank]:
+                del self.ranked[rank]
+
+
+def _pieces(job: Job) -> int:
+    return min(-(-job.rows // job.piece_rows), _MOST_PIECES_COUNTED) if job.rows else 1
+
+
+def _move_behind_its_rank(jobs: OrderedDict[Job, Any], job: Job) -> None:
+    """Only the jobs ahead of it are moved, so a long queue of less urgent work costs nothing."""
+    rank = job.admission.rank
+    jobs.move_to_end(job)
+    if next(islice(reversed(jobs), 1, None), job).admission.rank > rank:
+        ahead = list(takewhile(lambda each: each.admission.rank <= rank, jobs))
+        for each in reversed([*ahead, job]):
+            jobs.move_to_end(each, last=False)

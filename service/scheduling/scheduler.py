@@ -16,6 +16,7 @@ from service.scheduling.policy import next_batch
 from service.scheduling.queue import Job, Piece, Queue
 from service.scheduling.runner import Runner
 from service.scheduling.timeline import current_timeline
+from service.schemas.queue_policy import ORDINARY, Admission
 
 # How long inline runs may keep the event loop before it reads its sockets again.
 _MOST_BLOCKING_SECONDS = 0.002
@@ -36,7 +37,12 @@ class Scheduler:
         self._wait_timer: asyncio.TimerHandle | None = None
 
     def submit(
-        self, feeds: Feeds, outputs: tuple[str, ...], deadline: float, is_gone: Callable[[], bool]
+        self,
+        feeds: Feeds,
+        outputs: tuple[str, ...],
+        deadline: float,
+        is_gone: Callable[[], bool],
+        admission: Admission = ORDINARY,
     ) -> asyncio.Future[Answer]:
         """Queues a request, or raises Unavailable if there is no room. `deadline` is by time.perf_counter."""
         settings = self._runner.settings
@@ -44,10 +50,11 @@ class Scheduler:
         if plan.divisible and plan.piece_rows < plan.rows and self._pool.on_cpu:
             runs = tuning.runs_in_a_piece(plan, self._runner.fit.cost, self._pool.slots)
             plan = plan._replace(piece_rows=runs * settings.max_batch_rows) if runs > 1 else plan
-        job = Job(feeds, outputs, *plan, now := time.perf_counter(), deadline, is_gone, self._loop.create_future())
+        now = time.perf_counter()
+        job = Job(feeds, outputs, *plan, now, deadline, is_gone, self._loop.create_future(), admission)
         with self._queue.lock:
             if self._threads.running:
-                self.require_room()
+                self.require_room(admission.rank)
             if not self._queue.add(job, settings.max_queue_rows):
                 raise _queue_full()
             self._returns.arrived(now)
@@ -58,16 +65,26 @@ class Scheduler:
         self._schedule()
         return job.result
 
-    def require_room(self) -> None:
-        """Raises Unavailable if the queue would refuse any request at all."""
+    @property
+    def inline_rows(self) -> int:
+        """An inline batch would run before all that is queued, so none is made while more urgent work waits."""
+        ranked = self._queue.ranked
+        if ranked:
+            with self._queue.lock:
+                if min(ranked, default=0) < 0:
+                    return 0
+        return self.inline.most_rows()
+
+    def require_room(self, rank: int = 0) -> None:
+        """Raises Unavailable if the queue would refuse every request of this rank."""
         queue, settings = self._queue, self._runner.settings
         if queue.load >= settings.max_queue_rows:
             raise _queue_full()
         # If the wait outlasted the callers' timeouts, the slots would compute answers that nobody reads.
         limit = min(self._runner.resources.max_queue_wait_s, settings.timeout_ms / 2000)
         with queue.lock:
-            waited = time.perf_counter() - queue.oldest.arrived if queue else 0
-        if self._threads.backlog.exceeds(limit, queue.pieces, waited):
+            pieces, waited = queue.ahead_of(rank, time.perf_counter())
+        if self._threads.backlog.exceeds(limit, pieces, waited):
             raise Unavailable(
                 "queue_full",
                 f"the model's queue holds over {limit:g} s of work; try again shortly, "
@@ -190,4 +207,6 @@ class Scheduler:
 
 
 def _queue_full() -> Unavailable:
-    return Unavailable("queue_full", "the model's queue is full; try again shortly, or raise max_queue_rows")
+    return Unavailable(
+        "queue_full", "the model's queue is full; try again shortly, or raise max_queue_rows or Triton's max_queue_size"
+    )

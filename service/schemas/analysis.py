@@ -96,8 +96,6 @@ class Analysis(BaseModel):
     # The main graph's node count, so that a server need not read the file for it. Older analyses lack it.
     node_count: int | None = None
     draws_random_numbers: bool
-    # Whether a Dropout may be in training mode. onnxruntime's optimizer removes such a node.
-    has_training_dropout: bool = False
     # The outputs that float16 has rounded.
     float16_outputs: list[str] = []
     # Whether the cost of a run follows from the size of its inputs alone.

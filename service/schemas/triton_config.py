@@ -7,6 +7,8 @@ from typing import Any, Literal, TypeAlias
 
 from service.core.errors import Invalid, quote
 from service.core.tensors import Tensor
+from service.schemas.controls import Control
+from service.schemas.queue_policy import QueuePolicy
 
 Kind: TypeAlias = Literal["onnx", "python", "ensemble"]
 
@@ -19,6 +21,8 @@ class TritonConfig:
     config: Mapping[str, Any] = field(default_factory=dict)
     # By output. A byte that is not UTF-8 is a surrogate, as the error handler `surrogateescape` makes it.
     labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # The content of each initial state's `data_file`, by the state's input.
+    initial_data: Mapping[str, bytes] = field(default_factory=dict)
     is_in_repository: bool = False
 
     @cached_property
@@ -64,10 +68,63 @@ class TritonConfig:
         """The initial states whose shapes are fully given, by input name."""
         return {
             state.get("input_name", ""): initial
-            for state in self.config.get("sequence_batching", {}).get("state", ())
+            for state in self.states
             for initial in state.get("initial_state", ())
             if min(initial.get("dims", [_FREE])) >= 0
         }
+
+    @cached_property
+    def initial_dims(self) -> dict[str, list[int]]:
+        """Each state's first shape, where it is not left to be inferred from the model. A free size starts as 1."""
+        states = self.states if self.kind != "onnx" else ()
+        dims = {state["input_name"]: list(map(abs, state["dims"])) for state in states}
+        return dims | {name: initial["dims"] for name, initial in self.initial_states.items()}
+
+    @cached_property
+    def initial_files(self) -> dict[str, str]:
+        """The path of each `data_file` in the model's folder, by the state's input."""
+        return {
+            state.get("input_name", ""): f"initial_state/{initial['data_file']}"
+            for state in self.states
+            for initial in state.get("initial_state", ())
+            if "data_file" in initial
+        }
+
+    @cached_property
+    def states(self) -> list[dict[str, Any]]:
+        return list(self.config.get("sequence_batching", {}).get("state", ()))
+
+    @cached_property
+    def controls(self) -> tuple[Control, ...]:
+        return tuple(map(Control.of, self.config.get("sequence_batching", {}).get("control_input", ())))
+
+    @cached_property
+    def idle_seconds(self) -> float | None:
+        """How long a sequence may go without a turn, if that is stated."""
+        return self.config.get("sequence_batching", {}).get("max_sequence_idle_microseconds", 0) / 1e6 or None
+
+    @cached_property
+    def queue_policy(self) -> QueuePolicy:
+        return QueuePolicy(self.config.get("dynamic_batching", {}) if self.is_in_repository or self.config else None)
+
+    @cached_property
+    def batch_inputs(self) -> dict[str, dict[str, Any]]:
+        return self._by_target("batch_input")
+
+    @cached_property
+    def batch_outputs(self) -> dict[str, dict[str, Any]]:
+        return self._by_target("batch_output")
+
+    @cached_property
+    def supplied_inputs(self) -> frozenset[str]:
+        """The model's inputs that the server fills in."""
+        states = (state.get("input_name", "") for state in self.states)
+        return frozenset((*self.batch_inputs, *states, *(control.name for control in self.controls)))
+
+    def _by_target(self, key: str) -> dict[str, dict[str, Any]]:
+        # Triton's Python backend gives its model each request as it came.
+        stated = self.config.get(key, ()) if self.kind == "onnx" else ()
+        return {name: each for each in stated for name in each.get("target_name", ())}
 
     def in_order(self, outputs: Iterable[str]) -> tuple[str, ...]:
         """Triton replies with the outputs sorted by name, in whatever order they were listed or asked for."""
@@ -83,42 +140,48 @@ class TritonConfig:
         batch, dims = [_FREE] if self.is_batched else [], port.get("dims", [])
         return batch + dims, batch + (port["reshape"].get("shape", []) if "reshape" in port else dims)
 
-    def fed(self, input_name: str, array: Tensor) -> Tensor:
+    def reshaped(self, input_name: str, sent: Sequence[int]) -> list[int]:
+        """Returns an input's shape after any `reshape`. Raises if it contradicts `dims` that are enforced."""
         port = self.listed_inputs.get(input_name)
         if port is None or not ("reshape" in port or (self.is_in_repository and "dims" in port)):
-            return array
+            return list(sent)
         outer, inner = self.shapes(port)
-        if not _matches(array, outer):
-            raise Invalid(
-                "invalid_shape", f"the input {quote(input_name)} has the shape {list(array.shape)}; send {outer}"
-            )
-        return _reshaped(array, outer, inner)
+        if not _matches(sent, outer):
+            raise Invalid("invalid_shape", f"the input {quote(input_name)} has the shape {list(sent)}; send {outer}")
+        return _reshaped(sent, outer, inner)
+
+    def fed(self, input_name: str, array: Tensor) -> Tensor:
+        if (port := self.listed_inputs.get(input_name)) is None:
+            return array
+        shape = self.reshaped(input_name, array.shape)
+        return array.ravel() if "allow_ragged_batch" in port and self.kind == "onnx" else array.reshape(shape)
 
     def shown(self, output_name: str, array: Tensor) -> Tensor:
         port = self.listed_outputs.get(output_name)
         if port is None:
             return array
         if "reshape" not in port:
-            # `dims` cannot be empty in Triton, which shows a scalar, or one for each row, as [1].
-            lacks_axis = port.get("dims") == [1] and array.ndim == int(bool(self.is_batched))
-            return array.reshape(*array.shape, 1) if lacks_axis else array
+            # `dims` cannot be empty in Triton, which shows an ONNX scalar, or one for each row, as [1].
+            dims = port.get("dims", ())
+            lacks_axes = self.kind == "onnx" and array.ndim == int(bool(self.is_batched)) and set(dims) == {1}
+            return array.reshape(*array.shape, *dims) if lacks_axes else array
         outer, inner = self.shapes(port)
-        if not _matches(array, inner):
+        if not _matches(array.shape, inner):
             raise Invalid(
                 "invalid_shape",
                 f"the output {quote(output_name)} has the shape {list(array.shape)}, but its `reshape` says {inner}; "
                 "check the inputs' shapes and the model's configuration",
             )
-        return _reshaped(array, inner, outer)
+        return array.reshape(_reshaped(array.shape, inner, outer))
 
 
-def _matches(array: Tensor, shape: list[int]) -> bool:
-    return array.ndim == len(shape) and all(
-        wanted in (_FREE, size) for wanted, size in zip(shape, array.shape, strict=True)
+def _matches(shape: Sequence[int], stated: list[int]) -> bool:
+    return len(shape) == len(stated) and all(
+        wanted in (_FREE, size) for wanted, size in zip(stated, shape, strict=True)
     )
 
 
-def _reshaped(array: Tensor, source: list[int], target: list[int]) -> Tensor:
-    """Reshapes the array from `source` to `target`. Free dimensions keep their sizes and their order."""
-    free = (size for declared, size in zip(source, array.shape, strict=True) if declared == _FREE)
-    return array.reshape([next(free) if declared == _FREE else declared for declared in target])
+def _reshaped(shape: Sequence[int], source: list[int], target: list[int]) -> list[int]:
+    """Converts a shape that matches `source` to `target`. Free dimensions keep their sizes and their order."""
+    free = (size for declared, size in zip(source, shape, strict=True) if declared == _FREE)
+    return [next(free) if declared == _FREE else declared for declared in target]

@@ -1,6 +1,5 @@
 """The records of a store. Their fields are its format: see docs/store.md before changing one."""
 
-from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -86,18 +85,25 @@ class TritonConfigRecord(_Record):
     labels: dict[str, list[str]] = {}
     # The bytes, in hex, of each file that is not UTF-8. Its `labels` then have U+FFFD in their place.
     label_bytes: dict[str, str] = {}
+    # The bytes, in hex, of each initial state's `data_file`, by the state's input.
+    initial_data: dict[str, str] = {}
 
     @classmethod
-    def of(cls, config: dict[str, Any], labels: Mapping[str, Sequence[str]]) -> Self:
+    def of(cls, triton_config: TritonConfig) -> Self:
+        config, labels = dict(triton_config.config), triton_config.labels
         files = {name: "\n".join(lines).encode(errors="surrogateescape") for name, lines in labels.items()}
         readable = {name: file.decode(errors="replace").split("\n") for name, file in files.items()}
         exact = {name: file.hex() for name, file in files.items() if readable[name] != list(labels[name])}
-        return cls(config=config, labels=readable, label_bytes=exact)
+        initial = {name: file.hex() for name, file in triton_config.initial_data.items()}
+        return cls(config=config, labels=readable, label_bytes=exact, initial_data=initial)
 
     @cached_property
     def triton_config(self) -> TritonConfig:
         exact = {name: bytes.fromhex(file).decode(errors="surrogateescape") for name, file in self.label_bytes.items()}
-        return TritonConfig(self.config, self.labels | {name: text.split("\n") for name, text in exact.items()})
+        labels = self.labels | {name: text.split("\n") for name, text in exact.items()}
+        return TritonConfig(
+            self.config, labels, {name: bytes.fromhex(file) for name, file in self.initial_data.items()}
+        )
 
 
 class VersionRecord(_WithSettings):

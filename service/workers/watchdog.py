@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from service.core import logs
 from service.core.errors import Unavailable
+from service.core.settings import Optimization
 from service.core.tensors import Feeds, Value
 from service.runtime.devices import Hardware
 from service.runtime.gpu.buckets import IndependentRows
@@ -166,9 +167,16 @@ class WatchedRuntime:
         return replace(whole, cpus=max(1, len(range(index, whole.cpus, workers))), worker=index, workers=workers)
 
     def open_cpu(
-        self, model: Path, threads: int, node_count: int | None = None, spinning: Spinning = Spinning.NEVER
+        self,
+        model: Path,
+        threads: int,
+        node_count: int | None = None,
+        spinning: Spinning = Spinning.NEVER,
+        optimization: Optimization = "all",
     ) -> Session:
-        return WatchedSession(self._watch, model.name, self._runtime.open_cpu, model, threads, node_count, spinning)
+        return WatchedSession(
+            self._watch, model.name, self._runtime.open_cpu, model, threads, node_count, spinning, optimization
+        )
 
     def open_gpu(
         self, spec: SessionSpec, copy: GpuCopy, rows: IndependentRows | None = None, tuning: Tuning | None = None

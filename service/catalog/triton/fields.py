@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from service.core.errors import Invalid, quote
 from service.schemas.triton_config import TritonConfig
 
-_MOST_WARNINGS = 100
+_MOST_IGNORED_FIELDS = 100
 
 
 class Harmless(NamedTuple):
@@ -96,7 +96,7 @@ def check_fields(triton_config: TritonConfig, unknown: list[str], may_use_gpu: b
                 "drop it if the model is right without it",
             )
     ignored = [(path, treatment.why) for path, treatment in found.items() if treatment is not None]
-    return [f"the configuration's {quote(path)} is ignored: {why}" for path, why in ignored[:_MOST_WARNINGS]]
+    return [f"the configuration's {quote(path)} is ignored: {why}" for path, why in ignored[:_MOST_IGNORED_FIELDS]]
 
 
 def _exceptions(triton_config: TritonConfig, may_use_gpu: bool) -> dict[str, Treatment]:

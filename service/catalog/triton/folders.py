@@ -6,7 +6,8 @@ import re
 import secrets
 from pathlib import Path, PurePosixPath
 
-from service.catalog.triton.configuration import MODEL_FILE, MOST_LABEL_BYTES, Configuration
+from service.catalog.triton.configuration import MODEL_FILE, Configuration
+from service.catalog.triton.limits import MOST_FILE_BYTES
 from service.core.errors import Invalid, listing, quote
 
 _VERSION = re.compile(r"[1-9][0-9]{0,17}")
@@ -29,7 +30,7 @@ def read_small(folder: Path, name: str) -> bytes | None:
     if not path.is_file():
         raise Invalid("invalid_config", f"{quote(name)} is not a file, or links to none; replace it")
     with path.open("rb") as file:
-        return file.read(MOST_LABEL_BYTES + 1)
+        return file.read(MOST_FILE_BYTES + 1)
 
 
 def chosen_versions(folder: Path, configuration: Configuration, warnings: list[str]) -> list[int]:

@@ -157,7 +157,7 @@ class Mirror:
         if configuration.kind == "python":
             configuration, stamp = await self._python_models.completed(name, number, configuration)
         require_ports(stated := configuration.triton_config)
-        face = TritonConfigRecord.of(dict(stated.config), stated.labels)
+        face = TritonConfigRecord.of(stated)
         # A start leaves the record as it is where it can, or each new replica would restart the others' processes.
         if known is not None and known.face == face and not is_load:
             return known

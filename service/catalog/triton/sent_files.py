@@ -15,7 +15,7 @@ def stage(staging: Staging, files: Mapping[str, bytes], configuration: Configura
     """Stages the model, and as weights all other files but its configuration and labels. It blocks."""
     if len(files) > MOST_FILES:
         raise TooLarge("body_too_large", f"the load has over {MOST_FILES} files; save the weights as one file")
-    paths = [path for path in files if path not in {CONFIG_FILE, *configuration.label_files.values()}]
+    paths = [path for path in files if path not in {CONFIG_FILE, *configuration.files}]
     model = _model_among(paths, configuration.model_file)
     folder = model.removesuffix(PurePosixPath(model).name)
     staged = {}

@@ -11,11 +11,11 @@ from service.catalog.triton import folders
 from service.catalog.triton.configuration import (
     CONFIG_FILE,
     MODEL_FILE,
-    MOST_CONFIG_BYTES,
     PYTHON_FILE,
     Configuration,
     Interpreter,
 )
+from service.catalog.triton.limits import MOST_CONFIG_BYTES
 from service.core.errors import Invalid, quote
 from service.core.names import check_model_name
 from service.schemas.triton_config import TritonConfig

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from service.catalog.triton.configuration import BACKEND, MODEL_FILE, PLATFORM, config_datatype
+from service.catalog.triton.configuration import BACKEND, MODEL_FILE, PLATFORM
 from service.codecs.oip.classification import as_tensor_spec, class_properties
-from service.codecs.oip.datatypes import DATATYPES, DTYPES, is_carried
+from service.codecs.oip.datatypes import DATATYPES, DTYPES, config_datatype, is_carried
 from service.core.settings import Settings
 from service.core.tensors import Spec
 from service.scheduling.planning import Planner
@@ -79,7 +79,7 @@ class View:
             "version_policy": default_policy,
             "max_batch_size": settings.max_batch_rows if self._is_batched else 0,
             "default_model_filename": MODEL_FILE,
-            **{key: value for key, value in stated.items() if key != "sequence_batching"},
+            **stated,
             "name": self.name,
             "platform": PLATFORM,
             "backend": BACKEND,
@@ -97,9 +97,10 @@ class View:
             # tritonclient's metadata over gRPC has no `properties`.
             classes = {key: {"string_value": text} for key, text in self._classes.items()}
             config["parameters"] = stated.get("parameters", {}) | classes
-        if settings.state:
+        if settings.state or "sequence_batching" in stated:
             config.pop("dynamic_batching", None)
-            config["sequence_batching"] = {"state": [self._state(*pair) for pair in settings.state.items()]}
+            states = [self._state(*pair) for pair in settings.state.items()]
+            config["sequence_batching"] = stated.get("sequence_batching", {}) | {"state": states}
         elif self._is_batched and ("dynamic_batching" in stated or Planner(self.analysis, settings).merges):
             wait_ms = 0 if settings.max_wait_ms == "auto" else settings.max_wait_ms
             delay = {"max_queue_delay_microseconds": round(wait_ms * 1000)}
@@ -110,7 +111,8 @@ class View:
     def _inputs(self) -> list[Spec]:
         """Weights that are also inputs are left out unless they are listed, or clients would send them."""
         specs, listed = self.analysis.signature.input_by_name, self.triton_config.listed_inputs
-        names = [*listed, *(name for name, spec in specs.items() if name not in listed and not spec.has_default)]
+        known = {*listed, *self.triton_config.batch_inputs, *(each.name for each in self.triton_config.controls)}
+        names = [*listed, *(name for name, spec in specs.items() if name not in known and not spec.has_default)]
         return [specs[name] for name in names if name not in self.settings.state and is_carried(specs[name])]
 
     @cached_property

@@ -9,8 +9,14 @@ DATATYPES = {
     "bfloat16": "BF16",
     "string": "BYTES",
 }
+
+
+def config_datatype(dtype: str) -> str:
+    return "TYPE_STRING" if dtype == "string" else f"TYPE_{DATATYPES[dtype]}"
+
+
 # By a configuration's `data_type`.
-DTYPES = {"TYPE_STRING" if dtype == "string" else f"TYPE_{datatype}": dtype for dtype, datatype in DATATYPES.items()}
+DTYPES = {config_datatype(dtype): dtype for dtype in DATATYPES}
 
 
 def is_carried(spec: Spec) -> bool:

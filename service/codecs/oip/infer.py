@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+from service.codecs.oip.shapes import Shapes
 from service.codecs.oip.tensors import Data, InferInput
 from service.codecs.sequence import LONGEST_ID, SequenceStep
 from service.core.errors import Invalid, NotFound, quote
@@ -40,7 +41,8 @@ class Accepted(NamedTuple):
     triton_config: TritonConfig
     output_names: tuple[str, ...]
     # The shape in which the model takes each input.
-    shapes: list[tuple[int, ...]]
+    fed_shapes: list[tuple[int, ...]]
+    shapes: Shapes
 
 
 @dataclass(slots=True, eq=False)

@@ -168,7 +168,6 @@ def _add_traits(analysis: Analysis, model: Model) -> None:
     analysis.draws_random_numbers = traits.draws_random_numbers(model)
     rounded = traits.rounded_to_float16(model)
     analysis.float16_outputs = [name for name in analysis.signature.output_names if name in rounded]
-    analysis.has_training_dropout = traits.has_training_dropout(model)
     analysis.signature = classes.with_classes(analysis.signature, model)
     analysis.cut_inputs = lookups.cut_inputs(model, analysis.signature)
     # The length of a string or a sequence is cost that a tensor's size does not show.

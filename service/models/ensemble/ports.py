@@ -53,20 +53,17 @@ class Member(NamedTuple):
     @property
     def required(self) -> list[str]:
         """The inputs that a caller must send. The server fills in those for sequences and ragged batches."""
-        config = self.triton_config.config
-        sequences = config.get("sequence_batching", {})
-        filled = {
-            *(state.get("input_name") for state in sequences.get("state", ())),
-            *(control.get("name") for control in sequences.get("control_input", ())),
-            *(name for each in config.get("batch_input", ()) for name in each.get("target_name", ())),
-        }
-        return [spec.name for spec in self.signature.required if spec.name not in filled]
+        return [spec.name for spec in self.signature.required if spec.name not in self.triton_config.supplied_inputs]
 
     def _port(self, spec: Spec, listed: Mapping[str, Any]) -> Port:
         stated, shape = self.triton_config.is_batched, spec.shape
+        is_batched = has_batch_axis(self.signature) if stated is None else stated
         if "dims" in listed.get(spec.name, ()):
             shape = tuple(None if size == -1 else size for size in self.triton_config.shapes(listed[spec.name])[0])
-        return Port(spec.dtype, shape, has_batch_axis(self.signature) if stated is None else stated)
+        elif shape is not None and len(shape) == is_batched:
+            # Triton completes such a tensor with `dims` of [1].
+            shape = (*shape, 1)
+        return Port(spec.dtype, shape, is_batched)
 
 
 def own_port(spec: Spec, triton_config: TritonConfig) -> Port:

@@ -64,4 +64,4 @@ def sequence_lost() -> Conflict:
 
 
 def _slot(job: PythonJob) -> int:
-    return getattr(job.request, "sequence_slot", 0) or 0
+    return job.request.sequence_slot or 0

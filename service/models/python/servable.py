@@ -43,7 +43,7 @@ class PythonServable(Servable):
         item = Item({"outputs": outputs, **_fields(request)}, await packed(feeds))
         result: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         plan = Plan(rows, self._group(feeds), piece_rows=rows, divisible=False)
-        job = PythonJob(feeds, outputs, *plan, time.perf_counter(), deadline, is_gone, result)
+        job = PythonJob(feeds, outputs, *plan, time.perf_counter(), deadline, is_gone, result, self.admission())
         job.item, job.request, job.context = item, request, contextvars.copy_context()
         self._dispatcher.submit(job)
         try:

@@ -4,16 +4,16 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol, Self, TypeVar, cast
 
-from service.codecs.inputs import checked_feeds, require_rank
 from service.codecs.json_numbers import Numbers
 from service.codecs.oip.classification import as_tensor, classify
 from service.codecs.oip.datatypes import has_batch_axis, is_carried
 from service.codecs.oip.http_body import raw_input
 from service.codecs.oip.infer import Accepted, InferRequest, InferResult
+from service.codecs.oip.shapes import Shapes
 from service.codecs.oip.tensors import InferInput, decode_alike, decode_input, not_carried
 from service.core.errors import Invalid, quote, suggest
-from service.core.request_context import RequestContext
-from service.core.tensors import Feeds, Signature, Spec, Tensor, Value
+from service.core.request_context import NO_CONTEXT, RequestContext
+from service.core.tensors import Feeds, Signature, Tensor, Value
 from service.inference.call import Call, Prediction
 from service.scheduling.execution import Answer
 from service.scheduling.rows import require_rows
@@ -40,6 +40,8 @@ class InferPrediction(Prediction[_Encoded]):
     """
 
     _found_config: TritonConfig | None = None
+    # The name and shape of a raw body's input.
+    _raw_shape: dict[str, list[int]] | None = None
 
     def __init__(self, call: Call[_Encoded], request: InferRequest, body_bytes: int, models: TritonModels) -> None:
         self.call, self.body_bytes, self._models = call, body_bytes, models
@@ -51,11 +53,21 @@ class InferPrediction(Prediction[_Encoded]):
             header.sequence,
         )
         self.batch_key = None if header.sequence else (type(self), header.ref, header.outputs)
+        if header.context is not NO_CONTEXT:
+            self._apply_context()
         if header.classifies:
             self.encode_slowly()
         # No item takes less than a byte.
         if body_bytes > _LARGE_ITEMS and not header.is_raw and sum(map(_work, self._inputs())) > _LARGE_ITEMS:
             self.convert_slowly()
+
+    def _apply_context(self) -> None:
+        """An inline batch knows no priority and no queue policy, so such requests go through the queue."""
+        if self._header.context.priority:
+            self.batch_key = None
+        if self.timeout_ms and self._models.triton_config(self._header.ref.partition(":")[0], 0).is_in_repository:
+            # Here it is no deadline. It limits the wait in the queue, and only if the queue's policy allows that.
+            self.timeout_ms = self.batch_key = None
 
     def convert_slowly(self) -> None:
         self.is_large, self.batch_key = True, None
@@ -108,19 +120,20 @@ class InferPrediction(Prediction[_Encoded]):
         return self._triton_config.in_order(names)
 
     def feeds(self, signature: Signature) -> Feeds:
-        header = self._header
+        header, triton_config = self._header, self._triton_config
         if header.is_raw:
-            given = raw_input(cast(bytes, self._data[0]), signature.required, self._triton_config)
-            return checked_feeds({given.name: given}, signature, self._decode)
+            specs = tuple(spec for spec in signature.required if spec.name not in triton_config.batch_inputs)
+            given = raw_input(cast(bytes, self._data[0]), specs, triton_config)
+            self._raw_shape = {given.name: given.shape}
+            return self._shapes(signature).feeds({given.name: given}, decode_input)
         accepted = None if self.is_large else self._accepted(signature)
-        if accepted is not None and (feeds := self._joined_feeds([self], signature, accepted.shapes)) is not None:
+        if accepted is not None and (feeds := self._joined_feeds([self], signature, accepted.fed_shapes)) is not None:
             return feeds
-        feeds = checked_feeds({given.name: given for given in self._inputs()}, signature, self._decode)
-        if self.sequence is None:
-            shapes = [array.shape for array in feeds.values()]
-            header.accepted = Accepted(signature, self._triton_config, self.output_names(signature), shapes)
-        elif self.sequence.start:
-            return _configured_zeros(self._triton_config, signature, feeds) | feeds
+        shapes = self._shapes(signature)
+        feeds = shapes.feeds({given.name: given for given in self._inputs()}, decode_input)
+        if self.sequence is None and not triton_config.batch_inputs:
+            fed_shapes = [array.shape for array in feeds.values()]
+            header.accepted = Accepted(signature, triton_config, self.output_names(signature), fed_shapes, shapes)
         return feeds
 
     def encode(self, signature: Signature, names: tuple[str, ...], answer: Answer, turn: int | None) -> _Encoded:
@@ -151,7 +164,8 @@ class InferPrediction(Prediction[_Encoded]):
 
     @classmethod
     def _share_header(cls, batch: Sequence[Self]) -> bool:
-        return len({each._header for each in batch}) == 1
+        config = batch[0]._triton_config
+        return len({each._header for each in batch}) == 1 and not (config.batch_inputs or config.batch_outputs)
 
     @classmethod
     def _joined_feeds(cls, batch: Sequence[Self], signature: Signature, shapes: list[tuple[int, ...]]) -> Feeds | None:
@@ -168,13 +182,20 @@ class InferPrediction(Prediction[_Encoded]):
         found = self._header.accepted
         return found if found and found.signature is signature and found.triton_config is self._triton_config else None
 
+    def _shapes(self, signature: Signature) -> Shapes:
+        if (accepted := self._accepted(signature)) is not None:
+            return accepted.shapes
+        sent = self._raw_shape or {name: shape for name, _, shape in self._header.inputs}
+        return Shapes(self._triton_config, signature, sent)
+
     def _inputs(self) -> list[InferInput]:
         return [InferInput(*declared, data) for declared, data in zip(self._header.inputs, self._data, strict=True)]
 
     def _result(self, signature: Signature, names: tuple[str, ...], answer: Answer) -> InferResult:
         outputs, triton_config = _tensors(signature, names, answer.outputs), self._triton_config
-        if triton_config.listed_outputs:
-            outputs = {name: triton_config.shown(name, array) for name, array in outputs.items()}
+        if triton_config.is_in_repository or triton_config.config:
+            shapes = self._shapes(signature)
+            outputs = {name: shapes.shown(name, array) for name, array in outputs.items()}
         for name, classes, _ in self._header.outputs:
             if classes and name in outputs:
                 outputs[name] = self._classified(signature, answer, name, outputs[name], classes)
@@ -182,12 +203,6 @@ class InferPrediction(Prediction[_Encoded]):
         if answer.fallback is not None:
             parameters["fallback_reason"] = answer.fallback.reason
         return InferResult(self.call.model, self.call.version, outputs, parameters)
-
-    def _decode(self, given: InferInput, spec: Spec) -> Tensor:
-        array = self._triton_config.fed(spec.name, decode_input(given, spec))
-        # The caller stated a shape, so a missing batch axis is a mistake.
-        require_rank(array, spec)
-        return array
 
     def _classified(self, signature: Signature, answer: Answer, name: str, scores: Tensor, classes: int) -> Tensor:
         labels = answer.labels(name) if answer.labels else self._triton_config.labels.get(name)
@@ -201,18 +216,8 @@ class InferPrediction(Prediction[_Encoded]):
         if triton_config.is_batched or (is_joined and "reshape" not in triton_config.listed_outputs.get(name, ())):
             return True
         if triton_config.is_batched is False:
-            return not triton_config.is_complete and has_batch_axis(signature)
+            return triton_config.kind == "onnx" and not triton_config.is_complete and has_batch_axis(signature)
         return bool(signature.row_inputs) and (scores.ndim > 1 or signature.output_by_name[name].has_free_rows)
-
-
-def _configured_zeros(triton_config: TritonConfig, signature: Signature, feeds: Feeds) -> Feeds:
-    """Returns a sequence's first state as zeros, sized by `initial_state` since the model may leave sizes free."""
-    rows = next((len(array) for array in feeds.values() if array.ndim), 1)
-    zeros: Feeds = {}
-    for name, initial in triton_config.initial_states.items():
-        if (spec := signature.input_by_name.get(name)) is not None and spec.has_default and spec.shape:
-            zeros[name] = spec.zeros([rows] * bool(triton_config.is_batched) + initial["dims"])
-    return zeros
 
 
 def _tensors(signature: Signature, names: tuple[str, ...], values: list[Value]) -> dict[str, Tensor]:

@@ -17,7 +17,16 @@ ONE_ROW = parse("g (float[1, 2] x) => (float[1, 2] y) { y = Abs (x) }")
 ZIPPED = parse(
     "g (float[N, 2] x) => (seq(map(int64, float)) y) { y = ai.onnx.ml.ZipMap <classlabels_int64s = [5, 3]> (x) }"
 )
-DROPOUT = parse("g (float[N] x) => (float[N] y) <float half = {0.5}, bool on = {1}> { y = Dropout (x, half, on) }")
+# onnxruntime's optimizer removes this Dropout.
+DROPOUT = parse(
+    "g (float[N] x) => (float[N] y) <float half = {0.5}, bool on = {1}> { d = Dropout (x, half, on) y = Abs (d) }"
+)
+SCALED = parse(
+    "g (float[N] x, float k) => (float[N] y, float total) { y = Mul (x, k) total = ReduceSum <keepdims = 0> (y) }"
+)
+WAITING = "max_batch_size: 8 dynamic_batching { max_queue_delay_microseconds: 30000 %s }"
+LEVELS = """priority_levels: 2 default_priority_level: 2
+    priority_queue_policy { key: 1 value { default_timeout_microseconds: 60 } }"""
 LEVEL_TWO = "optimization { graph { level: 2 } }"
 LABELLED = 'output { name: "y" data_type: TYPE_FP32 dims: %s label_filename: "labels.txt" }'
 LATIN_1 = "café\nthé\n".encode("latin-1")
@@ -42,7 +51,12 @@ MODELS = {
     "latin-1": (LABELLED % "[-1]", FREE),
     "no-mark": (LABELLED % "[-1]", FREE),
     "dropout": (LEVEL_TWO, DROPOUT),
-    "unoptimized": (LEVEL_TWO, FREE),
+    "basic-dropout": ("optimization { graph { level: -1 } }", DROPOUT),
+    "scaled": ("", SCALED),
+    "only-input": ('input { name: "x" data_type: TYPE_FP32 dims: 2 }', FREE),
+    "waiting": (WAITING % "", FREE),
+    "overridable": (WAITING % "default_queue_policy { allow_timeout_override: true }", FREE),
+    "levels": (WAITING % LEVELS, FREE),
 }
 
 
@@ -121,8 +135,50 @@ def test_they_keep_them_through_a_load_and_another_configuration(triton):
     assert_labels_keep_their_bytes(triton, "sent")
 
 
-def test_a_level_of_optimization_that_would_change_the_answer_leaves_the_model_out(triton):
-    assert "Dropout" in index(triton, "dropout")[0]["reason"]
-    assert index(triton, "unoptimized")[0]["state"] == "READY"
-    reply = load(triton, "sent-dropout", {"1/model.onnx": DROPOUT}, {"optimization": {"graph": {"level": 2}}})
-    assert "Dropout" in refusal(reply, 422, "invalid_config")
+def test_without_optimization_a_dropout_in_training_mode_drops(triton):
+    load(
+        triton, "sent-dropout", {"1/model.onnx": DROPOUT}, {"optimization": {"graph": {"level": 2}}}
+    ).raise_for_status()
+    for name, values in (("dropout", {0, 2}), ("sent-dropout", {0, 2}), ("basic-dropout", {1})):
+        assert set(outputs_of(infer(triton, name, tensor("x", "FP32", np.ones(200))))["y"]["data"]) == values
+
+
+@pytest.mark.parametrize("shape", [[2], [2, 1]])
+@pytest.mark.parametrize("name", ["spans", "spans-listed"])
+def test_a_vector_is_taken_with_or_without_tritons_axis_and_answered_alike(triton, name, shape):
+    # From the second on, the header is known.
+    for _ in range(3):
+        output = outputs_of(infer(triton, name, tensor("x", "FP32", np.reshape([1, 2], shape))))["start_logits"]
+        assert (output["shape"], output["data"]) == (shape, [-1, -2])
+    refusal(infer(triton, name, tensor("x", "FP32", [[1, 2]])), 422, "invalid_shape")
+
+
+@pytest.mark.parametrize("shape", [[], [1]])
+def test_so_is_a_scalar(triton, shape):
+    outputs = outputs_of(infer(triton, "scaled", tensor("x", "FP32", [1, 2]), tensor("k", "FP32", np.full(shape, 3))))
+    # This model has no batch axis, so Triton leaves its vectors as they are.
+    assert [(each["shape"], each["data"]) for each in outputs.values()] == [(shape, [9]), ([2], [3, 6])]
+
+
+def test_only_an_input_may_be_listed(triton):
+    assert outputs_of(infer(triton, "only-input", X))["y"]["data"] == [1, 2, 5, 3]
+    assert "[-1, 2]" in refusal(infer(triton, "only-input", tensor("x", "FP32", [[1]])), 422, "invalid_shape")
+
+
+def test_more_rows_than_max_batch_size_are_answered(triton):
+    assert outputs_of(infer(triton, "threes", tensor("x", "FP32", -np.ones((9, 3)))))["y"]["data"] == [1] * 27
+
+
+def test_timeout_counts_only_where_the_queue_policy_allows_it(triton):
+    hurried = {"parameters": {"timeout": 60}}
+    assert outputs_of(infer(triton, "waiting", X, **hurried))["y"]["data"] == [1, 2, 5, 3]
+    assert "0.06 ms" in refusal(infer(triton, "overridable", X, **hurried), 504, "deadline_exceeded")
+    assert outputs_of(infer(triton, "overridable", X))["y"]["data"] == [1, 2, 5, 3]
+    triton.publish("uploaded", FREE, max_wait_ms=30)
+    refusal(infer(triton, "uploaded", X, **hurried), 504, "deadline_exceeded")
+
+
+def test_each_priority_has_its_own_queue_policy(triton):
+    refusal(infer(triton, "levels", X, parameters={"priority": 1}), 504, "deadline_exceeded")
+    for priority in (0, 2, 3):
+        assert infer(triton, "levels", X, parameters={"priority": priority}).status_code == 200

@@ -2,7 +2,8 @@
 
 import pytest
 
-from service.catalog.triton.configuration import MOST_CONFIG_BYTES, MOST_LABEL_BYTES, Interpreter
+from service.catalog.triton.configuration import Interpreter
+from service.catalog.triton.limits import MOST_CONFIG_BYTES, MOST_FILE_BYTES
 from service.core.errors import Invalid, TooLarge
 from service.runtime.devices import Device, Discovery, Hardware, Preference
 
@@ -57,7 +58,7 @@ def test_sizes_are_limited():
     with pytest.raises(TooLarge):
         read("#" * (MOST_CONFIG_BYTES + 1))
     with pytest.raises(TooLarge):
-        read('output { name: "y" label_filename: "l" }', b"a" * (MOST_LABEL_BYTES + 1))
+        read('output { name: "y" label_filename: "l" }', b"a" * (MOST_FILE_BYTES + 1))
     with pytest.raises(Invalid, match="zeros"):
         read("sequence_batching { state { initial_state { dims: [100000, 100000] } } }")
     with pytest.raises(Invalid, match="instance_group"):

@@ -138,7 +138,7 @@ def test_the_configuration_becomes_settings(triton):
 
 
 def test_fields_without_an_equivalent_are_named(triton):
-    for field in ("dynamic_batching.preferred_batch_size", "optimization", "model_warmup"):
+    for field in ("dynamic_batching.preferred_batch_size", "model_warmup"):
         assert f"'{field}'" in differences(triton, "full")
         assert f"'{field}'" in " ".join(described(triton, "full")["warnings"])
 
@@ -158,7 +158,10 @@ def test_metadata_and_configuration_show_what_clients_send(triton):
     metadata, config = (triton.http.get(f"/v2/models/full{tail}").json() for tail in ("", "/config"))
     assert [each["shape"] for each in metadata["inputs"] + metadata["outputs"]] == [[-1, 2, 2], [-1, 3], [-1, 1]]
     assert [each["dims"] for each in config["input"] + config["output"]] == [[2, 2], [3], [1]]
-    assert (config["max_batch_size"], config["dynamic_batching"]) == (4, {"max_queue_delay_microseconds": 1500})
+    assert (config["max_batch_size"], config["dynamic_batching"]) == (
+        4,
+        {"preferred_batch_size": [2, 4], "max_queue_delay_microseconds": 1500},
+    )
 
 
 def test_only_the_listed_outputs_are_given(triton):

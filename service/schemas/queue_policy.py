@@ -1,0 +1,51 @@
+"""A request's place in its version's queue and its time there, by Triton's priorities and queue policies."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from service.core.request_context import NO_CONTEXT, RequestContext
+
+# Without a configuration, 1 goes before requests that state no priority, and 3 and above go after them.
+_UNCONFIGURED = {"priority_levels": 2**64, "default_priority_level": 2}
+
+
+class Admission(NamedTuple):
+    # The lowest runs first. It is 0 for the default level, and even, so that a delayed request fits behind its level.
+    rank: int = 0
+    # How long it may wait for its run to begin. 0 is for no limit but the request's deadline.
+    timeout_seconds: float = 0
+    # Whether it then goes behind its level, instead of being refused.
+    delays: bool = False
+    # How many requests of its level may wait. 0 is for no limit.
+    most_requests: int = 0
+
+
+ORDINARY = Admission()
+
+
+class QueuePolicy:
+    def __init__(self, dynamic_batching: Mapping[str, Any] | None) -> None:
+        """None is for a model that has no configuration and is in no repository."""
+        self._stated: Mapping[str, Any] = _UNCONFIGURED if dynamic_batching is None else dynamic_batching
+        self._levels: int = self._stated.get("priority_levels", 0)
+        self._default_level: int = self._stated.get("default_priority_level", 0)
+        self._default = self._admission(0, 0)
+        # The lowest rank that its configuration provides for.
+        self.first_rank = 0 if dynamic_batching is None else self._admission(1, 0).rank
+
+    def admission(self, request: RequestContext) -> Admission:
+        return (
+            self._default if request is NO_CONTEXT else self._admission(request.priority, request.timeout_microseconds)
+        )
+
+    def _admission(self, priority: int, asked_microseconds: int) -> Admission:
+        level = priority if 0 < priority <= self._levels else self._default_level
+        policy = self._stated.get("default_queue_policy", {})
+        if self._levels:
+            policy = self._stated.get("priority_queue_policy", {}).get(str(level), policy)
+        microseconds = policy.get("default_timeout_microseconds", 0)
+        if asked_microseconds and policy.get("allow_timeout_override"):
+            microseconds = min(asked_microseconds, microseconds or asked_microseconds)
+        # Without levels, `max_queue_size` has become the setting `max_queue_rows`.
+        most = policy.get("max_queue_size", 0) if self._levels else 0
+        return Admission(2 * (level - self._default_level), microseconds / 1e6, "timeout_action" in policy, most)
