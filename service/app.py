@@ -11,8 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 import uvloop
 from starlette.types import ASGIApp
 
-# It sets the variables that grpc reads on import, which the exporter of traces may be the first to do.
-import service.transport.grpc  # noqa: F401
 from service.catalog.analyses import Analyses
 from service.catalog.busy_sessions import follow_load
 from service.catalog.catalog import Catalog
@@ -73,7 +71,7 @@ from service.transport.asgi_app import AsgiApp, LazyApp
 from service.transport.http_protocol import HttpProtocol
 from service.transport.polling import Polling
 from service.transport.uvicorn_config import http_config
-from service.workers.context import WorkerContext, grpc_address_of
+from service.workers.context import WorkerContext
 from service.workers.draining import DrainingServer
 from service.workers.lifecycle import Duties, Lifecycle
 from service.workers.watchdog import WatchedRuntime, WatchedSession
@@ -226,11 +224,12 @@ class _Server:
         self._http = DrainingServer(
             http_config(config, application, connection), context.listener, config.drain_delay_s, config.drain_timeout_s
         )
-        if (address := grpc_address_of(context)) is not None:
-            # Imported late, since grpc is an optional extra and slow to import.
+        if context.grpc_listener is not None:
+            # Imported late, since protobuf is slow to import.
             from service.transport.grpc.server import GrpcServer
 
-            self._http.companion = GrpcServer(config, address, inference, facts, repository, access, self._opened)
+            grpc = GrpcServer(config, inference, facts, repository, access, self._opened)
+            self._http.companion = grpc, context.grpc_listener
         self._add_gauges(loader)
 
     def _add_gauges(self, loader: Loader) -> None:

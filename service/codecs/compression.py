@@ -8,6 +8,8 @@ from service.core.errors import TooLarge, Unreadable, quote
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 # Higher levels take several times as long, and tensors shrink little more.
 _LEVEL = 1
+# The most that deflate can make of one byte.
+MOST_EXPANSION = 1032
 
 
 def coding_of(header: bytes) -> bytes | None:

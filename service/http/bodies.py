@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from functools import lru_cache
+from typing import NamedTuple
 
 from starlette.types import Receive, Scope
 
@@ -10,6 +11,22 @@ from service.codecs.tables.formats import TABLE_TYPES
 from service.core.errors import CallerGone, NotAcceptable, TooLarge, Unreadable
 
 JSON = "application/json"
+# Unlike an upload, a load is held in memory.
+_MOST_LOAD_BYTES = 2**30
+
+
+class Limit(NamedTuple):
+    size: int
+    # The setting that raises it, if any does.
+    setting: str | None
+
+
+def load_limit(max_upload_bytes: int) -> Limit:
+    return (
+        Limit(max_upload_bytes, "max_upload_mb")
+        if max_upload_bytes < _MOST_LOAD_BYTES
+        else Limit(_MOST_LOAD_BYTES, None)
+    )
 
 
 def too_large(limit: int, setting: str | None) -> TooLarge:

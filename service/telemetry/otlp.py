@@ -101,6 +101,9 @@ class Exporter:
 
 def _exporter(settings: TraceSettings) -> SpanExporter:
     if settings.over_grpc:
+        # grpc reads these at import. Our child processes exec at once, and its own lines are not in the log's format.
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
         return over_grpc.OTLPSpanExporter(settings.endpoint)

@@ -21,7 +21,7 @@ from service.transport.connection import Connection
 
 _REQUEST_ID = b"x-request-id"
 # Besides predictions, these keep their bodies in memory. An upload's goes to the disk.
-_HOLDS_BODY = re.compile(r"/compare|/models/[^/]+/(run|edit)")
+_HOLDS_BODY = re.compile(r"/compare|/models/[^/]+/(run|edit)|/v2/repository/.+")
 # Another site may neither frame a page to steer a visitor's clicks, nor have a reply read as a script.
 _PAGE_GUARDS = [(b"x-frame-options", b"SAMEORIGIN"), (b"x-content-type-options", b"nosniff")]
 
@@ -117,12 +117,17 @@ class AsgiApp:
     async def _counting_body(self, scope: Scope, receive: Receive, send: Send) -> None:
         in_flight, held = self._in_flight, 0
 
-        async def receive_counted() -> Message:
+        def hold(size: int) -> None:
             nonlocal held
+            held = in_flight.resize(held, size)
+
+        async def receive_counted() -> Message:
             message = await receive()
-            held = in_flight.resize(held, held + len(message.get("body", b"")))
+            hold(held + len(message.get("body", b"")))
             return message
 
+        # For a route that expands its body.
+        scope["hold_bytes"] = hold
         try:
             await self._control_plane(scope, receive_counted, send)
         finally:

@@ -1,10 +1,6 @@
 """Extends uvicorn's HTTP protocol with connection state that ASGI hides, and with errors in our format."""
 
 import asyncio
-import contextlib
-import fcntl
-import sys
-import termios
 import time
 from collections import deque
 from collections.abc import Hashable
@@ -15,9 +11,9 @@ from starlette.types import Scope
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
-from service.core.errors import ServiceError, TooLarge, TooSlow, Unreadable
+from service.core.errors import ServiceError, TooLarge, Unreadable
 from service.http.errors import failure_reply
-from service.transport.client_timeouts import LEAST_BYTES_PER_SECOND, ClientTimeouts, Wait
+from service.transport.client_timeouts import ClientTimeouts, Wait, slow_body, too_slow, unacknowledged
 
 _MOST_HEAD_BYTES = 2**16
 # Reading an enum's member costs more than reading a global.
@@ -128,7 +124,7 @@ class Connection(HttpToolsProtocol):
 
     def waiting(self) -> tuple[Wait, Hashable, int]:
         if unsent := self.transport.get_write_buffer_size():
-            return Wait.READER, self._drains, unsent + self._unacknowledged()
+            return Wait.READER, self._drains, unsent + unacknowledged(self.transport)
         cycle = self.cycle
         is_answering = cycle is not None and not cycle.response_complete
         if self._part is _BODY:
@@ -140,20 +136,13 @@ class Connection(HttpToolsProtocol):
             return _NOTHING, None, 0
         return _HEAD if self._part is _HEAD or not self.requests else Wait.NEXT_REQUEST, self.requests, 0
 
-    def _unacknowledged(self) -> int:
-        """Returns the bytes in the kernel's send buffer, which can hold megabytes and hide a slow reader's progress."""
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            count = fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
-            return int.from_bytes(count, sys.byteorder)
-        return 0
-
     def give_up(self, wait: Wait, seconds: float) -> None:
         if wait is Wait.READER or self.transport.is_closing():
             self.transport.abort()
         elif self._part is _HEAD:
-            self._refuse(_too_slow(f"the request's headers took over {seconds:g} s"))
+            self._refuse(too_slow(f"the request's headers took over {seconds:g} s"))
         elif self._part is _BODY and not self.cycle.response_started:
-            self._refuse(_too_slow(f"the body came at under {LEAST_BYTES_PER_SECOND} bytes a second for {seconds:g} s"))
+            self._refuse(slow_body(seconds))
         else:
             self.transport.close()
 
@@ -201,7 +190,3 @@ def _not_http() -> Unreadable:
 
 def _head_too_large() -> TooLarge:
     return TooLarge("headers_too_large", f"the URL and headers are over {_MOST_HEAD_BYTES} bytes; send fewer")
-
-
-def _too_slow(cause: str) -> TooSlow:
-    return TooSlow("request_timeout", f"{cause}; send it faster, or raise client_timeout_s")

@@ -13,13 +13,13 @@ _VARIABLE = "_ORTSERVE_WORKER"
 class WorkerContext:
     # File descriptors. The channel leads to the supervisor, and each worker is given its own.
     listener: int
+    grpc_listener: int | None = None
     channel: int = -1
     # The descriptor of an unnamed file that holds the server's settings.
     settings: int = -1
     index: int = 0
     workers: int = 1
     # These override the configured values.
-    grpc_port: int | None = None
     temporary_store: str | None = None
     publishes_startup_models: bool = True
     # While other workers serve, a new one leaves the callers to them until it has loaded its models.
@@ -28,6 +28,10 @@ class WorkerContext:
 
     def environment(self) -> dict[str, str]:
         return {**os.environ, _VARIABLE: json.dumps(asdict(self))}
+
+    @property
+    def listeners(self) -> list[int]:
+        return [each for each in (self.listener, self.grpc_listener) if each is not None]
 
     def socket(self) -> socket.socket:
         """Returns a duplicate of the listening socket, which the caller may close."""
@@ -41,14 +45,14 @@ def inherited_context() -> WorkerContext | None:
 
 
 def url_of(context: WorkerContext, has_tls: bool) -> str:
-    return f"{'https' if has_tls else 'http'}://{_address_of(context)}"
+    return f"{'https' if has_tls else 'http'}://{_address_of(context.listener)}"
 
 
 def grpc_address_of(context: WorkerContext) -> str | None:
-    return None if context.grpc_port is None else _address_of(context, context.grpc_port)
+    return None if context.grpc_listener is None else _address_of(context.grpc_listener)
 
 
-def _address_of(context: WorkerContext, port: int | None = None) -> str:
-    with context.socket() as listener:
-        host, http_port = listener.getsockname()[:2]
-    return f"[{host}]:{port or http_port}" if ":" in host else f"{host}:{port or http_port}"
+def _address_of(descriptor: int) -> str:
+    with socket.socket(fileno=os.dup(descriptor)) as listener:
+        host, port = listener.getsockname()[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

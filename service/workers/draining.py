@@ -1,7 +1,7 @@
 """uvicorn's server, extended to delay accepting and to shut down without dropping a request."""
 
 import asyncio
-import contextlib
+import os
 import signal
 import socket
 import time
@@ -13,7 +13,7 @@ from typing import Protocol
 import uvicorn
 
 from service.core import logs
-from service.workers.packets import drop_packets
+from service.workers.ports import close_port
 
 _POLL_SECONDS = 0.05
 # For a connection that was accepted just before the end, and whose request is still on its way.
@@ -24,10 +24,12 @@ _CLOSE = (b"connection", b"close")
 class Companion(Protocol):
     """A second server, which accepts callers for as long as this one does."""
 
-    async def start(self) -> None: ...
+    async def start(self, listener: socket.socket, backlog: int) -> asyncio.Server: ...
 
-    async def stop(self, grace_seconds: float) -> None:
-        """Stops the server. Calling it again can shorten the grace period."""
+    async def adopt(self, accepted: socket.socket) -> None: ...
+
+    async def stop(self, is_out_of_time: Callable[[], bool]) -> None:
+        """Ends its connections, each after its last answer if there is time."""
 
 
 class DrainingServer(uvicorn.Server):
@@ -40,7 +42,8 @@ class DrainingServer(uvicorn.Server):
         self._timeout_seconds = timeout_seconds
         # Whether the socket stays open after this server, for its successor or other workers.
         self.is_retiring = False
-        self.companion: Companion | None = None
+        # With the descriptor of its listening socket.
+        self.companion: tuple[Companion, int] | None = None
         self.before_accepting: Callable[[], Awaitable[object]] | None = None
         # Tells whether the port closes with this worker. A signal may have been meant for the worker alone.
         self.is_last: Callable[[], Awaitable[object]] | None = None
@@ -65,9 +68,10 @@ class DrainingServer(uvicorn.Server):
             await asyncio.sleep(_POLL_SECONDS)
         if self.before_accepting is not None:
             await self.before_accepting()
-        if self.companion is not None:
-            await self.companion.start()
         await super().startup(sockets)
+        if self.companion is not None:
+            companion, listener = self.companion
+            self.servers.append(await companion.start(socket.socket(fileno=os.dup(listener)), self.config.backlog))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logs.info("draining")
@@ -78,11 +82,11 @@ class DrainingServer(uvicorn.Server):
         if not self.is_retiring:
             await self._serve_on(began)
         end = began + self._delay_seconds + self._timeout_seconds
-        companion_stopped = asyncio.create_task(self._stop_companion(end))
         for server in self.servers:
             server.close()
         if not self.is_retiring:
-            await self._close_port()
+            await self._close_ports()
+        companion_stopped = asyncio.create_task(self._stop_companion(max(end, time.monotonic() + _LINGER_SECONDS)))
         lingered = time.monotonic() + _LINGER_SECONDS
         while self._expects_requests() and time.monotonic() < lingered:
             await asyncio.sleep(_POLL_SECONDS)
@@ -96,12 +100,8 @@ class DrainingServer(uvicorn.Server):
         await companion_stopped
 
     async def _stop_companion(self, end: float) -> None:
-        if self.companion is None:
-            return
-        stopping = asyncio.create_task(self.companion.stop(max(1, end - time.monotonic())))
-        while not stopping.done() and not self.force_exit:
-            await asyncio.wait([stopping], timeout=_POLL_SECONDS)
-        await (stopping if stopping.done() else self.companion.stop(0))
+        if self.companion is not None:
+            await self.companion[0].stop(lambda: self.force_exit or time.monotonic() > end)
 
     async def _abort_finished(self) -> None:
         """Aborts closing TLS connections, which wait for a close_notify that an idle client never sends."""
@@ -123,24 +123,18 @@ class DrainingServer(uvicorn.Server):
                 return
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _close_port(self) -> None:
-        """Closes the port, first accepting the backlog. Closing would reset those, which may have sent a request."""
-        waiting, is_last = [], self.is_last is not None and await self.is_last()
-        with socket.socket(fileno=self._listener) as listener, contextlib.suppress(OSError):
-            listener.setblocking(False)
-            # Or a caller could connect after the last accept. It tries again, and is then refused.
-            if is_last:
-                drop_packets(listener)
-            while True:
-                waiting.append(listener.accept()[0])
-                # One that was connecting at that moment has inherited it.
-                drop_packets(waiting[-1], False)
+    async def _close_ports(self) -> None:
+        """Closes the ports, and serves the callers that were in their backlogs."""
+        is_last = self.is_last is not None and bool(await self.is_last())
         arguments = {"config": self.config, "server_state": self.server_state, "app_state": self.lifespan.state}
         protocol = partial(self.config.http_protocol_class, **arguments)
         connect = partial(asyncio.get_running_loop().connect_accepted_socket, protocol, ssl=self.config.ssl)
-        if waiting:
-            attempts = asyncio.gather(*map(connect, waiting), return_exceptions=True)
-            await asyncio.wait([attempts], timeout=_LINGER_SECONDS)
+        connecting: list[Awaitable[object]] = [*map(connect, close_port(self._listener, is_last))]
+        if self.companion is not None:
+            companion, listener = self.companion
+            connecting += map(companion.adopt, close_port(listener, is_last))
+        if connecting:
+            await asyncio.wait([asyncio.gather(*connecting, return_exceptions=True)], timeout=_LINGER_SECONDS)
 
     def _expects_requests(self) -> bool:
         """Whether a request may still be on its way. A retiring worker had no delay, so any connection may send one."""

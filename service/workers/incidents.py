@@ -79,7 +79,8 @@ class Incidents:
         """Notes the models whose runs are taking much memory. Only they are blamed if the worker is killed."""
         if digests != self._growing:
             self._growing = digests
-            with contextlib.suppress(OSError):
+            # The watching thread may get here after `close`.
+            with contextlib.suppress(OSError, ValueError):
                 self._notes.truncate(0)
                 self._notes.write(" ".join(FRAME_PREFIX + digest for digest in digests).encode())
 

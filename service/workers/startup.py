@@ -18,7 +18,6 @@ from service.core.config import Config
 from service.core.errors import StartupError
 from service.sandbox.isolation import end_with_parent
 from service.workers.context import WorkerContext, grpc_address_of, url_of
-from service.workers.grpc_port import claim_grpc_port
 from service.workers.supervisor import STOP_SIGNALS, Supervision, become_supervisor
 
 _STORE_PREFIX = "ortserve-temporary-store-"
@@ -65,8 +64,8 @@ def _write_settings(config: Config) -> int:
 
 def begin_as_worker(context: WorkerContext) -> None:
     os.close(context.settings)
-    os.set_inheritable(context.listener, False)
-    os.set_inheritable(context.channel, False)
+    for descriptor in (*context.listeners, context.channel):
+        os.set_inheritable(descriptor, False)
     # The worker is not in the terminal's foreground group, so under `stty tostop` a write would suspend it.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     # A worker that outlived a killed supervisor would keep the port from the next server.
@@ -74,13 +73,13 @@ def begin_as_worker(context: WorkerContext) -> None:
 
 
 def first_context(config: Config, has_startup_models: bool) -> WorkerContext:
-    with _listen(config) as http:
-        grpc_port = claim_grpc_port(config, http)
+    with _listen(config.host, config.port, "--port") as http:
+        grpc = None if config.grpc_port is None else _listen(config.host, config.grpc_port, "--grpc-port").detach()
         listener = http.detach()
     # Such a server has nothing to keep, so a container needs no volume.
     is_fleeting = config.read_only and has_startup_models and not _exists(config.store)
     store = _temporary_store() if is_fleeting else None
-    return WorkerContext(listener, workers=config.workers, grpc_port=grpc_port, temporary_store=store)
+    return WorkerContext(listener, grpc, workers=config.workers, temporary_store=store)
 
 
 def _temporary_store() -> str:
@@ -107,13 +106,11 @@ def _exists(store: str) -> bool:
     return "://" in store or any(Path(store).expanduser().glob("*"))
 
 
-def _listen(config: Config) -> socket.socket:
+def _listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         # IPv4 first, since that is what clients mean by a name such as localhost.
-        family, *_, address = min(socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM))
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         return socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise StartupError(
-            f"cannot listen on {config.host}:{config.port}: {cause}; choose another with --host and --port"
-        ) from None
+        raise StartupError(f"cannot listen on {host}:{port}: {cause}; choose another with --host and {flag}") from None

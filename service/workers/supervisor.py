@@ -20,7 +20,6 @@ from service.core import logs
 from service.core.counters import Readings
 from service.workers.channel import Channel
 from service.workers.context import WorkerContext, inherited_context
-from service.workers.grpc_placeholder import GrpcPlaceholder
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # The exit status of a worker whose event loop is blocked.
@@ -57,6 +56,8 @@ class _Worker:
     status: asyncio.Future[int] = field(default_factory=asyncio.Future)
     channel: Channel = field(init=False)
     has_accepted: bool = False
+    # Set once it has said that it will accept no more.
+    has_left_ports: bool = False
     is_ready: bool = False
     # Why it is leaving, once that is known. Its successor need not wait for its end.
     leaving: asyncio.Future[str] = field(default_factory=asyncio.Future)
@@ -80,8 +81,8 @@ class _Worker:
 
 def become_supervisor(context: WorkerContext, supervision: Supervision) -> NoReturn:
     """Replaces this process with the supervisor. The pid and the socket are kept, and the imports are dropped."""
-    os.set_inheritable(context.listener, True)
-    os.set_inheritable(supervision.first_channel, True)
+    for descriptor in (*context.listeners, supervision.first_channel):
+        os.set_inheritable(descriptor, True)
     name = _PROCESS_NAME.read_text().strip() if sys.platform == "linux" else ""
     environment = context.environment() | {_VARIABLE: json.dumps([name, *supervision])}
     os.execve(sys.executable, [sys.executable, "-P", "-m", __name__, *sys.orig_argv[1:]], environment)
@@ -112,7 +113,6 @@ class _Supervisor:
         self._supervision = supervision
         self._command = command
         self._context = context
-        self._grpc_placeholder = GrpcPlaceholder(context)
         self._workers: set[_Worker] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         # What the workers that have ended counted, so that no counter ever goes back.
@@ -140,13 +140,13 @@ class _Supervisor:
         await self._stopping.wait()
         self._has_published.set()
         await asyncio.gather(*keepers)
-        os.close(self._context.listener)
+        for listener in self._context.listeners:
+            os.close(listener)
         await asyncio.gather(*self._tasks)
         return self._status
 
     def _stop(self, number: int) -> None:
         self._stopping.set()
-        self._grpc_placeholder.close()
         for worker in self._workers:
             worker.leave("stopped")
             worker.send(number)
@@ -168,8 +168,6 @@ class _Supervisor:
                 self._status = status if (status := worker.status.result()) >= 0 else 128 - status
                 self._stop(signal.SIGINT)
                 return
-            if not self._serving():
-                self._grpc_placeholder.open()
             self._restarts[reason] += 1
             logs.error("a worker is replaced", worker=index, pid=worker.pid, reason=reason)
             failed_starts = 0 if worker.is_ready else failed_starts + 1
@@ -211,7 +209,7 @@ class _Supervisor:
                 "ready": lambda _: self._note_ready(worker, index),
                 "leaving": lambda reason: self._note_leaving(worker, reason),
                 "last_readings": lambda readings: self._note_readings(worker, readings),
-                "is_last": lambda _: self._has_last_worker(),
+                "is_last": lambda _: self._note_leaving_ports(worker),
                 "readings": lambda _: self._gather_readings(),
                 "ask_workers": lambda call: self._ask_workers(*call),
                 "changed": lambda name: self._announce(worker, name),
@@ -240,25 +238,29 @@ class _Supervisor:
         missed = 0
         # Counted and not timed, since the whole machine may have been paused.
         while missed * _PING_SECONDS < 2 * self._supervision.stuck_after_s:
-            if await worker.channel.ask("ping", seconds=_PING_SECONDS) or not worker.is_ready:
-                missed = 0
+            # A load may hold the GIL for long. It is waited for, unless the worker is to end anyway.
+            is_excused = not worker.is_ready and not worker.leaving.done()
+            has_answered = await worker.channel.ask("ping", seconds=_PING_SECONDS)
+            missed = 0 if has_answered or is_excused else missed + 1
+            if has_answered or worker.channel.closed.done():
                 await asyncio.sleep(_PING_SECONDS)
-            elif worker.channel.closed.done():
-                return
-            else:
-                missed += 1
         worker.leave("stuck")
         worker.send(signal.SIGKILL)
 
     def _serving(self) -> list[_Worker]:
         return [worker for worker in self._workers if worker.is_ready and not worker.leaving.done()]
 
-    async def _has_last_worker(self) -> bool:
-        return self._stopping.is_set() and len(self._workers) == 1
+    async def _note_leaving_ports(self, worker: _Worker) -> bool:
+        """Returns whether it is the last to accept. The others may still be running, and may end in any order."""
+        worker.has_left_ports = True
+        # If it alone was signalled, callers need its successor now. After a failed start, its exit status decides.
+        if worker.is_ready:
+            worker.leave("stopped")
+        accepting = (each.has_accepted and not each.has_left_ports for each in self._workers)
+        return self._stopping.is_set() and not any(accepting)
 
     async def _note_accepting(self, worker: _Worker) -> None:
         worker.has_accepted = True
-        self._grpc_placeholder.close()
 
     async def _note_ready(self, worker: _Worker, index: int) -> None:
         worker.is_ready = True
@@ -269,6 +271,7 @@ class _Supervisor:
             logs.info("ready")
 
     async def _note_leaving(self, worker: _Worker, reason: str) -> None:
+        worker.has_left_ports = True
         worker.leave(reason)
 
     async def _note_readings(self, worker: _Worker, readings: Readings | None) -> None:

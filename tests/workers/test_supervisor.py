@@ -1,3 +1,4 @@
+import asyncio
 import hashlib
 import os
 import signal
@@ -9,11 +10,15 @@ from pathlib import Path
 import httpx
 import pytest
 
+from service.workers.context import WorkerContext
+from service.workers.supervisor import _Supervisor, _Worker
 from tests.cli.support import WEIGHTS, Command, printed, save_with_weights
 from tests.graph.trace.running import SUMMING
 from tests.runtime.providers import null_cuda
 from tests.support.models import DOUBLING, adding
 from tests.support.server import ORTSERVE, PATIENCE_SECONDS, Server, clean_environment, is_running, refusal, wait_until
+from tests.transport.grpc.calls import Calls
+from tests.transport.grpc.test_lifetime import waiting_call
 
 
 def pids(server):
@@ -182,3 +187,32 @@ def test_the_port_stays_open_when_only_a_worker_is_told_to_stop(start_server):
     os.kill(first := server.worker_pid, signal.SIGTERM)
     wait_until(lambda: server.worker_pid != first, "a new worker")
     assert httpx.get(f"{server.url}/healthz", timeout=10, trust_env=False).status_code == 200
+
+
+def test_a_worker_that_alone_is_told_to_stop_is_replaced_before_its_last_answer(start_server):
+    server = start_server(grpc_port=0, drain_timeout_s=600)
+    with Calls(server) as calls:
+        call = waiting_call(server, calls)
+        os.kill(first := server.worker_pid, signal.SIGTERM)
+        wait_until(lambda: server.worker_pid != first, "a new worker")
+        assert (call.done(), is_running(first)) == (False, True)
+
+
+def test_a_worker_that_freezes_before_it_is_ready_does_not_hold_up_a_stop(start_server):
+    server = start_server(stuck_after_s=0.5, wait_ready=False)
+    (worker,) = wait_until(
+        Path(f"/proc/{server.process.pid}/task/{server.process.pid}/children").read_text, "the worker"
+    ).split()
+    os.kill(int(worker), signal.SIGSTOP)
+    assert server.stop() == 0
+
+
+def test_the_last_worker_to_leave_the_ports_is_told_so_while_the_others_still_run():
+    async def answers():
+        supervisor = _Supervisor(None, WorkerContext(-1), [])
+        workers = [_Worker(0, has_accepted=True) for _ in range(3)]
+        supervisor._workers = {*workers, _Worker(0)}
+        supervisor._stopping.set()
+        return [await supervisor._note_leaving_ports(worker) for worker in workers]
+
+    assert asyncio.run(answers()) == [False, False, True]

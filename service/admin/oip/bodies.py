@@ -14,4 +14,7 @@ async def read_body(request: Request, limit: int, setting: str | None = None) ->
     coding = coding_of(headers.get(b"content-encoding", b""))
     bodies.check_length(headers, limit, setting)
     body = await bodies.read_body(request.scope, request.receive, limit, setting)
-    return await asyncio.to_thread(expand, body, coding, limit, setting) if coding and body else body
+    if coding and body:
+        body = await asyncio.to_thread(expand, body, coding, limit, setting)
+        request.scope["hold_bytes"](len(body))
+    return body

@@ -13,10 +13,9 @@ from service.codecs.json_text import parse_document
 from service.codecs.oip.load_request import parse_load, wants_dependents
 from service.core.errors import Invalid
 from service.http.access import Access
+from service.http.bodies import load_limit
 
 _OPTIONAL_BODY_BYTES = 2**20
-# Unlike an upload, a load is held in memory.
-_MOST_LOAD_BYTES = 2**30
 
 _Version = Annotated[str, Path(description="A number, or an alias", examples=["1"])]
 _Object = dict[str, Any]
@@ -77,7 +76,7 @@ def repository_routes(repository: Repository, access: Access, max_upload_bytes: 
     @router.post("/repository/models/{name}/load", dependencies=changing, openapi_extra=_LOAD)
     async def load_model(name: schemas.Name, request: Request) -> _Object:
         """With the parameters `config` (JSON text) or `file:1/model.onnx` (base64), this makes the next version."""
-        limit = (max_upload_bytes, "max_upload_mb") if max_upload_bytes < _MOST_LOAD_BYTES else (_MOST_LOAD_BYTES, None)
+        limit = load_limit(max_upload_bytes)
         await repository.load(name, *await asyncio.to_thread(parse_load, await read_body(request, *limit)))
         return {}
 

@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache, partial
 
-from service.codecs.compression import coding_of, compress, expand, preferred_coding
+from service.codecs.compression import MOST_EXPANSION, coding_of, compress, expand, preferred_coding
 from service.codecs.oip.http_body import JSON_LENGTH, BodyParser, json_length, parse_body
 from service.codecs.oip.http_reply import write_bodies, write_body
 from service.codecs.oip.infer import InferHeader, InferResult, ref_of
@@ -24,8 +24,6 @@ from service.protocols.routes import HttpCall, Route
 _PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 _JSON_HEADERS = [JSON_TYPE]
 _BINARY_TYPE = (b"content-type", b"application/octet-stream")
-# The most that deflate can make of one byte.
-_MOST_EXPANSION = 1032
 
 
 class InferRoute(Route):
@@ -63,7 +61,7 @@ class InferRoute(Route):
         self._shed(call)
         await self._receive_body(call)
         if (coding := _coding(call.head.headers)) is not None:
-            most = min(limit, _MOST_EXPANSION * len(call.body))
+            most = min(limit, MOST_EXPANSION * len(call.body))
             call.body = await in_flight.parse_large(
                 call, lambda: most, partial(expand, call.body, coding, limit, "max_body_mb")
             )

@@ -1,6 +1,8 @@
 """ModelInferRequest and ModelInferResponse, to and from the forms that both transports share."""
 
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from service.codecs.oip.header_cache import HeaderCache
@@ -18,6 +20,8 @@ _Response, _StreamResponse = message("ModelInferResponse"), message("ModelStream
 
 _MOST_ENTRIES = 2**16
 _MOST_ENVELOPE_BYTES = 2**16
+# The tag of one of the fields 1 to 4, and its length.
+_ENVELOPE_FIELD = re.compile(rb"[\x0a\x12\x1a\x22]([\x80-\xff]{0,2}[\x00-\x7f])")
 _CONTENTS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
@@ -45,17 +49,32 @@ def parse_request(body: bytes) -> Any:
     return parsed(_Request, body)
 
 
-def refused_turn(body: bytes) -> tuple[str, SequenceStep] | None:
-    """The model and the turn of a request that could not be read, if it names them."""
+def envelope_of(start: bytes) -> Any:
+    """Returns the model, id and parameters from the start of a request, where protobuf's writers put them."""
+    end, limit = 0, min(len(start), _MOST_ENVELOPE_BYTES)
+    while (field := _ENVELOPE_FIELD.match(start, end)) is not None:
+        length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(field[1]))
+        if field.end() + length > limit:
+            break
+        end = field.end() + length
     try:
-        if sum(map(len, parsed(_Outline, body).parameters)) > _MOST_ENVELOPE_BYTES:
-            return None
-        envelope = parsed(_Envelope, body)
+        return parsed(_Envelope, start[:end])
     except Unreadable:
-        return None
+        return _Envelope()
+
+
+def turn_of(envelope: Any) -> tuple[str, SequenceStep] | None:
     parameters = plain(envelope.parameters)
     step = named_step(parameters.get("sequence_id"), parameters.get("sequence_start"))
     return None if step is None else (envelope.model_name, step)
+
+
+def refused_envelope(body: bytes) -> Any:
+    """Like `envelope_of`, but in a whole request it finds the fields in any order."""
+    with suppress(Unreadable):
+        if sum(map(len, parsed(_Outline, body).parameters)) <= _MOST_ENVELOPE_BYTES:
+            return parsed(_Envelope, body)
+    return envelope_of(body)
 
 
 def read_request(request: Any) -> InferRequest:

@@ -11,6 +11,8 @@ from service.codecs.oip.load_request import wants_dependents
 from service.codecs.oip.schema import message
 from service.core.errors import Invalid, quote
 from service.http.access import Access
+from service.http.bodies import Limit
+from service.inference.in_flight import InFlightBytes
 from service.protocols.oip.facts import Facts, not_built
 from service.transport.grpc.codec import plain
 from service.transport.grpc.rpc import Method, Rpc, parsed
@@ -30,7 +32,9 @@ _NOT_BUILT = {
 }
 
 
-def control_methods(facts: Facts, repository: Repository, access: Access, address: str) -> dict[str, Method]:
+def control_methods(
+    facts: Facts, repository: Repository, access: Access, in_flight: InFlightBytes, load_limit: Limit
+) -> dict[str, Method]:
     methods = {name: _refusing(extension) for name, extension in _NOT_BUILT.items()}
 
     def method(name: str, guard: _Guard | None) -> Callable[[_Answer], None]:
@@ -43,7 +47,7 @@ def control_methods(facts: Facts, repository: Repository, access: Access, addres
         access.require_predict(rpc.headers)
 
     def may_change(rpc: Rpc) -> None:
-        access.require_change(rpc.requester(address))
+        access.require_change(rpc.requester())
 
     @method("ServerLive", None)
     async def server_live(_: Any) -> _Fields:
@@ -78,12 +82,24 @@ def control_methods(facts: Facts, repository: Repository, access: Access, addres
         _require_no_repository_name(request)
         return {"models": await repository.index(request.ready)}
 
-    @method("RepositoryModelLoad", may_change)
-    async def load_model(request: Any) -> _Fields:
-        _require_no_repository_name(request)
+    async def load_model(rpc: Rpc) -> bytes:
+        may_change(rpc)
+        body = await rpc.only_message(load_limit)
+        held = in_flight.resize(0, len(body))
+
+        loading = asyncio.create_task(load(body))
+        loading.add_done_callback(lambda _: in_flight.resize(held, 0))
+        del body
         # Like an upload, a load continues if its caller disconnects.
-        await asyncio.shield(repository.load(request.model_name, *_config_and_files(plain(request.parameters))))
-        return {}
+        await asyncio.shield(loading)
+        return b""
+
+    async def load(body: bytes) -> None:
+        name, config, files = await asyncio.to_thread(_read_load, body)
+        del body
+        await repository.load(name, config, files)
+
+    methods["RepositoryModelLoad"] = load_model
 
     @method("RepositoryModelUnload", may_change)
     async def unload_model(request: Any) -> _Fields:
@@ -119,7 +135,11 @@ def _require_no_repository_name(request: Any) -> None:
         raise Invalid("invalid_request", f"there is no repository {quote(name)}; leave repository_name empty")
 
 
-def _config_and_files(parameters: _Fields) -> tuple[str | None, dict[str, bytes]]:
+def _read_load(body: bytes) -> tuple[str, str | None, dict[str, bytes]]:
+    """Returns the model's name, its configuration and its files."""
+    request = parsed(message("RepositoryModelLoadRequest"), body)
+    _require_no_repository_name(request)
+    parameters = plain(request.parameters)
     config = parameters.pop("config", None)
     if not isinstance(config, str | None):
         raise Invalid("invalid_request", "the parameter 'config' is not text; send JSON as its string_param")
@@ -129,4 +149,4 @@ def _config_and_files(parameters: _Fields) -> tuple[str | None, dict[str, bytes]
                 "invalid_request",
                 f"the parameter {quote(key)} is not a file; send 'config', or bytes such as 'file:1/model.onnx'",
             )
-    return config, {key.removeprefix("file:"): content for key, content in parameters.items()}
+    return request.model_name, config, {key.removeprefix("file:"): content for key, content in parameters.items()}

@@ -30,7 +30,7 @@ def health_methods(why_not_ready: Callable[[], str | None], closing: asyncio.Eve
         service, told = parsed(_Request, await rpc.only_message()).service, None
         while True:
             if (status := status_of(service)) != told:
-                await rpc.context.write(_Response(status=status).SerializeToString())
+                await rpc.write(_Response(status=status).SerializeToString())
                 told = status
             elif closing.is_set():
                 return

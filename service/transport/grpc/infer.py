@@ -1,26 +1,25 @@
 """ModelInfer and ModelStreamInfer."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
-from grpc import StatusCode
-
-from service.codecs.oip.infer import InferRequest, InferResult
+from service.codecs.oip.infer import InferRequest, InferResult, ref_of
 from service.core.errors import CALLER_GONE, ServiceError, deadline_passed
 from service.core.settings import LONGEST_TIMEOUT_MS
 from service.core.tensors import Tensor
 from service.http.access import Access
+from service.http.bodies import Limit
 from service.inference.call import LONGEST_FIELD, AwaitedCall
 from service.inference.in_flight import LARGE_BODY_BYTES, InFlightBytes
 from service.inference.inference import Inference
 from service.inference.turn_order import Sender
 from service.protocols.oip.prediction import InferPrediction, TritonModels
 from service.transport.grpc import codec
-from service.transport.grpc.arrivals import Arrivals
-from service.transport.grpc.gathering import Gathering
-from service.transport.grpc.rpc import Rpc, shutting_down
-from service.transport.grpc.statuses import Refusal
+from service.transport.grpc.rpc import Dropped, Rpc, shutting_down
+from service.transport.grpc.statuses import Refusal, Status
 
 # With this many requests unanswered, a stream is not read, so its sender waits. Sequences have the same limit.
 _MOST_IN_FLIGHT = 256
@@ -39,6 +38,7 @@ class _GrpcCall(AwaitedCall[bytes | Refusal]):
     # What its response carries besides the answer, once it is complete.
     added: Sequence[tuple[str, str]] = ()
     _grpc_status = 0
+    _has_expired = False
 
     def __init__(self, rpc: Rpc, access: Access, in_flight: InFlightBytes) -> None:
         super().__init__()
@@ -70,11 +70,13 @@ class _GrpcCall(AwaitedCall[bytes | Refusal]):
         return Sender(key, self.unread_since or self.started, self.is_gone, self.is_next)
 
     def refusal(self, error: Exception) -> bytes | Refusal:
-        if self._is_over:
-            self.status, self._grpc_status = CALLER_GONE, StatusCode.CANCELLED.value[0]
+        if self._has_expired:
+            error = deadline_passed()
+        elif self._is_over:
+            self.status, self._grpc_status = CALLER_GONE, Status.CANCELLED.value
             return b""
         refusal = self._rpc.refusal(error, **self.log_fields)
-        self.status, self._grpc_status = refusal.http_status, refusal.status.value[0]
+        self.status, self._grpc_status = refusal.http_status, refusal.status.value
         return refusal
 
     def complete(self, reply: bytes | Refusal) -> None:
@@ -88,7 +90,9 @@ class _GrpcCall(AwaitedCall[bytes | Refusal]):
             self._in_flight.used += self._unsent
         super().complete(reply)
 
-    def end(self, _: object = None) -> None:
+    def end(self) -> None:
+        if not self._is_over and self._rpc.deadline is not None:
+            self._has_expired = self._rpc.has_expired()
         self._in_flight.used -= self._unsent
         self._is_over, self._unsent = True, 0
         self.cancel()
@@ -109,51 +113,68 @@ class StreamPrediction(GrpcPrediction):
 
 
 class Inferring:
-    def __init__(self, inference: Inference, models: TritonModels, access: Access, closing: asyncio.Event) -> None:
+    def __init__(
+        self, inference: Inference, models: TritonModels, access: Access, limit: Limit, closing: asyncio.Event
+    ) -> None:
         self._inference = inference
         self._models = models
         self._access = access
         self._closing = closing
         self._reader = codec.RequestReader()
-        self._gathering = Gathering(inference)
+        self._limit = limit
 
-    async def once(self, rpc: Rpc) -> bytes:
+    async def once(self, rpc: Rpc) -> None:
         await self._require_key(rpc)
-        body, call = await self._gathering.read(rpc), self._begin(rpc)
+        call = self._begin(rpc)
         if rpc.waited_since is not None:
             call.waited_for_start(rpc.waited_since)
-        # This task goes on to write the response, whose bytes are in flight until then. The context's own callbacks
-        # would keep it in a reference cycle.
-        cast("asyncio.Task[None]", asyncio.current_task()).add_done_callback(call.end)
         try:
-            if prediction := await self._prediction(call, body, GrpcPrediction, rpc.context.time_remaining()):
-                call.enter("queue")
-                self._gathering.add(prediction)
-            del body, prediction
-            reply = await call.reply()
-        except asyncio.CancelledError:
+            try:
+                body = await rpc.only_message(self._limit, partial(self._shed, call))
+            except asyncio.CancelledError:
+                call.end()
+                self._inference.refuse(call, shutting_down())
+                raise
+            except Dropped as dropped:
+                self._refuse(call, dropped.error, dropped.start)
+            except ServiceError as error:
+                self._inference.refuse(call, error)
+            else:
+                await self._submit(call, body, GrpcPrediction, rpc.deadline)
+                del body
+            if isinstance(reply := await call.reply(), Refusal):
+                raise reply
+            # Triton's client does not show trailing metadata.
+            await rpc.write(codec.with_parameters(reply, call.added, in_stream=False) if call.wants_timing else reply)
+        finally:
             call.end()
-            raise
-        if isinstance(reply, Refusal):
-            raise reply
-        # Triton's client does not show trailing metadata.
-        return codec.with_parameters(reply, call.added, in_stream=False) if call.wants_timing else reply
 
     async def stream(self, rpc: Rpc) -> None:
         """Requests run together, and so share batches, but are answered in the order in which they came."""
         await self._require_key(rpc)
-        room, arrivals = asyncio.Semaphore(_MOST_IN_FLIGHT), Arrivals(rpc)
+        room = asyncio.Semaphore(_MOST_IN_FLIGHT)
         unanswered = asyncio.Queue[_GrpcCall | None]()
 
+        def enqueue(call: _GrpcCall) -> None:
+            call.started, call.unread_since = time.perf_counter(), rpc.stream.unread_since
+            call.is_next = asyncio.Event()
+            unanswered.put_nowait(call)
+
         async def read() -> None:
-            while await room.acquire() and (body := await arrivals.read()) is not None:
+            while await room.acquire():
                 call = self._begin(rpc)
-                call.is_next, call.unread_since = asyncio.Event(), arrivals.since
-                unanswered.put_nowait(call)
+                try:
+                    body = await rpc.next_message(self._limit, partial(self._shed, call))
+                except Dropped as dropped:
+                    enqueue(call)
+                    self._refuse(call, dropped.error, dropped.start)
+                    continue
+                if body is None:
+                    return
+                enqueue(call)
                 # Submit before reading the next, or a small turn could overtake a large one that is being parsed.
-                if prediction := await self._prediction(call, body, StreamPrediction, None):
-                    self._inference.submit([prediction])
-                del body, prediction
+                await self._submit(call, body, StreamPrediction, None)
+                del body
 
         reading = asyncio.create_task(read())
         reading.add_done_callback(lambda _: unanswered.put_nowait(None))
@@ -166,9 +187,11 @@ class Inferring:
                 try:
                     if isinstance(reply := await call.reply(), Refusal):
                         reply = codec.write_response(call.id, reply.message, in_stream=True)
-                    await arrivals.write(codec.with_parameters(reply, call.added, in_stream=True))
+                    await rpc.write(codec.with_parameters(reply, call.added, in_stream=True))
                 finally:
                     call.end()
+                # An idle stream must not keep its last response.
+                del call, reply
                 room.release()
         finally:
             closing.cancel()
@@ -192,28 +215,38 @@ class Inferring:
             assert isinstance(refusal, Refusal)
             raise refusal from None
 
-    async def _prediction(
-        self, call: _GrpcCall, body: bytes, kind: type[GrpcPrediction], seconds_left: float | None
-    ) -> GrpcPrediction | None:
-        """Gives None once it has had the call refused."""
+    def _shed(self, call: _GrpcCall, start: bytes) -> None:
+        if (now := time.perf_counter()) < self._inference.shedding.until:
+            call.started, envelope = now, codec.envelope_of(start)
+            if envelope.model_name:
+                self._inference.shedding.require_room(call, ref_of(envelope.model_name, envelope.model_version))
+
+    def _refuse(self, call: _GrpcCall, error: Exception, body: bytes) -> None:
+        """`body` may be only the start of the request."""
+        envelope = codec.refused_envelope(body)
+        call.id = envelope.id
+        self._inference.refuse(call, error, codec.turn_of(envelope))
+
+    async def _submit(self, call: _GrpcCall, body: bytes, kind: type[GrpcPrediction], deadline: float | None) -> None:
+        """Has the call completed, with an answer or a refusal."""
+        call.started = time.perf_counter()
         try:
-            request = await self._read(call, body, seconds_left)
+            if deadline is not None and deadline <= call.started:
+                raise deadline_passed()
+            prediction = kind(call, await self._read(call, body), len(body), self._models)
         except asyncio.CancelledError:
             if not self._closing.is_set():
                 call.end()
             self._inference.refuse(call, shutting_down())
             raise
         except Exception as error:
-            self._inference.refuse(call, error, codec.refused_turn(body))
-            return None
-        prediction = kind(call, request, len(body), self._models)
-        if seconds_left is not None:
-            prediction.timeout_ms = min(prediction.timeout_ms or LONGEST_TIMEOUT_MS, seconds_left * 1000)
-        return prediction
+            self._refuse(call, error, body)
+            return
+        if deadline is not None:
+            prediction.timeout_ms = min(prediction.timeout_ms or LONGEST_TIMEOUT_MS, (deadline - call.started) * 1000)
+        self._inference.submit([prediction])
 
-    async def _read(self, call: _GrpcCall, body: bytes, seconds_left: float | None) -> InferRequest:
-        if seconds_left is not None and seconds_left <= 0:
-            raise deadline_passed()
+    async def _read(self, call: _GrpcCall, body: bytes) -> InferRequest:
         self._inference.in_flight.hold(call, len(body))
         if len(body) <= LARGE_BODY_BYTES or (structured := codec.structured_bytes(body)) <= LARGE_BODY_BYTES:
             return _parse(call, body, self._reader.read)

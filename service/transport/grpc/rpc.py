@@ -1,22 +1,52 @@
-"""One call. Every method takes a stream of bytes, which on the wire is the same as a unary request.
+"""One gRPC call on its stream: metadata, messages, the deadline and the status."""
 
-A handler can then check the key before the message is read.
-"""
-
+import asyncio
+import re
+import struct
+import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
-from urllib.parse import unquote
 
-import grpc
 from google.protobuf.message import DecodeError
 
-from service.core.errors import Unavailable, Unreadable
+from service.codecs.compression import MOST_EXPANSION, coding_of, compress, expand
+from service.core.errors import CallerGone, ServiceError, Unavailable, Unreadable, deadline_passed
+from service.http.bodies import Limit, too_large
 from service.http.requester import Requester
 from service.http.sites import RequestHeaders
-from service.http.socket_owner import Address
-from service.transport.grpc.statuses import Refusal
+from service.inference.in_flight import SMALL_BYTES
+from service.transport.grpc import hpack
+from service.transport.grpc.frames import Code
+from service.transport.grpc.statuses import Refusal, Status, status_fields
+from service.transport.grpc.stream import Stream
 
-_REQUEST_ID = "x-request-id"
+# The limit on a message that holds no tensors or files.
+SMALL_MESSAGE = Limit(2**20, None)
+
+# Whether the message is compressed, and its length.
+_PREFIX = struct.Struct(">BI")
+# A message is read in pieces of at least this size. One for each stream must fit in the window of a connection.
+_PIECE_BYTES = 2**12
+_CONTENT_TYPE = b"application/grpc"
+_REQUEST_ID = b"x-request-id"
+# Clients drop a status whose metadata is over 8 KB.
+_LONGEST_ID_BYTES = 1024
+_UNPRINTABLE = bytes([*range(0x20), *range(0x7F, 0x100)])
+_TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
+_SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+# A client's timer starts before the server's, and the timeout that it sends is rounded up.
+_EARLY_SECONDS, _EARLY_SHARE = 0.1, 0.02
+# A reply of this size is worth compressing, and one of that size needs a thread.
+_COMPRESSED_BYTES, _SLOW_BYTES = 2**10, 2**14
+_OK = hpack.encode([(b"grpc-status", b"0")])
+
+
+class Dropped(Exception):
+    """A message was refused, and the next can still be read. `start` is how it began, unless it was compressed."""
+
+    def __init__(self, error: ServiceError, start: bytes) -> None:
+        self.error, self.start = error, start
 
 
 class Rpc:
@@ -24,75 +54,184 @@ class Rpc:
     waited_since: float | None = None
     # Trailing metadata that its method has added.
     trailers: Sequence[tuple[str, str]] = ()
+    # By time.perf_counter.
+    deadline: float | None = None
+    # The bytes of a message that is arriving, in the in-flight limit.
+    held = 0
+    _timeout = 0.0
+    _has_replied = False
+    # What is still to come of a dropped message.
+    _unwanted = 0
+    # Replies are compressed like the requests. Every client accepts gzip, so that says nothing of what it wants.
+    _coding: bytes | None = None
+    _reply_coding: bytes | None = None
 
-    def __init__(self, path: str, context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
-        self.path = path
-        self.context = context
-        # grpc does not show the authority. No web page can speak gRPC, so a foreign name would be no danger.
-        self.headers: RequestHeaders = {b"host": b"localhost"}
-        for key, value in context.invocation_metadata() or ():
-            if isinstance(value, str):
-                self.headers[key.encode()] = value.encode(errors="replace")
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self.headers: RequestHeaders = stream.headers
+        self.headers[b"host"] = self.headers.get(b":authority") or self.headers.get(b"host", b"")
+        self.path = self.headers.get(b":path", b"").decode("latin-1")
+        if timeout := _TIMEOUT.fullmatch(self.headers.get(b"grpc-timeout", b"")):
+            self._timeout = int(timeout[1]) * _SECONDS[timeout[2]]
+            self.deadline = time.perf_counter() + self._timeout
 
-    def requester(self, server_address: str) -> Requester:
-        # Such as `ipv6:%5B::1%5D:50000`.
-        peer = unquote(self.context.peer()).partition(":")[2]
-        return Requester(self.headers, "2", _address(peer), _address(server_address))
+    def requester(self) -> Requester:
+        ends = (self.stream.connection.transport.get_extra_info(name) for name in ("peername", "sockname"))
+        client, server = (end and end[:2] for end in ends)
+        return Requester(self.headers, "2", client, server)
 
-    async def next_message(self) -> bytes | None:
-        """Returns the next message, or None once the caller has sent its last."""
-        message = await self.context.read()
-        return message if isinstance(message, bytes) else None
+    def is_gone(self) -> bool:
+        return self.stream.is_closed
 
-    async def only_message(self) -> bytes:
-        if (message := await self.next_message()) is None:
-            raise Unreadable("invalid_request", "the call ended before its message came; send one, within the deadline")
+    def has_expired(self) -> bool:
+        """Whether a call that ends now ends for its deadline. A client cancels in the same way for any reason."""
+        early = min(_EARLY_SECONDS, self._timeout / 2) + _EARLY_SHARE * self._timeout
+        return self.deadline is not None and time.perf_counter() >= self.deadline - early
+
+    async def next_message(
+        self, limit: Limit, screen: Callable[[bytes], None] | None = None, may_idle: bool = True
+    ) -> bytes | None:
+        """Returns None after the last. `screen` sees the start of a message, and may raise to have it dropped."""
+        while self._unwanted:
+            self._unwanted -= len(await self._read(1, self._unwanted))
+        if not (prefix := await self.stream.read(_PREFIX.size, _PREFIX.size, may_idle)):
+            return None
+        if len(prefix) < _PREFIX.size:
+            raise _cut_off()
+        is_compressed, length = _PREFIX.unpack(prefix)
+        if length > limit.size:
+            raise too_large(*limit)
+        start = await self._read(min(length, _PIECE_BYTES), length)
+        self._unwanted = length - len(start)
+        try:
+            if screen is not None and not is_compressed:
+                screen(start)
+            message = await self._complete(start) if self._unwanted else start
+            return await self._expanded(message, limit) if is_compressed else message
+        except Unavailable as error:
+            raise Dropped(error, b"" if is_compressed else start) from None
+        finally:
+            if self.held:
+                self.stream.connection.in_flight.hold(self, 0)
+
+    async def only_message(self, limit: Limit = SMALL_MESSAGE, screen: Callable[[bytes], None] | None = None) -> bytes:
+        if (message := await self.next_message(limit, screen, may_idle=False)) is None:
+            raise _cut_off()
         return message
+
+    async def _read(self, least: int, most: int) -> bytes:
+        if len(data := await self.stream.read(least, most)) < least:
+            raise _cut_off()
+        return data
+
+    async def _complete(self, start: bytes) -> bytes:
+        pieces, size = [start], len(start)
+        while self._unwanted:
+            self.stream.connection.in_flight.hold(self, size)
+            pieces.append(piece := await self._read(min(self._unwanted, _PIECE_BYTES), self._unwanted))
+            self._unwanted -= len(piece)
+            size += len(piece)
+        return b"".join(pieces)
+
+    async def _expanded(self, message: bytes, limit: Limit) -> bytes:
+        if (coding := coding_of(self.headers.get(b"grpc-encoding", b""))) is None:
+            raise Unreadable("invalid_request", "the message is marked as compressed; name its grpc-encoding")
+        if coding in self.headers.get(b"grpc-accept-encoding", coding):
+            self._coding = coding
+        if (most := min(limit.size, MOST_EXPANSION * len(message))) <= SMALL_MESSAGE.size:
+            return expand(message, coding, *limit)
+        in_flight = self.stream.connection.in_flight
+        return await in_flight.parse_large(self, lambda: most, partial(expand, message, coding, *limit))
+
+    async def write(self, message: bytes) -> None:
+        if not self._has_replied:
+            self._has_replied = True
+            self.stream.write_headers(_encoded_head(self._coding))
+            self._reply_coding = self._coding
+        coding = self._reply_coding if len(message) >= _COMPRESSED_BYTES else None
+        if coding is not None:
+            is_slow = len(message) > _SLOW_BYTES
+            message = await asyncio.to_thread(compress, message, coding) if is_slow else compress(message, coding)
+        prefix = _PREFIX.pack(coding is not None, len(message))
+        if len(message) <= SMALL_BYTES:
+            await self.stream.write(prefix + message)
+        else:
+            await self.stream.write(prefix)
+            await self.stream.write(message)
 
     def refusal(self, failure: Exception, **context: object) -> Refusal:
         if isinstance(failure, Refusal):
             return failure
-        return Refusal(failure, self.headers.get(_REQUEST_ID.encode()), path=self.path[:300], **context)
+        error = failure.error if isinstance(failure, Dropped) else failure
+        return Refusal(error, self.headers.get(_REQUEST_ID), path=self.path[:300], **context)
 
+    async def answer(self, method: "Method") -> None:
+        """Runs the method, and ends the call with its status."""
+        is_grpc = self.headers.get(b"content-type", b"").partition(b"+")[0].partition(b";")[0] == _CONTENT_TYPE
+        if not is_grpc or self.headers.get(b":method") != b"POST":
+            self.stream.write_headers(hpack.encode([(b":status", b"415")]), is_last=True)
+            return
+        timer = None
+        if self.deadline is not None:
+            timer = asyncio.get_running_loop().call_later(self._timeout, self._expire)
+        try:
+            if (response := await method(self)) is not None:
+                await self.write(response)
+        except CallerGone:
+            pass
+        except Exception as failure:
+            self._finish(self.refusal(failure).fields())
+            # The traceback holds the request, in a cycle.
+            failure.__traceback__ = None
+        else:
+            self._finish([])
+        finally:
+            if timer is not None:
+                timer.cancel()
+            self.stream.close(Code.CANCEL)
 
-def _address(text: str) -> Address | None:
-    host, _, port = text.rpartition(":")
-    return (host.strip("[]"), int(port)) if host else None
+    def _expire(self) -> None:
+        task = self.stream.task
+        if self.stream.is_writing:
+            # No status can follow half a message.
+            self.stream.close(Code.CANCEL)
+        elif task is not None:
+            # The requests that it cancels are logged, each on its own.
+            self._finish(status_fields(Status.DEADLINE_EXCEEDED, (error := deadline_passed()).code, error.message))
+            task.cancel()
+
+    def _finish(self, status: list[hpack.Field]) -> None:
+        """An empty `status` means success."""
+        fields = [(name.encode(), value.encode()) for name, value in self.trailers]
+        if (request_id := self.headers.get(_REQUEST_ID)) is not None:
+            fields.append((_REQUEST_ID, request_id[:_LONGEST_ID_BYTES].translate(None, _UNPRINTABLE).strip()))
+        if self._has_replied and not status and not fields:
+            self.stream.write_headers(_OK, is_last=True)
+        else:
+            head = [] if self._has_replied else _head(None)
+            self.stream.write_headers(hpack.encode([*head, *(status or [(b"grpc-status", b"0")]), *fields]), True)
 
 
 # It returns its only response, or else writes a stream of them.
 Method = Callable[[Rpc], Awaitable[bytes | None]]
 
 
-def served(path: str, method: Method, streams: bool = False) -> "grpc.RpcMethodHandler[bytes, bytes]":
-    """A returned response goes out together with the headers and the status, which saves grpc a write."""
+def _head(coding: bytes | None) -> list[hpack.Field]:
+    fields = [
+        (b":status", b"200"),
+        (b"content-type", _CONTENT_TYPE),
+        (b"grpc-accept-encoding", b"identity,deflate,gzip"),
+    ]
+    return fields if coding is None else [*fields, (b"grpc-encoding", coding)]
 
-    async def serve(_: object, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes | None:
-        rpc = Rpc(path, context)
-        request_id = rpc.headers.get(_REQUEST_ID.encode())
-        trailers = () if request_id is None else ((_REQUEST_ID, request_id.decode("ascii", "ignore")),)
-        try:
-            response = await method(rpc)
-        except grpc.aio.BaseError:
-            # The caller left while its reply was being written.
-            return None
-        except Exception as failure:
-            refusal = rpc.refusal(failure)
-            refusal.__traceback__ = None
-        else:
-            if trailers or rpc.trailers:
-                context.set_trailing_metadata((*trailers, *rpc.trailers))
-            return response
-        try:
-            # With only its status set, a unary call would get an empty response too.
-            await context.abort(
-                refusal.status, refusal.message, (*trailers, *rpc.trailers, ("error-code", refusal.code))
-            )
-        finally:
-            # The call keeps the exception that this raises, whose traceback would keep the call.
-            del _, context, rpc, refusal
 
-    return (grpc.stream_stream_rpc_method_handler if streams else grpc.stream_unary_rpc_method_handler)(serve)
+@lru_cache
+def _encoded_head(coding: bytes | None) -> bytes:
+    return hpack.encode(_head(coding))
+
+
+def _cut_off() -> Unreadable:
+    return Unreadable("invalid_request", "the call ended before its message came whole; send one")
 
 
 def parsed(kind: Any, message: bytes) -> Any:

@@ -3,18 +3,18 @@
 import os
 import queue
 import signal
+import ssl
 import subprocess
 import sys
 
 import grpc
 import pytest
 
-from service.core.config import Config
-from service.core.errors import StartupError
-from service.workers.startup import first_context
+from service.transport.grpc.frames import DATA
 from tests.support.models import adding
 from tests.support.server import ORTSERVE, PATIENCE_SECONDS, clean_environment, wait_until
 from tests.transport.grpc.calls import Calls, refused, request_for, values_of
+from tests.transport.grpc.wire import Wire
 from tests.workers.test_watchdog import SLOW_NODE
 
 
@@ -30,14 +30,9 @@ def waiting_call(server, calls):
     return call
 
 
-def test_grpc_is_not_imported_without_its_port():
-    subprocess.run([sys.executable, "-c", "import sys, service.app; assert 'grpc' not in sys.modules"], check=True)
-
-
-def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "grpc", None)
-    with pytest.raises(StartupError, match=r"needs grpcio.*\[grpc\]"):
-        first_context(Config(port=0, grpc_port=0), has_startup_models=False)
+def test_grpcio_is_not_needed():
+    code = "import sys, service.app, service.transport.grpc.server; assert 'grpc' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -71,7 +66,6 @@ def test_workers_share_the_port_and_their_successors_take_it_over(start_server):
         with Calls(server) as calls:
             return calls.infer(request_for("m"))
 
-    # The kernel picks a worker for each connection.
     assert [answers() for _ in range(24)] == [[2]] * 24
     with Calls(server) as calls:
         assert calls.call("ModelStatistics", name="m").model_stats[0].inference_count == 24
@@ -150,16 +144,46 @@ def test_a_second_interrupt_cuts_the_drain_short(start_server):
         assert call.code() == grpc.StatusCode.UNAVAILABLE
 
 
-def test_tls_comes_from_the_same_settings(start_server, tmp_path):
-    request = "req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=server -addext subjectAltName=IP:127.0.0.1"
+def certified(start_server, folder, kind, **settings):
+    request = f"req -x509 -newkey {kind} -nodes -days 1 -subj /CN=server -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(
-        ["openssl", *request.split(), "-keyout", "key", "-out", "cert"], cwd=tmp_path, check=True, capture_output=True
+        ["openssl", *request.split(), "-keyout", "key", "-out", "cert"], cwd=folder, check=True, capture_output=True
     )
-    certificate = (tmp_path / "cert").read_bytes()
-    (tmp_path / "both.pem").write_bytes(certificate + (tmp_path / "key").read_bytes())
-    server = start_server(grpc_port=0, tls_cert_file=tmp_path / "both.pem")
-    with Calls(server, grpc.ssl_channel_credentials(certificate)) as calls:
-        assert calls.call("ServerLive").live
+    (folder / "both.pem").write_bytes((folder / "cert").read_bytes() + (folder / "key").read_bytes())
+    return start_server(grpc_port=0, tls_cert_file=folder / "both.pem", **settings)
+
+
+def test_tls_comes_from_the_same_settings(start_server, tmp_path):
+    server = certified(start_server, tmp_path, "rsa:2048")
     with Calls(server) as calls, pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
         calls.call("ServerLive")
+    with Calls(server, grpc.ssl_channel_credentials((tmp_path / "cert").read_bytes())) as calls:
+        assert calls.call("ServerLive").live
+        refused("NOT_FOUND", "model_not_found", calls.infer, request_for("absent", [0] * 500_000))
+        assert server.stop() == 0
     assert all(line.startswith("{") for line in server.log.splitlines())
+    assert '"traceback"' not in server.log
+
+
+def test_an_ed25519_certificate_works_and_a_handshake_is_timed(start_server, tmp_path):
+    server = certified(start_server, tmp_path, "ed25519", client_timeout_s=1.5)
+    trust = ssl.create_default_context(cafile=tmp_path / "cert")
+    trust.set_alpn_protocols(["h2"])
+    with Wire(server, b"") as silent, Wire(server, tls=trust) as wire:
+        wire.begin("ServerLive", bytes(5), is_last=True)
+        assert (wire.socket.selected_alpn_protocol(), wire.next(DATA)) == ("h2", b"\0\0\0\0\2\x08\1")
+        assert not list(silent.frames())
+
+
+def test_a_caller_in_the_backlog_is_answered_when_several_workers_end_together(start_server):
+    server = start_server(grpc_port=0, workers=2)
+    workers = [event["pid"] for event in server.events("worker ready")]
+    for pid in workers:
+        os.kill(pid, signal.SIGSTOP)
+    with Wire(server) as wire:
+        wire.begin("ServerLive", bytes(5), is_last=True)
+        server.process.send_signal(signal.SIGTERM)
+        for pid in workers:
+            os.kill(pid, signal.SIGCONT)
+        assert wire.outcome() == (0, "")
+    assert server.process.wait(PATIENCE_SECONDS) == 0
