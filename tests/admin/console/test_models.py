@@ -4,6 +4,8 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.models import adding, onnx_text
+from tests.support.pipelines import PORTS, chain, python_model
+from tests.support.triton import write
 
 
 def choose(console, *files):
@@ -190,3 +192,16 @@ def test_rates_and_quantiles_are_those_of_prometheus(console):
         [reading(190, 10, (125, 175, 200)), reading(100, 0, (100, 100, 100))],
     )
     assert found == {"rate": 50, "failures": 5, "p50": 20, "p99": 30, "batch": None, "queue": 3}
+
+
+def test_an_ensemble_shows_its_steps_and_can_be_tried(console_of, start_server, tmp_path):
+    files = python_model("shift", "x * 0 + 1234.5") | chain("pipeline", "shift", ports=PORTS)
+    console = console_of(start_server(triton_repository=write(tmp_path / "repository", files)).url)
+    console.open("models/pipeline")
+    expect(console.page.get_by_text("From the Triton repository (ensemble)")).to_be_visible()
+    console.page.get_by_role("link", name="shift").click()
+    expect(console.page.get_by_text("From the Triton repository (python)")).to_be_visible()
+    expect(console.page.get_by_role("button", name="Delete this model")).to_have_count(0)
+    console.open("models/pipeline/1")
+    console.press("Predict")
+    expect(console.page.get_by_role("region", name="Result")).to_contain_text("1234.5")
