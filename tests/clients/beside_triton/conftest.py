@@ -12,7 +12,8 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from tests.clients.beside_triton.pair import REPOSITORY, Pair
+from tests.clients.beside_triton.differences import REPOSITORY
+from tests.clients.beside_triton.pair import Pair
 from tests.clients.conftest import COMMAND
 from tests.support.server import ROOT, Server, wait_until
 

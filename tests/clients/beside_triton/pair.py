@@ -1,15 +1,12 @@
 """Asks both servers the same, and puts their replies in a form that can be compared."""
 
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 from tritonclient.utils import InferenceServerException
 
 from tests.clients.beside_triton import differences
 from tests.clients.triton.calling import Client, plain
-
-REPOSITORY = Path(__file__).with_name("repository")
 
 
 class Refusal(NamedTuple):

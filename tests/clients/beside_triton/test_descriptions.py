@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from tests.clients.beside_triton import differences
-from tests.clients.beside_triton.pair import REPOSITORY, outcome, values
+from tests.clients.beside_triton.pair import outcome, values
 
 BROKEN = {"cannot_start", "cycle", "failed_step", "missing_step", "wrong_batch", "wrong_datatype", "wrong_size"}
-SOUND = {folder.name for folder in REPOSITORY.iterdir()} - BROKEN
+SOUND = {folder.name for folder in differences.REPOSITORY.iterdir()} - BROKEN
 SERVED = sorted(SOUND - differences.LEFT_OUT)
 
 
