@@ -11,10 +11,7 @@ from service.core.tensors import NUMPY_DTYPES, Dimension, Feeds, Signature, Spec
 _ROWS = "(batch)"
 _CACHE_WORDS = ("past", "cache")
 _TIME = re.compile(r"t|s|l|time.*|seq.*|steps?|frames?|len.*", re.IGNORECASE)
-_SEND_IT = (
-    "send its first value among the inputs of the first turn, or declare its size with set_input_shapes "
-    "or a Triton configuration's `initial_state`"
-)
+_SEND_IT = "send its first value among the inputs of the first turn, or declare its size with set_input_shapes"
 
 
 class _Stateful(Signature):

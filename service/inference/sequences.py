@@ -315,13 +315,9 @@ async def _acquire(entry: _Entry, call: Call[Any], timeout_ms: float | None) -> 
 
 
 def _require_state(call: Call[Any], servable: Servable) -> None:
-    if servable.keeps_sequences:
-        return
-    remedy = 'PATCH the model with a mapping such as {"state": {"h0": "hn"}}'
-    if servable.triton_config.is_in_repository:
-        remedy = "add `sequence_batching` to its config.pbtxt"
-    raise Invalid(
-        "no_state",
-        f"{call.model}:{call.version} has no `state` setting, so it keeps nothing between calls; "
-        f"leave out `sequence`, or {remedy}",
-    )
+    if not servable.keeps_sequences:
+        raise Invalid(
+            "no_state",
+            f"{call.model}:{call.version} has no `state` setting, so it keeps nothing between calls; "
+            'leave out `sequence`, or PATCH the model with a mapping such as {"state": {"h0": "hn"}}',
+        )

@@ -25,6 +25,8 @@ class Answer:
     fallback: Fallback | None = None
     # Only for an inline batch. A queued request's runs are in its timeline.
     run: Run | None = None
+    # Only for a Python model: the outputs' names in the order of its response, which Triton's replies keep.
+    order: tuple[str, ...] = ()
     # Only for an ensemble. It gives an output's labels, which come from the versions that answered.
     labels: Callable[[str], Sequence[str]] | None = None
 

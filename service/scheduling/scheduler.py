@@ -207,6 +207,4 @@ class Scheduler:
 
 
 def _queue_full() -> Unavailable:
-    return Unavailable(
-        "queue_full", "the model's queue is full; try again shortly, or raise max_queue_rows or Triton's max_queue_size"
-    )
+    return Unavailable("queue_full", "the model's queue is full; try again shortly, or raise max_queue_rows")

@@ -28,7 +28,7 @@ class QueuePolicy:
         """None is for a model that has no configuration and is in no repository."""
         self._stated: Mapping[str, Any] = _UNCONFIGURED if dynamic_batching is None else dynamic_batching
         self._levels: int = self._stated.get("priority_levels", 0)
-        self._default_level: int = self._stated.get("default_priority_level", 0)
+        self._default_level: int = min(self._stated.get("default_priority_level", self._levels), self._levels)
         self._default = self._admission(0, 0)
         # The lowest rank that its configuration provides for.
         self.first_rank = 0 if dynamic_batching is None else self._admission(1, 0).rank

@@ -32,7 +32,13 @@ def submit(rig, order, value, admitted, rows=1):
 
 
 @pytest.mark.parametrize(
-    ("policy", "expected"), [(LEVELS, [3, 5, 1, 2, 4, 0]), (None, [3, 5, 1, 4, 0, 2]), ({}, [0, 1, 2, 3, 4, 5])]
+    ("policy", "expected"),
+    [
+        (LEVELS, [3, 5, 1, 2, 4, 0]),
+        (None, [3, 5, 1, 4, 0, 2]),
+        ({}, [0, 1, 2, 3, 4, 5]),
+        ({"priority_levels": 3}, [3, 5, 4, 0, 1, 2]),
+    ],
 )
 @pytest.mark.parametrize("max_batch_rows", [1, 2])
 async def test_the_most_urgent_runs_first(tmp_path, policy, expected, max_batch_rows):

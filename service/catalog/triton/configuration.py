@@ -92,6 +92,9 @@ class Interpreter:
             settings |= self._placement(groups, warnings)
             if (level := config.get("optimization", {}).get("graph", {}).get("level")) is not None:
                 settings["optimization"] = _OPTIMIZATIONS.get(level, "all")
+            elif not is_in_repository:
+                # The new version must not inherit the level of an earlier configuration.
+                settings["optimization"] = None
         elif triton_config.kind == "python":
             settings |= {"device": "cpu", "sessions": _count_instances(groups) or 1}
         labels, room = {}, MOST_FILE_BYTES

@@ -106,6 +106,8 @@ def _exceptions(triton_config: TritonConfig, may_use_gpu: bool) -> dict[str, Tre
         found["runtime"] = HONOURED
     if not may_use_gpu or {group.get("kind") for group in config.get("instance_group", ())} == {"KIND_CPU"}:
         found["cc_model_filenames"] = Harmless("the model runs on the CPU")
+    if triton_config.kind == "python":
+        found["dynamic_batching.preferred_batch_size"] = HONOURED
     if triton_config.kind == "onnx":
         found["model_transaction_policy.decoupled"] = Harmless("an ONNX model gives one reply to each request")
     return found

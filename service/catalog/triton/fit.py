@@ -106,8 +106,8 @@ def _fitted_input(triton_config: TritonConfig, port: dict[str, Any], signature: 
         spec.name in each["source_input"]
         for each in (triton_config.batch_inputs | triton_config.batch_outputs).values()
     )
-    if is_source and not spec.required:
-        raise invalid(f"the `source_input` {quote(spec.name)} is optional in the model", "name a required input")
+    if is_source and (not spec.required or spec.name in triton_config.supplied_inputs):
+        raise invalid(f"the `source_input` {quote(spec.name)} need not be sent", "name an input that every request has")
     shape = triton_config.shapes(port)[1]
     if port.get("allow_ragged_batch"):
         if spec.shape is None or len(spec.shape) == 1:

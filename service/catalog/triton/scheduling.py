@@ -24,7 +24,10 @@ def scheduler_settings(triton_config: TritonConfig, warnings: list[str]) -> Over
     if is_batched is not None:
         settings["batching"] = "auto" if rows and (dynamic is not None or sequences is not None) else "off"
     if dynamic is not None:
-        _require_sound_priorities(dynamic)
+        if (levels := dynamic.get("priority_levels")) and not 0 < dynamic.get("default_priority_level", 0) <= levels:
+            warnings.append(
+                f"the configuration's 'default_priority_level' is not from 1 to {levels}, so it is {levels}"
+            )
         if is_batched is False:
             warnings.append("the configuration's 'dynamic_batching' merges nothing, since `max_batch_size` is 0")
         else:
@@ -72,15 +75,6 @@ def _wait_ms(strategy: Mapping[str, Any], warnings: list[str]) -> float:
     if wait_ms > LONGEST_WAIT_MS:
         warnings.append(f"the configuration's 'max_queue_delay_microseconds' is cut to {LONGEST_WAIT_MS} ms")
     return min(wait_ms, LONGEST_WAIT_MS)
-
-
-def _require_sound_priorities(dynamic: Mapping[str, Any]) -> None:
-    named = [dynamic.get("default_priority_level", 0), *map(int, dynamic.get("priority_queue_policy", ()))]
-    if (levels := dynamic.get("priority_levels")) and not all(0 < level <= levels for level in named):
-        raise invalid(
-            f"`priority_levels` is {levels}",
-            f"give `default_priority_level` and each key of `priority_queue_policy` a level from 1 to {levels}",
-        )
 
 
 def _require_sound_sequences(triton_config: TritonConfig) -> None:

@@ -40,6 +40,11 @@ class PythonServable(Servable):
         self, feeds: Feeds, outputs: tuple[str, ...], deadline: float, is_gone: Callable[[], bool]
     ) -> Answer:
         rows, request = self._count_rows(feeds), current_request.get()
+        if request.sequence_slot is None and self.keeps_sequences:
+            # It would run in another sequence's slot.
+            raise Invalid(
+                "invalid_request", "the model answers only sequences; send a sequence's id, and its start first"
+            )
         item = Item({"outputs": outputs, **_fields(request)}, await packed(feeds))
         result: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         plan = Plan(rows, self._group(feeds), piece_rows=rows, divisible=False)
@@ -55,7 +60,7 @@ class PythonServable(Servable):
             # An error's traceback holds this frame. Without the cycle, a replaced version's processes end at once.
             del job, result
         arrays = await unpacked(answer.outputs, self._most_bytes)
-        return Answer([arrays.get(name) for name in outputs], answer.devices)
+        return Answer([arrays.get(name) for name in outputs], answer.devices, order=tuple(arrays))
 
     def require_room(self) -> None:
         self._dispatcher.require_room()

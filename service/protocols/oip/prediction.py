@@ -193,6 +193,8 @@ class InferPrediction(Prediction[_Encoded]):
 
     def _result(self, signature: Signature, names: tuple[str, ...], answer: Answer) -> InferResult:
         outputs, triton_config = _tensors(signature, names, answer.outputs), self._triton_config
+        if answer.order:
+            outputs = {name: outputs[name] for name in answer.order if name in outputs}
         if triton_config.is_in_repository or triton_config.config:
             shapes = self._shapes(signature)
             outputs = {name: shapes.shown(name, array) for name, array in outputs.items()}

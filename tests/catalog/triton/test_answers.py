@@ -18,9 +18,8 @@ ZIPPED = parse(
     "g (float[N, 2] x) => (seq(map(int64, float)) y) { y = ai.onnx.ml.ZipMap <classlabels_int64s = [5, 3]> (x) }"
 )
 # onnxruntime's optimizer removes this Dropout.
-DROPOUT = parse(
-    "g (float[N] x) => (float[N] y) <float half = {0.5}, bool on = {1}> { d = Dropout (x, half, on) y = Abs (d) }"
-)
+DROPOUT = parse("""g (float[N] x) => (float[N] y) <float half = {0.5}, bool on = {1}> {
+    a = Abs (x) d, mask = Dropout (a, half, on) y = Abs (d) }""")
 SCALED = parse(
     "g (float[N] x, float k) => (float[N] y, float total) { y = Mul (x, k) total = ReduceSum <keepdims = 0> (y) }"
 )

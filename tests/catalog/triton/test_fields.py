@@ -26,7 +26,6 @@ def test_the_table_decides_every_field_and_no_other():
         ('runtime: "libmine.so"', "runtime"),
         ('input { name: "x" is_shape_tensor: true }', "input.is_shape_tensor"),
         ("sequence_batching { iterative_sequence: true }", "iterative_sequence"),
-        ("dynamic_batching { priority_levels: 2 }", "default_priority_level"),
         ('sequence_batching { control_input { name: "s" control {} } }', "two values"),
         ('batch_input { target_name: "n" data_type: TYPE_INT32 source_input: "x" }', "source_input"),
         ('backend: "python"', "--triton-repository"),
