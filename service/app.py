@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import uvloop
 from starlette.types import ASGIApp
@@ -43,6 +44,7 @@ from service.core.errors import StartupError
 from service.http.access import Access
 from service.inference.in_flight import InFlightBytes
 from service.inference.inference import Inference
+from service.inference.inner_turns import inner_turn
 from service.inference.request_log import RequestLog
 from service.inference.rollouts.replay import Replayer
 from service.inference.rollouts.step import Steps
@@ -160,9 +162,9 @@ class _Server:
         limits = Limits(config.max_sequences, config.sequence_idle_s, mebibytes(config.max_state_mb), context.workers)
         in_flight, output_limit = InFlightBytes(mebibytes(config.max_queued_mb)), mebibytes(config.max_output_mb)
         steps = Steps(registry, router, metrics, self._kept, Replayer(runtime.hardware.cpus))
-        inference = Inference(
-            router, Sequences(router, limits), in_flight, metrics.unattributed, output_limit, steps, self._kept
-        )
+        sequences = Sequences(router, limits)
+        manager.calls.turn = partial(inner_turn, sequences)
+        inference = Inference(router, sequences, in_flight, metrics.unattributed, output_limit, steps, self._kept)
         inference.hooks.append(Polling().answered)
         # Tracing comes first, so that a request's log line can name its trace.
         if tracing := start_tracing(config, os.environ):

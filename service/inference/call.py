@@ -114,7 +114,7 @@ class Call(ABC, Generic[_Reply]):
 
     @abstractmethod
     def sender(self) -> Sender:
-        """Describes the caller. It is needed only for a sequence's turn."""
+        """Describes the caller. It is needed only where sequences may be involved."""
 
     @abstractmethod
     def adopt(self, task: asyncio.Task[None]) -> None:

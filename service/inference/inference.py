@@ -19,11 +19,13 @@ from service.core.waiting import until
 from service.inference.call import Call, Prediction
 from service.inference.in_flight import PIECE_BYTES, InFlightBytes
 from service.inference.inline import InlineBatch, answer_inline
+from service.inference.inner_turns import caller_key
 from service.inference.rollouts.step import Step, Steps
 from service.inference.router import Router
 from service.inference.sequences import Sequences
 from service.inference.shedding import Shedding
 from service.models.kept_requests import KeptRequests
+from service.models.onnx import OnnxServable
 from service.models.servable import Servable
 from service.models.tasks.kinds import task_of
 from service.runtime.agreement import has_nan
@@ -156,6 +158,8 @@ class Inference:
 
     async def _predict(self, servable: Servable, prediction: Prediction[Any], keeps_inputs: bool) -> Any:
         current_timeline.set(prediction.call.enter("parse"))
+        if not isinstance(servable, OnnxServable):
+            caller_key.set(prediction.call.sender().key)
         target = task_of(servable, prediction.tasks) if prediction.tasks else servable
         call, signature = prediction.call, target.signature
         names, deadline = prediction.output_names(signature), servable.deadline(call.started, prediction.timeout_ms)
@@ -182,6 +186,7 @@ class Inference:
         call = prediction.call
         async with self._sequences.turn(call, prediction.model, step, prediction.timeout_ms) as turn:
             current_timeline.set(call.enter("parse"))
+            caller_key.set(call.sender().key)
             signature, deadline = turn.signature, turn.servable.deadline(call.started, prediction.timeout_ms)
             names = prediction.output_names(signature)
             # A sequence may end with a turn that has no inputs.

@@ -158,7 +158,7 @@ class Sequences:
                 self._drop(entry)
             elif not entry.callers:
                 assert entry.kept is not None
-                seconds = entry.kept.servable.triton_config.idle_seconds or self._limits.idle_seconds
+                seconds = entry.kept.servable.idle_seconds or self._limits.idle_seconds
                 entry.expiry = asyncio.get_running_loop().call_later(seconds, self._expire, entry)
                 entry.idle_since = time.perf_counter()
 
@@ -204,7 +204,7 @@ class Sequences:
 
     async def _evict_idle(self, slots: Slots[_Entry], servable: Servable) -> None:
         """Keeps abandoned sequences from holding every slot for all of `sequence_idle_s`."""
-        while not servable.triton_config.idle_seconds:
+        while not servable.idle_seconds:
             idle = (each for each in slots.holders.values() if not each.callers)
             entry = min(idle, key=lambda each: each.idle_since, default=None)
             if entry is not None and time.perf_counter() - entry.idle_since > _SLOT_IDLE_SECONDS:
@@ -276,7 +276,7 @@ class Sequences:
         self._keep(entry, None)
 
     def _not_found(self, ref: Ref, step: SequenceStep, servable: Servable) -> Conflict:
-        seconds = servable.triton_config.idle_seconds or self._limits.idle_seconds
+        seconds = servable.idle_seconds or self._limits.idle_seconds
         return Conflict(
             "sequence_not_found",
             f"this process holds no sequence {quote(step.id)} of {quote(ref.name)}: its `start` failed or never came, "

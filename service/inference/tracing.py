@@ -93,7 +93,8 @@ class Tracing:
         """A run has one span. It is a child of the first of its requests to be traced, and all of them link to it."""
         if (context := self._run_spans.get(run)) is None:
             context = self._run_spans[run] = self._exporter.new_context(request.trace_id, parent)
-            fields = {key: request.fields[key] for key in ("model", "version")}
+            model, version = run.owner or (request.fields["model"], request.fields["version"])
+            fields = {"model": model, "version": version}
             fields |= {"device": run.device, "batch_size": run.rows, "batch_requests": run.requests}
             self._exporter.add("run", context, parent, (run.started, run.ended), _attributes(fields))
         return context

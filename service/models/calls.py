@@ -3,18 +3,20 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
-from service.codecs.oip.classification import as_tensor
-from service.codecs.oip.shapes import Shapes
-from service.codecs.oip.tensors import passed_input
-from service.core.errors import CALLER_GONE, Invalid, NotFound, quote, status_of, suggest
+from service.core.errors import CALLER_GONE, Invalid, NotFound, status_of
 from service.core.names import LIVE, Ref
-from service.core.tensors import Tensor
+from service.core.request_context import current_request
+from service.core.tensors import Feeds, Signature, Tensor
 from service.core.waiting import until
+from service.models.passing import Passing
 from service.models.registry import ModelState, Registry, heaviest
 from service.models.servable import Servable
+from service.scheduling.execution import Answer
 from service.scheduling.pool import Fallback
 from service.scheduling.timeline import waiting
 from service.schemas.triton_config import TritonConfig
@@ -36,13 +38,24 @@ class Source(Protocol):
         """Adds why the model is not served, if more is known."""
 
 
-class Callee(NamedTuple):
+class Turn(Protocol):
+    """One turn of a sequence, which adds the sequence's state and controls to the feeds."""
+
+    servable: Servable
+    signature: Signature
+
+    async def run(
+        self, feeds: Feeds, outputs: tuple[str, ...], deadline: float, is_gone: Callable[[], bool]
+    ) -> Answer: ...
+
+
+@dataclass(slots=True)
+class Callee:
     """A loaded version. It stays usable even if its model changes meanwhile."""
 
     name: str
     version: int
     servable: Servable
-    triton_config: TritonConfig
 
     def note_use(self, ref: Ref, when: float) -> None:
         self.servable.note_use(when)
@@ -50,7 +63,8 @@ class Callee(NamedTuple):
             self.servable.last_pinned = when
 
 
-class Reply(NamedTuple):
+@dataclass(slots=True)
+class Reply:
     # Without those that the model left out.
     outputs: dict[str, Tensor]
     devices: tuple[str, ...]
@@ -65,6 +79,9 @@ def triton_ref(name: str, version: int) -> Ref:
 class ModelCalls:
     """Tensors have the shapes that Triton's clients use. Used on the event loop only."""
 
+    # Waits for the current request's turn. The application sets it, since sequences are kept in a higher layer.
+    turn: Callable[[Callee, float, Callable[[], bool]], AbstractAsyncContextManager[Turn]]
+
     def __init__(self, registry: Registry, source: Source) -> None:
         self._registry, self._source = registry, source
 
@@ -74,10 +91,14 @@ class ModelCalls:
         except NotFound:
             return None
         servable = state.loaded.get(version)
-        return None if servable is None else Callee(ref.name, version, servable, state.triton_config(version))
+        return None if servable is None else Callee(ref.name, version, servable)
 
     def triton_config(self, ref: Ref) -> TritonConfig:
-        state, version = self._resolve(ref)
+        """It is empty for a version that does not exist."""
+        try:
+            state, version = self._resolve(ref)
+        except NotFound:
+            return TritonConfig()
         return state.triton_config(version)
 
     def why_unusable(self, ref: Ref) -> str | None:
@@ -102,7 +123,7 @@ class ModelCalls:
             except NotFound as error:
                 raise await self._source.explained(ref.name, error) from None
             servable = await until(deadline, asyncio.shield(self._source.load(ref.name, version)))
-        return Callee(ref.name, version, servable, self._registry.get(ref).triton_config(version))
+        return Callee(ref.name, version, servable)
 
     async def infer(
         self,
@@ -133,37 +154,26 @@ class ModelCalls:
             raise Invalid("nested_too_deeply", f"models call each other over {MOST_NESTING} deep; remove any cycle")
         # The status stays so if the task is cancelled.
         started, status, token = time.perf_counter(), CALLER_GONE, _depth.set(depth + 1)
+        servable = callee.servable
         try:
-            reply, status = await self._answer(callee, inputs, outputs, deadline, is_gone), 200
+            # An ensemble leaves the sequence to its steps.
+            if current_request.get().sequence_id and servable.keeps_sequences and not servable.depends_on:
+                async with self.turn(callee, deadline, is_gone) as turn:
+                    servable = turn.servable
+                    passing = Passing(servable.triton_config, turn.signature, inputs, outputs)
+                    answer = await turn.run(passing.feeds(inputs), passing.names, deadline, is_gone)
+                    values = passing.shown(answer.outputs)
+            else:
+                passing = servable.passings.of(servable.triton_config, inputs, outputs)
+                answer = await servable.predict(passing.feeds(inputs), passing.names, deadline, is_gone)
+                values = passing.shown(answer.outputs)
+            status = 200
         except Exception as error:
             status = status_of(error)
             raise
         finally:
             _depth.reset(token)
-            callee.servable.meter.answered(status, (started,), time.perf_counter())
-        return reply
-
-    async def _answer(
-        self,
-        callee: Callee,
-        inputs: dict[str, Tensor],
-        outputs: tuple[str, ...],
-        deadline: float,
-        is_gone: Callable[[], bool],
-    ) -> Reply:
-        _, _, servable, triton_config = callee
-        signature = servable.signature
-        names, known = outputs or triton_config.outputs or signature.output_names, signature.output_by_name
-        for name in names:
-            if name not in known:
-                raise Invalid("unknown_output", f"the model has no output {quote(name)}; {suggest(name, known)}")
-        shapes = Shapes(triton_config, signature, {name: array.shape for name, array in inputs.items()}, as_triton=True)
-        answer = await servable.predict(shapes.feeds(inputs, passed_input), names, deadline, is_gone)
-        values = {
-            name: shapes.shown(name, as_tensor(value, known[name].classes) if known[name].classes else value)
-            for name, value in zip(names, answer.outputs, strict=True)
-            if value is not None
-        }
+            servable.meter.answered(status, (started,), time.perf_counter())
         return Reply(values, answer.devices, answer.fallback)
 
     def _resolve(self, ref: Ref) -> tuple[ModelState, int]:

@@ -11,6 +11,7 @@ from service.core.request_context import current_request
 from service.core.settings import Settings
 from service.core.tensors import Feeds, Signature
 from service.models.budget import Footprint
+from service.models.passing import Passings
 from service.runtime.devices import CPU
 from service.scheduling.execution import Answer
 from service.schemas.queue_policy import Admission
@@ -31,6 +32,8 @@ class Servable(ABC):
         # When a caller last asked for this version by its number, or a sequence used it.
         self.last_pinned = -math.inf
         self._last_used = time.perf_counter()
+        # For the calls of other models.
+        self.passings = Passings(signature)
 
     @abstractmethod
     async def predict(
@@ -55,6 +58,11 @@ class Servable(ABC):
     @property
     def keeps_sequences(self) -> bool:
         return bool(self.settings.state) or "sequence_batching" in self.triton_config.config
+
+    @property
+    def idle_seconds(self) -> float | None:
+        """How long its sequences last without a turn, if its configuration says so."""
+        return self.triton_config.idle_seconds
 
     def change_limits(self, settings: Settings) -> None:
         """Applies settings that differ only in the queue's limits. Any other change needs a new Servable."""

@@ -46,7 +46,7 @@ class Batch:
         self.is_busy = False
 
     def begin(self, runner: Runner, slot: Session, cancellation: Cancellation | None) -> None:
-        first, single = self.pieces[0].job, runner.pool.single_threaded
+        first, single, self._owner = self.pieces[0].job, runner.pool.single_threaded, runner.owner
         session = single.session_for(shape := self._row_shape(runner)) if self.is_busy else None
         self.execution = runner.begin(
             slot, session or slot, first.outputs, len(self.pieces), first.divisible, cancellation
@@ -63,7 +63,7 @@ class Batch:
         runner.meter.queue_seconds.observe_spans(arrivals, self.taken)
 
     def run(self) -> None:
-        run = Run(self.execution.slot.device, self.total_rows, len(self.pieces), time.perf_counter())
+        run = Run(self.execution.slot.device, self.total_rows, len(self.pieces), time.perf_counter(), owner=self._owner)
         for piece in self.pieces:
             if (timeline := piece.job.timeline) is not None:
                 timeline.joined(run)

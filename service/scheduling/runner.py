@@ -59,6 +59,7 @@ class Runner:
     resources: Resources
 
     def __post_init__(self) -> None:
+        self.owner = self._model, self._version
         analysis, pool, checks = self.analysis, self.pool, self.resources.merge_checks
         prover = partial(checks.prove_shapes, self._model, self._version, analysis) if checks else None
         self.planner = plan = Planner(analysis, self.settings, prover)

@@ -26,6 +26,8 @@ class Run:
     ready: float = math.inf
     # How often the session ran, not counting an audit.
     count: int = 1
+    # Its model and version, which for a step are not the request's. An inline batch leaves them out.
+    owner: tuple[str, int] | None = None
 
 
 class Timeline:

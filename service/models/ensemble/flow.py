@@ -51,7 +51,9 @@ class Flow:
 
     async def run(self, feeds: Feeds, run_step: Callable[[Step, Feeds], Coroutine[None, None, Feeds]]) -> Feeds:
         """Starts each step once its inputs are there. A tensor that was not sent or not produced is left out."""
-        awaited, inputs, ready = self._awaited.copy(), defaultdict[int, Feeds](dict), list[int]()
+        awaited = self._awaited.copy()
+        inputs: dict[int, Feeds] = defaultdict(dict)
+        ready: list[int] = []
 
         def pass_on(writer: int, values: Feeds) -> None:
             for output, reader, name, adapter in self._edges[writer]:

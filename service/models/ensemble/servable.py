@@ -9,7 +9,7 @@ from service.core.counters import VersionMeter
 from service.core.errors import DeadlinePassed, Invalid, ServiceError, Unavailable, quote
 from service.core.names import Ref
 from service.core.settings import Settings
-from service.core.tensors import Feeds
+from service.core.tensors import Feeds, Signature
 from service.models.calls import Callee, ModelCalls
 from service.models.ensemble.check import check_ensemble
 from service.models.ensemble.flow import Flow
@@ -33,12 +33,12 @@ class Ensemble(Servable):
         self, name: str, triton_config: TritonConfig, settings: Settings, meter: VersionMeter, calls: ModelCalls
     ) -> None:
         super().__init__(signature_of(triton_config), settings, meter)
-        self._name, self._triton_config, self._calls = name, triton_config, calls
+        self._name, self.triton_config, self._calls = name, triton_config, calls
         self._graph, self._refs = Graph(triton_config), step_refs(triton_config)
         needed = [{step.number for step in self._graph.needed_for([name])} for name in self.signature.output_names]
         self._always_run = [step for step in self._graph.steps if all(step.number in each for each in needed)]
         # The steps' models at the last check that passed, and the flows that were made for them.
-        self._members: dict[Ref, Member] = {}
+        self._checked: list[tuple[Ref, Signature, TritonConfig]] = []
         self._flow: Callable[[tuple[str, ...]], Flow]
         # Set in a copy that is a step of another ensemble's request.
         self._held: Held | None = None
@@ -50,19 +50,33 @@ class Ensemble(Servable):
     @property
     def failure(self) -> str | None:
         """A step that loads on first use counts as ready unless it is known to fail."""
-        refs, held = list(self._refs), {}
-        for ref in refs:
+        for ref in (refs := self._configurations()):
             if (reason := self._calls.why_unusable(ref)) is not None:
                 return f"its step {quote(ref.name)} is not ready: {reason}"
-            refs += [inner for inner in step_refs(self._calls.triton_config(ref)) if inner not in refs]
-            if (callee := self._calls.loaded(ref)) is not None:
-                held[ref] = callee
+        held = {ref: callee for ref in refs if (callee := self._calls.loaded(ref)) is not None}
         try:
             if len(held) == len(refs):
                 self._check(held)
         except Unavailable as error:
             return error.message
         return None
+
+    @property
+    def keeps_sequences(self) -> bool:
+        """It has no state of its own, but keeps the turns in order on their way to the steps that have."""
+        return any("sequence_batching" in each.config for each in self._configurations().values())
+
+    @property
+    def idle_seconds(self) -> float | None:
+        return min(filter(None, (each.idle_seconds for each in self._configurations().values())), default=None)
+
+    def _configurations(self) -> dict[Ref, TritonConfig]:
+        """Those of its steps and theirs, loaded or not."""
+        refs, found = list(self._refs), {}
+        for ref in refs:
+            found[ref] = triton_config = self._calls.triton_config(ref)
+            refs += [inner for inner in step_refs(triton_config) if inner not in refs]
+        return found
 
     def require_room(self) -> None:
         for step in self._always_run:
@@ -74,7 +88,8 @@ class Ensemble(Servable):
         self, feeds: Feeds, outputs: tuple[str, ...], deadline: float, is_gone: Callable[[], bool]
     ) -> Answer:
         held = self._held or await self._hold(deadline)
-        flow, devices = self._flow(outputs), set[str]()
+        flow = self._flow(outputs)
+        devices: set[str] = set()
         # Without this, a full queue near the end would waste the work of all the steps before it.
         for step in flow.steps.values():
             self._require_room_for(step, held[step.ref])
@@ -84,8 +99,8 @@ class Ensemble(Servable):
         async def run_step(step: Step, inputs: Feeds) -> Feeds:
             nonlocal fallback
             callee = held[step.ref]
-            if isinstance(callee.servable, Ensemble):
-                callee = callee._replace(servable=callee.servable._holding(held))
+            if type(callee.servable) is Ensemble:
+                callee = Callee(callee.name, callee.version, callee.servable._holding(held))
             try:
                 reply = await self._calls.call(callee, inputs, tuple(step.outputs), deadline, is_gone)
             except ServiceError as error:
@@ -96,8 +111,8 @@ class Ensemble(Servable):
 
         values = await flow.run(feeds, run_step)
         # As in Triton, each request is a batch of the ensemble, which took as long as its steps' runs together.
-        now, is_batched = time.perf_counter(), self._triton_config.is_batched and feeds
-        seconds = sum(min(run.ended, now) - run.started for run in runs[earlier_runs:])
+        now, is_batched = time.perf_counter(), self.triton_config.is_batched and feeds
+        seconds = sum([min(run.ended, now) - run.started for run in runs[earlier_runs:]])
         self.meter.computed(1, 1, len(next(iter(feeds.values()))) if is_batched else 1, seconds)
         self.meter.queue_seconds.observe(0)
         return Answer(
@@ -136,10 +151,11 @@ class Ensemble(Servable):
 
     def _check(self, held: Held) -> None:
         """Checks the configuration again if a step's model has changed, and so do the ensembles among its steps."""
-        members = {ref: Member(callee.servable.signature, callee.triton_config) for ref, callee in held.items()}
-        if members != self._members:
+        found = [(ref, callee.servable.signature, callee.servable.triton_config) for ref, callee in held.items()]
+        if found != self._checked:
+            members = {ref: Member(signature, triton_config) for ref, signature, triton_config in found}
             try:
-                check_ensemble(self._name, self._triton_config, members)
+                check_ensemble(self._name, self.triton_config, members)
             except Invalid as error:
                 context = f"{quote(self._name)} no longer fits its steps:"
                 raise error.within(context, kind=Unavailable, code="model_unavailable") from None
@@ -148,17 +164,17 @@ class Ensemble(Servable):
                     inner._check(inner._own_part(held))
             self._flow = lru_cache(_MOST_REMEMBERED_FLOWS)(partial(Flow, self._graph, self.signature, members))
         # Even if they are equal, since the same objects compare at once.
-        self._members = members
+        self._checked = found
 
     def _labels(self, held: Held, output: str) -> Sequence[str]:
         """An output without labels of its own has those of the step that writes it."""
-        if (own := self._triton_config.labels.get(output)) or output not in self._graph.writers:
+        if (own := self.triton_config.labels.get(output)) or output not in self._graph.writers:
             return own or ()
         step, name = self._graph.writers[output]
-        _, _, servable, triton_config = held[step.ref]
+        servable = held[step.ref].servable
         if isinstance(servable, Ensemble):
             return servable._labels(held, name)
-        return Member(servable.signature, triton_config).labels(name)
+        return Member(servable.signature, servable.triton_config).labels(name)
 
     def _require_room_for(self, step: Step, callee: Callee) -> None:
         try:

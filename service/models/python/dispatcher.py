@@ -162,6 +162,7 @@ class Dispatcher:
             return
         # A caller's short timeout must not be enough to have a process killed.
         batch = Batch(self, places, min(self._stuck_after_s, self.settings.timeout_ms / 1000))
+        batch.run.owner = self._log.owner
         for piece in batch.pieces:
             self._queue.take(piece)
             if piece.job.timeline is not None:

@@ -18,6 +18,7 @@ _WRITERS: dict[str, Callable[..., None]] = {
 
 class ModelLog:
     def __init__(self, model: str, version: int) -> None:
+        self.owner = model, version
         self._names = {"model": model, "version": version}
         # In this second.
         self._lines = 0

@@ -23,7 +23,7 @@ from tests.support.ensembles import ports
 
 
 def configured(text, labels=None):
-    return TritonConfig(parse_pbtxt(text.encode()).config, labels or {}, True)
+    return TritonConfig(parse_pbtxt(text.encode()).config, labels or {}).in_repository
 
 
 def on_a_loop(test):
@@ -62,14 +62,17 @@ class Models:
     async def refresh(self, name):
         pass
 
+    async def explained(self, name, error):
+        return error
+
     async def load(self, name, version):
         self.registry.find(name).loaded[version] = servable = self.stored[name, version]
         return servable
 
-    def onnx(self, name, model, config="", version=1, labels=None, **settings):
+    def onnx(self, name, model, config=None, version=1):
         model = onnx.parser.parse_model(model) if isinstance(model, str) else model
         (folder := self._folder / f"{name}-{version}").mkdir()
-        return self._put(name, version, configured(config, labels), Merged(folder, model, **settings).servable)
+        return self._put(name, version, configured(config or ports()), Merged(folder, model).servable)
 
     def function(self, name, function, config=None, version=1, labels=None):
         triton_config = configured('backend: "python"' + (config or ports()), labels)
@@ -85,7 +88,8 @@ class Models:
 
     def _put(self, name, number, triton_config, servable):
         before = self.registry.find(name)
-        face = TritonConfigRecord.of(triton_config.config, triton_config.labels)
+        servable.triton_config = triton_config
+        face = TritonConfigRecord.of(triton_config)
         versions = {**(before.record.versions if before else {}), number: VersionRecord.model_construct(face=face)}
         record = ModelRecord.model_construct(
             name=name, versions=versions, aliases={"live": {number: 1}}, repository="models"

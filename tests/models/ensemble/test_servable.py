@@ -258,7 +258,7 @@ async def test_only_text_goes_to_an_onnx_string(models):
     model = onnx_text("g (string[N] x) => (string[N] y) { y = StringConcat (x, x) }")
     strings = ports(data_type="STRING")
     models.function("a", lambda x: {"y": x}, strings)
-    models.onnx("twice", model)
+    models.onnx("twice", model, strings)
     models.ensemble("e", chain("a", "twice", own_ports=strings))
     text = np.array(["é", ""], object)
     assert (await models.infer("e", x=text))["y"].tolist() == bare_session(model).run(None, {"x": text})[0].tolist()

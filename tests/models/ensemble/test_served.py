@@ -8,6 +8,7 @@ import pytest
 
 from service.codecs.oip.schema import message
 from tests.support import streaming
+from tests.support.collector import Collector
 from tests.support.ensembles import chain, ensemble, port, ports, step
 from tests.support.models import bare_session, parse
 from tests.support.protocol import binary_input, infer, outputs_of, tensor
@@ -86,13 +87,7 @@ def test_each_form_of_predict_is_answered(server):
     close(server.outputs("scores", {"x": ROWS.tolist()})["y"], SCORES)
     close(np.load(io.BytesIO(post_array(server, "scores", ROWS, NPZ).content))["y"], SCORES)
     headers = {"Content-Type": "text/csv", "Accept": "text/csv"}
-    assert server.http.post("/predict?model=files", content="x
-ab
-cd
-", headers=headers).text == "y
-ab
-cd
-"
+    assert server.http.post("/predict?model=files", content="x\nab\ncd\n", headers=headers).text == "y\nab\ncd\n"
 
 
 def test_classes_have_the_labels_of_the_last_step(server):
@@ -159,3 +154,25 @@ def test_a_step_keeps_the_state_of_each_sequence(server, model):
             assert reply["turn"] == index
     assert server.metric("ortserve_sequences_open", model="summing") == 0
     refusal(streaming.turn(server, model, "s1", ROWS[:1]), 409, "sequence_not_found")
+
+
+def test_callers_with_different_keys_do_not_share_the_sequence_of_a_step(start_server, root):
+    server = start_server(triton_repository=root, admin_key="first", predict_key="second")
+
+    def turn(key, row, **flags):
+        body = {"model": "totals", "inputs": row[None].tolist(), "sequence": {"id": "same", **flags}}
+        reply = server.http.post("/predict", json=body, headers={"Authorization": f"Bearer {key}"})
+        return reply.json()["outputs"]["y"][0]
+
+    turn("first", ROWS[0], start=True)
+    turn("second", ROWS[1], start=True)
+    close(turn("first", ROWS[2]), 4 * (ROWS[0] + ROWS[2]))
+
+
+def test_a_trace_names_the_model_of_each_run(start_server, tmp_path):
+    steps = {path: content for path, content in REPOSITORY.items() if path.startswith(("files/", "echo/"))}
+    with Collector() as collector:
+        server = start_server(triton_repository=write(tmp_path / "models", steps), otlp_endpoint=collector.url)
+        server.outputs("files", ["a"])
+        server.stop()
+    assert [span.attributes["ortserve.model"] for span in collector.spans if span.name == "run"] == ["echo", "echo"]
