@@ -53,6 +53,10 @@ def adopt_orphans() -> None:
         _prctl(_SET_CHILD_SUBREAPER, 1)
 
 
+def can_block_tcp() -> bool:
+    return sys.platform == "linux" and landlock_version() >= _FIRST_WITH_TCP
+
+
 def landlock_version() -> int:
     """Returns the kernel's Landlock ABI version, which is negative if it has none."""
     return _syscall(_CREATE_RULESET, None, 0, _ASK_VERSION)

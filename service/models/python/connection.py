@@ -17,21 +17,35 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError,
 class Connection(asyncio.BufferedProtocol):
     """Large tensors go out from their own memory, and come in to the memory that their arrays will use."""
 
-    def __init__(self, on_message: Callable[[str, list[Item]], None], on_malformed: Callable[[], None]) -> None:
+    def __init__(self, on_message: Callable[[str, list[Item]], None], on_broken: Callable[[str], None]) -> None:
         # The limit on the tensors of one message.
         self.most_bytes = math.inf
-        self._on_message, self._on_malformed = on_message, on_malformed
+        self._on_message, self._on_broken = on_message, on_broken
+        self._transport: asyncio.Transport | None = None
         self._buffer, self._buffered = new_buffer(_READ_BYTES), 0
         # The message that has begun to arrive.
         self._body: memoryview | None = None
         self._header_size = self._filled = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._transport = None
+        # A process that has crashed is reported by then, with its status.
+        asyncio.get_running_loop().call_later(1, self._on_broken, "closed its connection")
+
+    @property
+    def is_open(self) -> bool:
+        return self._transport is not None
 
     def send(self, kind: str, items: list[Item]) -> None:
-        if not self.transport.is_closing():
-            self.transport.writelines(write_frame(kind, items))
+        if self._transport is not None and not self._transport.is_closing():
+            self._transport.writelines(write_frame(kind, items))
+
+    def close(self) -> None:
+        if self._transport is not None:
+            self._transport.abort()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer[self._buffered :] if self._body is None else self._body[self._filled :]
@@ -43,8 +57,8 @@ class Connection(asyncio.BufferedProtocol):
             else:
                 self._advance(self._body, nbytes)
         except MALFORMED:
-            self.transport.abort()
-            self._on_malformed()
+            self.close()
+            self._on_broken("sent a malformed message")
 
     def _split(self, data: memoryview) -> None:
         while len(data) >= LENGTHS.size:

@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any
 
 from service.codecs.oip.full_config import full_config
+from service.core import logs
+from service.sandbox.isolation import can_block_tcp
 from service.core.config import Config
 from service.core.counters import VersionMeter
 from service.core.errors import Invalid, quote, shut_down
@@ -36,6 +38,8 @@ class PythonHost:
         self._processes: set[Process] = set()
         self._dispatchers = weakref.WeakSet[Dispatcher]()
         self._is_stopping = False
+        if not config.admin_key and not can_block_tcp():
+            logs.warning("Python models can reach the admin routes, since this system cannot block TCP; set admin_key")
 
     async def complete(self, code: ModelCode, config: dict[str, Any]) -> dict[str, Any]:
         """Returns the configuration with what the model's `auto_complete_config` adds. Check it like any other."""

@@ -52,7 +52,7 @@ class Instance:
 
     @property
     def is_free(self) -> bool:
-        return self._is_up and self.batch is None and self._process is not None and not self._process.cause
+        return self._is_up and self.batch is None and self._process is not None and self._process.takes_work
 
     @property
     def memory(self) -> int:

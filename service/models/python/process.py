@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from subprocess import Popen
 from typing import Any, Literal, TypeAlias
@@ -38,14 +39,14 @@ class Process:
 
     def __init__(self, config: Config, log: ModelLog) -> None:
         self._config, self._log, self._loop = config, log, asyncio.get_running_loop()
-        self.connection = Connection(self._receive, lambda: self.kill("crashed", "sent a malformed message"))
+        self.connection = Connection(self._receive, partial(self.kill, "crashed"))
         self.on_done: Callable[[list[Item]], None] = self._started
         self.on_question: Callable[[Process, str, Item], None] = _refuse
         self.on_leak: Callable[[], None] = lambda: None
         # It is done once the process and all its descendants are gone.
         self.ended = self._loop.create_future()
         self.reason: Reason = "crashed"
-        # Why it is ending, as in "the process crashed". Empty while it may be given work.
+        # Why it is ending, as in "the process was stopped". Empty until then.
         self.cause = ""
         self.memory = 0
         self._most_memory = math.inf if isinstance(limit := config.python_memory_mb, str) else mebibytes(limit)
@@ -85,6 +86,10 @@ class Process:
         self._tell_monitor(monitor.ABORT if reason == "stuck" else b"")
 
     @property
+    def takes_work(self) -> bool:
+        return not self.cause and self.connection.is_open
+
+    @property
     def is_leaking(self) -> bool:
         return self.memory > self._most_memory
 
@@ -97,7 +102,7 @@ class Process:
         with theirs:
             for end in (ours, theirs):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
-            self.ended.add_done_callback(lambda _: self.connection.transport.abort())
+            self.ended.add_done_callback(lambda _: self.connection.close())
             await self._loop.create_unix_connection(lambda: self.connection, sock=ours)
             if not self.cause:
                 self._spawn(theirs.fileno())

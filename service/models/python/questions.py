@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from service.core import logs
 from service.core.errors import CallerGone, ServiceError
-from service.core.names import Ref
+from service.core.names import Ref, check_model_name
 from service.core.request_context import RequestContext, current_request
 from service.models.calls import ModelCalls, triton_ref
 from service.models.python.connection import MALFORMED
@@ -53,7 +53,7 @@ class Questions:
 
     async def _answer(self, process: Process, kind: str, item: Item, call: int, origin: Origin) -> None:
         try:
-            reply = await (self._infer(item, origin) if kind == "call" else self._is_ready(item, origin))
+            reply = await self._infer(item, origin) if kind == "call" else self._is_ready(item)
         except ServiceError as error:
             reply = Item(as_triton_error(error), [])
         except CallerGone:
@@ -81,10 +81,14 @@ class Questions:
         reply = await self._calls.infer(_ref(item), inputs, outputs, origin.deadline, origin.is_gone)
         return Item({}, await packed(reply.outputs))
 
-    async def _is_ready(self, item: Item, origin: Origin) -> Item:
-        callee = await self._calls.acquire(_ref(item), origin.deadline)
-        return Item({"is_ready": callee.servable.failure is None}, [])
+    def _is_ready(self, item: Item) -> Item:
+        ref = _ref(item)
+        callee = self._calls.loaded(ref)
+        failure = self._calls.why_unusable(ref) if callee is None else callee.servable.failure
+        return Item({"is_ready": failure is None}, [])
 
 
 def _ref(item: Item) -> Ref:
-    return triton_ref(str(item.fields["model"]), int(item.fields["version"]))
+    # A model may take the name from its caller.
+    check_model_name(name := str(item.fields["model"]))
+    return triton_ref(name, int(item.fields["version"]))

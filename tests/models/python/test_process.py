@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from service.core.errors import DeadlinePassed
-from service.sandbox.isolation import landlock_version
+from service.sandbox.isolation import can_block_tcp
 from tests.models.python.hosting import PORTS, ask, eventually, hosted, is_alive, refusal
 
 OBEYING = """
@@ -164,7 +164,7 @@ async def test_the_process_gets_no_secret_variable_and_no_descriptor(hosting, mo
     assert descriptors == 5
 
 
-@pytest.mark.skipif(landlock_version() < 4, reason="needs Landlock's rules for TCP")
+@pytest.mark.skipif(not can_block_tcp(), reason="needs Landlock's rules for TCP")
 @hosted
 async def test_the_process_reaches_neither_key_files_nor_the_worker_nor_other_ports(hosting):
     (key := hosting.folder / "key").write_text("secret")
