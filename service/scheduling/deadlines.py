@@ -3,19 +3,33 @@
 import asyncio
 import time
 import weakref
+from collections.abc import Collection
 from itertools import chain
+from typing import Protocol
 
 from service.core.errors import CallerGone, DeadlinePassed, deadline_passed
-from service.scheduling.executors import ThreadExecutor
-from service.scheduling.queue import Job, Queue
+from service.scheduling.queue import Job, Piece, Queue
 
 # How often a busy version looks for callers that have left. No transport reports that.
 _SWEEP_SECONDS = 0.25
 
 
+class _Batch(Protocol):
+    pieces: list[Piece]
+
+
+class Runs(Protocol):
+    """Where a version's batches run: on threads, or in a Python model's processes."""
+
+    @property
+    def running(self) -> Collection[_Batch]: ...
+
+    def stop_unwanted(self) -> None: ...
+
+
 class Deadlines:
-    def __init__(self, queue: Queue, threads: ThreadExecutor) -> None:
-        self._queue, self._threads = queue, threads
+    def __init__(self, queue: Queue, runs: Runs) -> None:
+        self._queue, self._runs = queue, runs
         self._loop = asyncio.get_running_loop()
         self.new_jobs: list[Job] = []
         self._is_sweep_planned = False
@@ -34,7 +48,7 @@ class Deadlines:
             if (seconds := job.admission.timeout_seconds) and job.queue_timer is None and not job.result.done():
                 job.queue_timer = self._loop.call_later(job.arrived + seconds - now, self._time_out, job)
         self.new_jobs.clear()
-        if not self._is_sweep_planned and (self._threads.running or self._queue):
+        if not self._is_sweep_planned and (self._runs.running or self._queue):
             self._is_sweep_planned = True
             # A weak reference, or the timer would keep a replaced version's sessions alive.
             self._loop.call_later(_SWEEP_SECONDS, _sweep_if_alive, weakref.ref(self))
@@ -42,12 +56,12 @@ class Deadlines:
     def sweep(self) -> None:
         self._is_sweep_planned = False
         with self._queue.lock:
-            running = (piece.job for batch in self._threads.running for piece in batch.pieces)
+            running = (piece.job for batch in self._runs.running for piece in batch.pieces)
             self.new_jobs += chain(running, self._queue)
         for job in self.new_jobs:
             if job.is_gone():
                 self.end(job)
-        self._threads.stop_unwanted()
+        self._runs.stop_unwanted()
         self.watch()
 
     def _time_out(self, job: Job) -> None:
@@ -60,7 +74,7 @@ class Deadlines:
 
     def _expire(self, job: Job) -> None:
         self._queue.settle(job, deadline_passed())
-        self._threads.stop_unwanted()
+        self._runs.stop_unwanted()
 
 
 def _queue_timeout(job: Job) -> DeadlinePassed:

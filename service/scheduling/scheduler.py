@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 
 from service.codecs.limits import least_total_bytes, output_bytes, output_too_large
-from service.core.errors import Unavailable
 from service.core.tensors import Feeds
 from service.scheduling import tuning
 from service.scheduling.cost import Returns
@@ -14,6 +13,7 @@ from service.scheduling.execution import Answer, device_unavailable, join_answer
 from service.scheduling.executors import Batch, Executor, InlineExecutor, ThreadExecutor
 from service.scheduling.policy import next_batch
 from service.scheduling.queue import Job, Piece, Queue
+from service.scheduling.room import queue_full, require_room
 from service.scheduling.runner import Runner
 from service.scheduling.timeline import current_timeline
 from service.schemas.queue_policy import ORDINARY, Admission
@@ -56,7 +56,7 @@ class Scheduler:
             if self._threads.running:
                 self.require_room(admission.rank)
             if not self._queue.add(job, settings.max_queue_rows):
-                raise _queue_full()
+                raise queue_full()
             self._returns.arrived(now)
             if (timeline := current_timeline.get()) is not None:
                 job.timeline = timeline
@@ -77,19 +77,8 @@ class Scheduler:
 
     def require_room(self, rank: int = 0) -> None:
         """Raises Unavailable if the queue would refuse every request of this rank."""
-        queue, settings = self._queue, self._runner.settings
-        if queue.load >= settings.max_queue_rows:
-            raise _queue_full()
-        # If the wait outlasted the callers' timeouts, the slots would compute answers that nobody reads.
-        limit = min(self._runner.resources.max_queue_wait_s, settings.timeout_ms / 2000)
-        with queue.lock:
-            pieces, waited = queue.ahead_of(rank, time.perf_counter())
-        if self._threads.backlog.exceeds(limit, pieces, waited):
-            raise Unavailable(
-                "queue_full",
-                f"the model's queue holds over {limit:g} s of work; try again shortly, "
-                "or raise max_queue_wait_s and the model's timeout_ms",
-            )
+        runner = self._runner
+        require_room(self._queue, self._threads.backlog, runner.settings, runner.resources.max_queue_wait_s, rank)
 
     def _schedule(self) -> None:
         # Not at once, so that the requests which arrive in the same iteration of the loop can join the batch.
@@ -204,7 +193,3 @@ class Scheduler:
         if len(job.parts) * job.piece_rows < job.rows:
             return None
         return join_answers([job.parts[start] for start in sorted(job.parts)], self._runner.rules.axes_of(job.outputs))
-
-
-def _queue_full() -> Unavailable:
-    return Unavailable("queue_full", "the model's queue is full; try again shortly, or raise max_queue_rows")

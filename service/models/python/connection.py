@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import cast
 
-from service.sandbox.python.wire import LENGTHS, Item, new_buffer, read_frame, write_frame
+from service.sandbox.python.wire import LENGTHS, Block, new_buffer, read_frame, write_frame
 
 # A header is parsed on the event loop.
 _MOST_HEADER_BYTES = 2**23
@@ -17,7 +17,7 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError,
 class Connection(asyncio.BufferedProtocol):
     """Large tensors go out from their own memory, and come in to the memory that their arrays will use."""
 
-    def __init__(self, on_message: Callable[[str, list[Item]], None], on_broken: Callable[[str], None]) -> None:
+    def __init__(self, on_message: Callable[[str, list[Block]], None], on_broken: Callable[[str], None]) -> None:
         # The limit on the tensors of one message.
         self.most_bytes = math.inf
         self._on_message, self._on_broken = on_message, on_broken
@@ -39,9 +39,9 @@ class Connection(asyncio.BufferedProtocol):
     def is_open(self) -> bool:
         return self._transport is not None
 
-    def send(self, kind: str, items: list[Item]) -> None:
+    def send(self, kind: str, blocks: list[Block]) -> None:
         if self._transport is not None and not self._transport.is_closing():
-            self._transport.writelines(write_frame(kind, items))
+            self._transport.writelines(write_frame(kind, blocks))
 
     def close(self) -> None:
         if self._transport is not None:

@@ -3,15 +3,16 @@
 import asyncio
 import time
 from collections.abc import Iterable
-from typing import cast
+from typing import Any, cast
 
 from service.codecs.limits import output_too_large
+from service.core.config import Config
 from service.core.counters import VersionMeter
 from service.core.errors import CallerGone, Invalid, ServiceError, Unavailable
 from service.core.settings import Settings
 from service.models.python.connection import MALFORMED
 from service.models.python.failures import request_failure, text_of
-from service.models.python.instance import Instance
+from service.models.python.instance import Instance, Result
 from service.models.python.job import Batch, PythonJob, callers
 from service.models.python.model_log import ModelLog
 from service.models.python.sequences import SequenceBatches, sequence_lost
@@ -22,8 +23,8 @@ from service.scheduling.deadlines import Deadlines
 from service.scheduling.execution import Answer
 from service.scheduling.policy import BatchLimits, next_batch
 from service.scheduling.queue import Queue
+from service.scheduling.room import queue_full, require_room
 from service.scheduling.runner import Resources
-from service.scheduling.scheduler import _queue_full as queue_full
 from service.scheduling.timeline import current_timeline
 from service.schemas.triton_config import TritonConfig
 
@@ -39,35 +40,33 @@ class Dispatcher:
         resources: Resources,
         log: ModelLog,
         instance_count: int,
-        stuck_after_s: float,
+        server: Config,
     ) -> None:
         self.settings = settings
         self.instances: list[Instance] = []
-        self._meter, self._resources, self._log, self._stuck_after_s = meter, resources, log, stuck_after_s
+        # Why all instances are down, if they are.
+        self.failure: str | None = None
+        self._meter, self._resources, self._log, self._stuck_after_s = meter, resources, log, server.stuck_after_s
         self._loop = asyncio.get_running_loop()
         self._queue, self._backlog = Queue(meter), Backlog()
-        self._deadlines = Deadlines(self._queue, self)  # type: ignore[arg-type]
+        self._deadlines = Deadlines(self._queue, self)
         config = triton_config.config
-        self._sequences = SequenceBatches(config, instance_count) if "sequence_batching" in config else None
+        has_sequences = "sequence_batching" in config
+        self._sequences = SequenceBatches(config, instance_count, server.max_sequences) if has_sequences else None
         self._most_rows = config.get("max_batch_size", 0)
         self._preferred_rows = max(config.get("dynamic_batching", {}).get("preferred_batch_size", [self._most_rows]))
         self._is_scheduled = False
         self._wait_timer: asyncio.TimerHandle | None = None
 
     @property
-    def failure(self) -> str | None:
-        failures = [instance.failure for instance in self.instances]
-        return failures[0] if all(failures) else None
-
-    @property
     def running(self) -> list[Batch]:
         return [instance.batch for instance in self.instances if instance.batch is not None]
 
-    def require_room(self) -> None:
-        if (failure := self.failure) is not None:
-            raise _down(failure)
-        if self._queue.load >= self.settings.max_queue_rows:
-            raise queue_full()
+    def require_room(self, rank: int) -> None:
+        if self.failure is not None:
+            raise _down(self.failure)
+        if self._queue.load:
+            require_room(self._queue, self._backlog, self.settings, self._resources.max_queue_wait_s, rank)
 
     def submit(self, job: PythonJob) -> None:
         if callers.get().count(self) >= len(self.instances):
@@ -75,7 +74,7 @@ class Dispatcher:
                 "nested_too_deeply",
                 "the model is called while all its instances wait for that call; remove the circle, or add instances",
             )
-        self.require_room()
+        self.require_room(job.admission.rank)
         if not self._queue.add(job, self.settings.max_queue_rows):
             raise queue_full()
         if (timeline := current_timeline.get()) is not None:
@@ -101,11 +100,16 @@ class Dispatcher:
                 self._start(instance, places, now)
         self._deadlines.watch()
 
+    def changed(self, instance: Instance) -> None:
+        """An instance has come up, or has failed. Jobs that no other can take are then refused."""
+        self.failure = instance.failure if all(each.failure for each in self.instances) else None
+        self.dispatch()
+
     def stop_unwanted(self) -> None:
         for instance in self.instances:
             instance.watch(time.perf_counter())
 
-    def finished(self, instance: Instance, batch: Batch, results: list[Item] | ServiceError) -> None:
+    def finished(self, instance: Instance, batch: Batch, results: list[Result] | ServiceError) -> None:
         run, meter, logged = batch.run, self._meter, None
         run.ended = time.perf_counter()
         seconds = run.ended - run.started
@@ -113,12 +117,16 @@ class Dispatcher:
         self._backlog.observe(run.requests, seconds, len(self.running) + 1)
         answered = []
         for place, job in batch.jobs.items():
-            result = results if isinstance(results, ServiceError) else self._result(results[place])
-            if isinstance(result, Answer):
+            result: Answer | ServiceError
+            if isinstance(results, ServiceError):
+                result = results
+            elif fields := results[place][0]:
+                result, logged = self._error(fields, is_logged=fields != logged), fields
+            else:
+                result = Answer([*results[place][1:]], (CPU,))
                 answered.append(job.rows)
-            elif isinstance(results, list) and logged != (fields := results[place].fields) and "exception" in fields:
-                logged, where = fields, text_of(fields.get("traceback"))
-                self._log.write("warning", "a Python model raised", kind=text_of(fields["exception"]), traceback=where)
+            if self._sequences is not None and isinstance(results, list):
+                self._sequences.note_turn(job, isinstance(result, Answer))
             self._queue.settle(job, result)
         if answered:
             meter.computed(len(answered), len(answered), sum(answered), seconds)
@@ -144,7 +152,7 @@ class Dispatcher:
         wait = 0 if wait_ms == "auto" or self._queue.rows >= self._preferred_rows else wait_ms / 1000
         pieces = next_batch(self._queue, BatchLimits(self._most_rows, arrived_by=now - wait))
         if not pieces:
-            delay = min(job.arrived for job in self._queue) + wait - now
+            delay = self._queue.oldest.arrived + wait - now
             if self._wait_timer is not None:
                 self._wait_timer.cancel()
             self._wait_timer = self._loop.call_later(max(delay, 0.001), self.dispatch)
@@ -168,8 +176,6 @@ class Dispatcher:
             if piece.job.timeline is not None:
                 piece.job.timeline.joined(batch.run)
         self._meter.queue_seconds.observe_spans([job.arrived for job in jobs], now)
-        if self._sequences is not None:
-            self._sequences.note_run(jobs)
         instance.run(batch)
 
     def _refuse_stranded(self, instance: int, failure: str) -> None:
@@ -181,13 +187,14 @@ class Dispatcher:
         for job in stranded:
             self._queue.settle(job, _down(failure))
 
-    def _result(self, item: Item) -> Answer | ServiceError:
+    def _error(self, fields: dict[str, Any], is_logged: bool) -> ServiceError:
         try:
-            if not item.fields:
-                return Answer(item.tensors, (CPU,))
-            if "is_too_large" in item.fields:
+            if "is_too_large" in fields:
                 return output_too_large(self._resources.max_output_bytes)
-            return request_failure(item.fields)
+            if is_logged and "exception" in fields:
+                kind, traceback = text_of(fields["exception"]), text_of(fields["traceback"])
+                self._log.write("warning", "a Python model raised", kind=kind, traceback=traceback)
+            return request_failure(fields)
         except MALFORMED:
             return Invalid("run_failed", "the model's process sent a malformed error; check its model.py")
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from service.codecs.oip.full_config import full_config
 from service.core import logs
-from service.sandbox.isolation import can_block_tcp
 from service.core.config import Config
 from service.core.counters import VersionMeter
 from service.core.errors import Invalid, quote, shut_down
@@ -23,6 +22,7 @@ from service.models.python.model_log import ModelLog
 from service.models.python.process import Process
 from service.models.python.questions import Questions
 from service.models.python.servable import PythonServable
+from service.sandbox.isolation import can_block_tcp
 from service.sandbox.python.wire import NUMPY_TYPES
 from service.scheduling.runner import Resources
 from service.schemas.triton_config import TritonConfig
@@ -62,9 +62,7 @@ class PythonHost:
         _require_numpy_types(triton_config)
         file, arguments = code.file(triton_config), _instance_arguments(code, triton_config)
         log, most_bytes = ModelLog(code.name, code.version), self._resources.max_output_bytes
-        dispatcher = Dispatcher(
-            triton_config, settings, meter, self._resources, log, len(arguments), self._config.stuck_after_s
-        )
+        dispatcher = Dispatcher(triton_config, settings, meter, self._resources, log, len(arguments), self._config)
         for args in arguments:
             initialize = partial(Process.start, command="initialize", file=file, args=args, most_bytes=most_bytes)
             questions = Questions(self._calls, most_bytes, settings.timeout_ms / 1000)
@@ -74,7 +72,7 @@ class PythonHost:
         starts = [asyncio.create_task(instance.start()) for instance in dispatcher.instances]
         try:
             await asyncio.gather(*starts)
-            servable = PythonServable(triton_config, meter, dispatcher, most_bytes)
+            servable = PythonServable(triton_config, meter, dispatcher)
         except BaseException:
             for task in starts:
                 task.cancel()

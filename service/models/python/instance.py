@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, TypeAlias
 
 from service.core.errors import ServiceError
 from service.models.python.failures import process_lost
@@ -13,7 +13,8 @@ from service.models.python.job import Batch
 from service.models.python.model_log import ModelLog
 from service.models.python.process import Process
 from service.models.python.questions import Questions
-from service.sandbox.python.wire import Item
+from service.models.python.tensors import Received
+from service.sandbox.python.wire import Block, alike, note, pack
 
 # The first replacement starts at once. The delay then doubles until a process answers, or lasts a while.
 _FIRST_DELAY, _LONGEST_DELAY, _STABLE_SECONDS = 0.1, 30, 60
@@ -23,12 +24,16 @@ _LONGEST_DELAY_AFTER_REQUEST = 1
 _CRASH_LOOP = 3
 
 
+# A request's fields, its block, and its index there.
+Result: TypeAlias = tuple[dict[str, Any], Received, int]
+
+
 class Owner(Protocol):
-    def finished(self, instance: "Instance", batch: Batch, results: list[Item] | ServiceError) -> None: ...
+    def finished(self, instance: "Instance", batch: Batch, results: list[Result] | ServiceError) -> None: ...
 
     def lost(self, instance: "Instance", reason: str) -> None: ...
 
-    def dispatch(self) -> None: ...
+    def changed(self, instance: "Instance") -> None: ...
 
 
 @dataclass(eq=False)
@@ -73,15 +78,16 @@ class Instance:
     def run(self, batch: Batch) -> None:
         assert self._process is not None
         self.batch, self._questions.origin = batch, batch.origin
+        blocks = [each[0] if isinstance(each[0], Block) else pack(each) for each in alike(batch.items)]
         self._process.connection.most_bytes = self._most_bytes * len(batch.items)
-        self._process.connection.send("execute", batch.items)
+        self._process.connection.send("execute", blocks)
 
     def watch(self, now: float) -> None:
         """Tells the model which of its requests nobody waits for, and kills it if it hangs."""
         if (batch := self.batch) is None or self._process is None:
             return
         if places := batch.newly_cancelled():
-            self._process.connection.send("cancel", [Item({"places": places}, [])])
+            self._process.connection.send("cancel", note(places=places))
         if now > batch.stuck_at:
             self._process.kill("stuck", f"did not return from `execute` in {now - batch.run.started:.0f} s")
 
@@ -112,7 +118,7 @@ class Instance:
 
     async def _replace(self, longest_delay: float) -> Process:
         while True:
-            self._owner.dispatch()
+            self._owner.changed(self)
             if self._early_ends:
                 await asyncio.sleep(min(longest_delay, _FIRST_DELAY * 2 ** min(self._early_ends - 1, 20)))
             self._early_ends += 1
@@ -122,10 +128,14 @@ class Instance:
                 self.failure, longest_delay = error.message, _LONGEST_DELAY
                 self._log.always("a Python model's process cannot be replaced", cause=error.message)
             else:
-                self._owner.dispatch()
+                self._owner.changed(self)
                 return process
 
-    def _done(self, results: list[Item]) -> None:
+    def _done(self, blocks: list[Block]) -> None:
+        results: list[Result] = []
+        for block in blocks:
+            received = Received(block, self._most_bytes)
+            results += [(fields, received, index) for index, fields in enumerate(block.fields)]
         if (batch := self.batch) is None or len(results) != len(batch.items):
             raise ValueError("not the results of its batch")
         self._take_batch()

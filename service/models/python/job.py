@@ -7,7 +7,7 @@ from contextvars import Context, ContextVar
 from service.core.request_context import RequestContext
 from service.models.python.questions import Origin
 from service.runtime.devices import CPU
-from service.sandbox.python.wire import Item
+from service.sandbox.python.wire import Block, Item
 from service.scheduling.queue import Job, Piece
 from service.scheduling.timeline import Run
 
@@ -19,11 +19,12 @@ callers = ContextVar[tuple[object, ...]]("callers", default=())
 
 
 class PythonJob(Job):
-    """Its answer holds packed tensors, which the request's own task then converts."""
+    """Its answer holds a `Received` and its index there, which the request's own task then converts."""
 
     __slots__ = ("context", "item", "request")
 
-    item: Item
+    # It is packed already if that took a thread.
+    item: Item | Block
     request: RequestContext
     context: Context
 

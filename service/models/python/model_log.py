@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from service.core import logs
 
-_LINES_PER_SECOND = 200
+_MODEL_LINES_PER_SECOND = 200
 _LONGEST_LINE = 8192
 _WRITERS: dict[str, Callable[..., None]] = {
     "debug": logs.debug,
@@ -27,15 +27,15 @@ class ModelLog:
         if not self._lines:
             asyncio.get_running_loop().call_later(1, self._sum_up)
         self._lines += 1
-        if self._lines <= _LINES_PER_SECOND:
+        if self._lines <= _MODEL_LINES_PER_SECOND:
             _WRITERS.get(level, logs.info)(event, **self._names, **fields)
 
     def always(self, event: str, **fields: object) -> None:
         logs.warning(event, **self._names, **fields)
 
     def _sum_up(self) -> None:
-        if self._lines > _LINES_PER_SECOND:
-            self.always("more lines from a Python model", count=self._lines - _LINES_PER_SECOND)
+        if self._lines > _MODEL_LINES_PER_SECOND:
+            self.always("more lines from a Python model", count=self._lines - _MODEL_LINES_PER_SECOND)
         self._lines = 0
 
 

@@ -22,7 +22,7 @@ from service.models.python.model_log import ModelLog, Output
 from service.runtime.memory import usable_memory
 from service.sandbox import monitor, python
 from service.sandbox.environment import python_environment, python_ports, secret_files
-from service.sandbox.python.wire import Item
+from service.sandbox.python.wire import Block, note
 
 Reason: TypeAlias = Literal["crashed", "stuck", "memory"]
 
@@ -40,8 +40,8 @@ class Process:
     def __init__(self, config: Config, log: ModelLog) -> None:
         self._config, self._log, self._loop = config, log, asyncio.get_running_loop()
         self.connection = Connection(self._receive, partial(self.kill, "crashed"))
-        self.on_done: Callable[[list[Item]], None] = self._started
-        self.on_question: Callable[[Process, str, Item], None] = _refuse
+        self.on_done: Callable[[list[Block]], None] = self._started
+        self.on_question: Callable[[Process, str, Block], None] = _refuse
         self.on_leak: Callable[[], None] = lambda: None
         # It is done once the process and all its descendants are gone.
         self.ended = self._loop.create_future()
@@ -106,7 +106,7 @@ class Process:
             await self._loop.create_unix_connection(lambda: self.connection, sock=ours)
             if not self.cause:
                 self._spawn(theirs.fileno())
-        self.connection.send(command, [Item(fields, [])])
+        self.connection.send(command, note(**fields))
         seconds = self._config.python_start_timeout_s
         await asyncio.wait([self._first_reply, self.ended], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if not self._first_reply.done():
@@ -176,18 +176,19 @@ class Process:
             )
         threading.Thread(target=process.wait, name="python model", daemon=True).start()
 
-    def _receive(self, kind: str, items: list[Item]) -> None:
+    def _receive(self, kind: str, blocks: list[Block]) -> None:
         if kind == "done":
-            self.on_done(items)
+            self.on_done(blocks)
         elif kind == "log":
-            self._log.write(items[0].fields["level"], "a Python model logged", text=text_of(items[0].fields["text"]))
+            (fields,) = blocks[0].fields
+            self._log.write(fields["level"], "a Python model logged", text=text_of(fields["text"]))
         else:
-            self.on_question(self, kind, items[0])
+            self.on_question(self, kind, blocks[0])
 
-    def _started(self, items: list[Item]) -> None:
+    def _started(self, blocks: list[Block]) -> None:
         if self._first_reply.done():
             raise ValueError("nothing was asked")
-        self._first_reply.set_result(dict(items[0].fields))
+        self._first_reply.set_result(dict(blocks[0].fields[0]))
 
     def _read_reports(self, control: socket.socket) -> None:
         try:
@@ -212,5 +213,5 @@ class Process:
             self.on_leak()
 
 
-def _refuse(process: Process, kind: str, item: Item) -> None:
+def _refuse(process: Process, kind: str, block: Block) -> None:
     raise ValueError("no question is expected")

@@ -79,7 +79,7 @@ def get_model_dir() -> str:
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
     question = {"model": str(model_name), "version": int(model_version or -1)}
-    return bool(InferenceRequest.channel.ask("is_ready", question, []).fields.get("is_ready"))
+    return bool(InferenceRequest.channel.ask("is_ready", question, {}).fields.get("is_ready"))
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
@@ -115,7 +115,7 @@ def numpy_to_triton_type(data_type: Any) -> int | None:
 
 
 def serialize_byte_tensor(input_tensor: np.ndarray[Any, Any]) -> bytes | None:
-    return wire.join_strings(input_tensor) if wire.type_name(input_tensor.dtype) == wire.STRING else None
+    return wire.join_strings(input_tensor.ravel().tolist()) if input_tensor.dtype.kind in "OSU" else None
 
 
 def deserialize_bytes_tensor(encoded_tensor: Any) -> np.ndarray[Any, Any]:

@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from typing import Any, Callable
 
-from .wire import LENGTHS, Item, Packed, new_buffer, read_frame, write_frame
+from .wire import LENGTHS, Block, Item, new_buffer, note, pack, read_frame, unpack, write_frame
 
 # Further calls to other models wait for one of these to end.
 MOST_CALLS = 64
@@ -32,24 +32,24 @@ class Channel:
         # The places in the current batch of the requests that nobody waits for.
         self._cancelled: set[int] = set()
 
-    def send(self, kind: str, items: list[Item]) -> None:
-        buffers = write_frame(kind, items)
+    def send(self, kind: str, blocks: list[Block]) -> None:
+        buffers = write_frame(kind, blocks)
         with self._sending:
             for buffer in buffers:
                 self._socket.sendall(buffer)
 
     def tell(self, kind: str, **fields: Any) -> None:
-        self.send(kind, [Item(fields, [])])
+        self.send(kind, note(**fields))
 
     def next_command(self) -> tuple[str, list[Item]]:
         """Raises EOFError once the worker has closed the connection."""
         self._wait_for(lambda: bool(self._commands))
         return self._commands.popleft()
 
-    def ask(self, kind: str, fields: dict[str, Any], tensors: list[Packed]) -> Item:
+    def ask(self, kind: str, fields: dict[str, Any], tensors: dict[str, Any]) -> Item:
         with self._permits:
             call = next(self._call_ids)
-            self.send(kind, [Item({**fields, "call": call}, tensors)])
+            self.send(kind, [pack([Item({**fields, "call": call}, tensors)])])
             self._wait_for(lambda: call in self._replies)
             return self._replies.pop(call)
 
@@ -89,9 +89,15 @@ class Channel:
     def _read(self) -> tuple[str, list[Item]]:
         try:
             header_size, size = LENGTHS.unpack(self._fill(memoryview(bytearray(LENGTHS.size))))
-            return read_frame(self._fill(new_buffer(header_size + size)), header_size)
+            kind, blocks = read_frame(self._fill(new_buffer(header_size + size)), header_size)
         except ConnectionError:
             return "closed", []
+        items = []
+        for block in blocks:
+            stacked = unpack(block).items()
+            for index, fields in enumerate(block.fields):
+                items.append(Item(fields, {name: array[index, ...] for name, array in stacked}))
+        return kind, items
 
     def _fill(self, buffer: memoryview) -> memoryview:
         filled = 0

@@ -20,8 +20,8 @@ from .channel import Channel
 from .errors import TritonModelException
 from .model_config import ModelConfig
 from .requests import InferenceRequest, InferenceResponse
-from .tensor import packed
-from .wire import Item
+from .tensor import arrays_of
+from .wire import Block, Item, alike, pack
 
 _LONGEST_MESSAGE = 4096
 _MOST_FRAMES = 20
@@ -54,7 +54,7 @@ class Instance:
         if not hasattr(self._model, "execute"):
             raise TritonModelException("TritonPythonModel has no method `execute`")
 
-    def execute(self, items: list[Item]) -> list[Item]:
+    def execute(self, items: list[Item]) -> list[Block]:
         try:
             responses = self._model.execute([InferenceRequest._received(*each) for each in enumerate(items)])
             if isinstance(responses, CoroutineType):
@@ -63,27 +63,23 @@ class Instance:
                 given = f"{len(responses)}" if isinstance(responses, list) else f"a {type(responses).__name__}"
                 raise TritonModelException(f"`execute` must return a list of {len(items)} responses, and gave {given}")
         except Exception as error:
-            return [Item(_described(error), [])] * len(items)
-        return [self._result(item, response) for item, response in zip(items, responses)]
+            return [Block([_described(error)] * len(items), [])]
+        return [block for results in alike(map(_result, items, responses)) for block in self._packed(results)]
 
     def finalize(self) -> None:
         if hasattr(self._model, "finalize"):
             self._model.finalize()
 
-    def _result(self, request: Item, response: Any) -> Item:
+    def _packed(self, results: list[Item]) -> list[Block]:
+        """Packs them together, or each alone if one of them may be at fault."""
         try:
-            if not isinstance(response, InferenceResponse):
-                raise TritonModelException(f"`execute` gave a {type(response).__name__} for an InferenceResponse")
-            error = response.error()
-            if error is not None:
-                return Item({"error": error.message()[:_LONGEST_MESSAGE], "code": error.code()}, [])
-            given = {each.name(): each for each in response.output_tensors()}
-            tensors = packed(each for name, each in given.items() if name in request.fields["outputs"])
+            block = pack(results)
+            if sum(len(each.data) for each in block.tensors) <= self._most_bytes:
+                return [block]
+            failure: dict[str, Any] = {"is_too_large": True}
         except Exception as error:
-            return Item(_described(error), [])
-        if sum(len(each.data) for each in tensors) > self._most_bytes:
-            return Item({"is_too_large": True}, [])
-        return Item({}, tensors)
+            failure = _described(error)
+        return [self._packed([each])[0] for each in results] if len(results) > 1 else [Block([failure], [])]
 
     def _await(self, coroutine: Any) -> Any:
         # Imported late, since it is slow and few models need it.
@@ -94,6 +90,17 @@ class Instance:
             self._loop = asyncio.new_event_loop()
             threading.Thread(target=self._loop.run_forever, daemon=True).start()
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+
+def _result(request: Item, response: Any) -> Item:
+    if not isinstance(response, InferenceResponse):
+        mistake = TritonModelException(f"`execute` gave a {type(response).__name__} for an InferenceResponse")
+        return Item(_described(mistake), {})
+    error = response.error()
+    if error is not None:
+        return Item({"error": error.message()[:_LONGEST_MESSAGE], "code": error.code()}, {})
+    wanted = request.fields["outputs"]
+    return Item({}, {name: array for name, array in arrays_of(response.output_tensors()).items() if name in wanted})
 
 
 def _described(error: BaseException) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from .channel import Channel
 from .errors import TritonError, Unsupported
-from .tensor import Tensor, checked, packed, received
+from .tensor import Tensor, arrays_of, checked, received
 from .wire import Item
 
 _RELEASE_ALL = 1
@@ -116,7 +116,7 @@ class InferenceRequest:
     def exec(self, decoupled: bool = False) -> InferenceResponse:
         if decoupled:
             raise Unsupported("exec(decoupled=True)", "decoupled models")
-        fields, tensors = self.channel.ask("call", self._fields, packed(self._inputs))
+        fields, tensors = self.channel.ask("call", self._fields, arrays_of(self._inputs))
         if "error" in fields:
             return InferenceResponse(error=TritonError(fields["error"], fields["code"]))
         return InferenceResponse(received(tensors))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from typing import Any
 
 import numpy as np
 
 from .errors import TritonModelException, Unsupported
-from .wire import NUMPY_TYPES, STRING, Packed, pack, type_name, unpack
+from .wire import NUMPY_TYPES, STRING, type_name
 
 # DLPack's device types for ordinary and for pinned memory.
 _CPU, _PINNED = 1, 3
@@ -20,11 +20,11 @@ class Tensor:
             raise TritonModelException("a Tensor's name must be a string that is not empty")
         if not isinstance(array, (np.ndarray, np.generic)):
             raise TypeError(f"the Tensor {name!r} needs a numpy array, and got a {type(array).__name__}")
-        array = np.asarray(array, None if array.dtype.isnative else array.dtype.newbyteorder("="), order="C")
-        data_type = type_name(array.dtype)
-        if data_type is None:
+        if type(array) is not np.ndarray or not (array.flags.c_contiguous and array.dtype.isnative):
+            array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
+        if type_name(array.dtype) is None:
             raise TritonModelException(f"the Tensor {name!r} is {array.dtype}, for which Triton has no type")
-        self._name, self._array, self._data_type = name, array, data_type
+        self._name, self._array = name, array
 
     def name(self) -> str:
         return self._name
@@ -36,7 +36,7 @@ class Tensor:
         return list(self._array.shape)
 
     def triton_dtype(self) -> int:
-        return TYPE_NUMBERS[self._data_type]
+        return TYPE_NUMBERS[type_name(self._array.dtype) or ""]
 
     def is_cpu(self) -> bool:
         return True
@@ -45,7 +45,7 @@ class Tensor:
         return self.__dlpack__()
 
     def __dlpack__(self, stream: Any = None, **options: Any) -> Any:
-        if self._data_type == STRING:
+        if type_name(self._array.dtype) == STRING:
             raise TritonModelException(f"the Tensor {self._name!r} holds strings, which DLPack cannot carry")
         return self._array.__dlpack__(**options)
 
@@ -80,12 +80,12 @@ class _Capsule:
         return _CPU, 0
 
 
-def received(tensors: list[Packed]) -> list[Tensor]:
-    return [Tensor(each.name, unpack(each)) for each in tensors]
+def received(arrays: dict[str, Any]) -> list[Tensor]:
+    return [Tensor(name, array) for name, array in arrays.items()]
 
 
-def packed(tensors: Iterable[Tensor]) -> list[Packed]:
-    return [pack(each.name(), each.as_numpy()) for each in tensors]
+def arrays_of(tensors: list[Tensor]) -> dict[str, Any]:
+    return {each._name: each._array for each in tensors}
 
 
 def checked(tensors: Any, role: str) -> list[Tensor]:

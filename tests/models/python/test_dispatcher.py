@@ -51,6 +51,19 @@ async def test_like_requests_share_an_execute_up_to_max_batch_size_and_fail_apar
 
 
 @hosted
+async def test_each_request_of_a_batch_gets_its_own_tensors_however_they_are_stacked(hosting):
+    model = await hosting.start("", PORTS + "max_batch_size: 64 dynamic_batching {}", most_bytes=100_000)
+    random = np.random.default_rng(0)
+    sent = [random.random((rows, 3000)) for rows in (1, 1, 1, 1, 1, 2, 2, 1, 4)]
+    sent += [random.integers(0, 999, (rows, 70)).astype(str).astype(object) for rows in (1, 1, 1, 2, 1)]
+    too_large = refusal(ask(model, {"x": np.zeros((5, 3000))}))
+    error, *answers = await asyncio.gather(too_large, *(ask(model, {"x": x}) for x in sent))
+    assert (error.code, model.meter.work.batches) == ("output_too_large", 2)
+    for answer, x in zip(answers, sent, strict=True):
+        np.testing.assert_array_equal(answer, x, strict=True)
+
+
+@hosted
 async def test_ragged_requests_share_an_execute(hosting):
     model = await hosting.start(SHAPES, BATCHING.replace("dims: [-1]", "dims: [-1] allow_ragged_batch: true", 1))
     assert await reports(model, [[1]], [[1, 2]]) == [[[1, 1], [1, 2]]] * 2

@@ -46,6 +46,7 @@ LIVING = """
         open(f"{self.folder}/finalized-{os.getpid()}", "w").close()
 """
 LIVING_PORTS = MATRIX + "".join(f'output {{ name: "{name}" data_type: TYPE_FP32 dims: 1 }}' for name in "ab")
+LIVING_PORTS += 'input { name: "optional" data_type: TYPE_FP32 dims: 1 optional: true }'
 # Keeps a sum for each place in the batch, as models for the `direct` strategy may.
 SUMMING = """
     sums = {}
@@ -119,7 +120,7 @@ def test_a_missing_package_is_named_in_the_index(server):
 
 def test_outputs_come_in_the_models_order_without_those_that_it_left_out(server):
     assert list(inferred(server, "living")) == ["y", "a"]
-    assert server.outputs("living", {"x": [[1]]})["b"] is None
+    assert server.outputs("living", {"x": [[1]], "optional": None})["b"] is None
 
 
 def test_a_crash_is_counted_and_the_server_goes_on(server):
