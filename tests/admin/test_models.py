@@ -29,6 +29,8 @@ def test_the_description_has_what_the_interface_promises(server, described):
         "placement": {"cpu": 1},
         "fallback_reason": None,
         "versions": [1],
+        "kind": "onnx",
+        "in_repository": False,
         "aliases": {"live": {"version": 1}},
         "warnings": [],
     }
@@ -37,7 +39,7 @@ def test_the_description_has_what_the_interface_promises(server, described):
     assert (described["batching"]["mergeable"], described["batching"]["paddable"]) == (True, False)
     for ref in ("described", "described:1", "described:live"):
         assert server.http.get(f"/models/{ref}").json() == described
-    summary = {key: expected[key] for key in ("name", "versions", "aliases")}
+    summary = {key: expected[key] for key in ("name", "kind", "in_repository", "versions", "aliases")}
     assert summary in server.http.get("/models").json()["models"]
 
 

@@ -39,7 +39,7 @@ def test_a_kill_keeps_all_that_was_acknowledged_and_nothing_else(start_server):
     server = start_server()
     assert not stored(server, "staging")
     assert server.http.get("/models").json()["models"] == [
-        {"name": "m", "versions": [1, 3], "aliases": {"live": {"version": 3}}}
+        {"name": "m", "kind": "onnx", "in_repository": False, "versions": [1, 3], "aliases": {"live": {"version": 3}}}
     ]
     assert (added(server, "m"), added(server, "m:1")) == ((3, 3), (1, 1))
     assert server.http.get("/models/m").json()["settings"]["max_batch_rows"] == 5

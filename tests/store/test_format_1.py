@@ -14,8 +14,14 @@ def test_a_format_1_store_opens_whole_and_answers(start_server, tmp_path):
     server = start_server()
     aliases = {"live": {"version": 1}, "canary": {"weights": {"1": 0.9, "3": 0.1}}}
     assert server.http.get("/models").json()["models"] == [
-        {"name": "Text", "versions": [1, 3], "aliases": aliases},
-        {"name": "external", "versions": [1], "aliases": {"live": {"version": 1}}},
+        {"name": "Text", "kind": "onnx", "in_repository": False, "versions": [1, 3], "aliases": aliases},
+        {
+            "name": "external",
+            "kind": "onnx",
+            "in_repository": False,
+            "versions": [1],
+            "aliases": {"live": {"version": 1}},
+        },
     ]
     assert [added(server, ref) for ref in ("Text", "Text:3", "external")] == [(1, 1), (3, 2), (1, 5)]
 

@@ -63,8 +63,12 @@ SERVED = {
 }
 # For each model: its configuration, its file, and what the reason must name.
 LEFT_OUT = {
-    "python": ('backend: "python"', b"", "'python'"),
-    "ensemble": ('platform: "ensemble" ensemble_scheduling { step [{ model_name: "a" }] }', b"", "'ensemble'"),
+    "python": ('backend: "python"', b"", "'1/model.py'"),
+    "ensemble": (
+        'platform: "ensemble" ensemble_scheduling { step [{ model_name: "a" }] }',
+        b"",
+        "no input and no output",
+    ),
     "syntax": ("# first\nmax_batch_size: many", b"", "2:17"),
     "broken": ("", b"\x08\x07:\xff\xff", "version 1"),
     "renamed": (BATCHED.replace('"x"', '"x1"'), layer(1), "'x1'"),

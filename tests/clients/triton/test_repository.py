@@ -105,6 +105,8 @@ def test_a_state_starts_with_its_configured_size(client):
     assert [int(size) for size in state["initial_state"][0]["dims"]] == [3]
 
 
-@pytest.mark.parametrize(("name", "reason"), [("python", "backend"), ("misfit", "[-1, 3, 3]"), ("absent", "no model")])
+@pytest.mark.parametrize(
+    ("name", "reason"), [("python", "TritonPythonModel"), ("misfit", "[-1, 3, 3]"), ("absent", "no model")]
+)
 def test_a_call_to_a_model_that_was_left_out_says_why(client, name, reason):
     assert reason in client.refused(404, "NOT_FOUND", "infer", name, client.inputs({"x": ROWS}))
