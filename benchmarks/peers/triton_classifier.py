@@ -1,5 +1,6 @@
 """The `model.py` that stands in for Triton's ONNX backend in benchmarks/ensemble.py: one run for all its requests."""
 
+import json
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -12,9 +13,9 @@ _INPUTS = ("input_ids", "attention_mask")
 
 
 class TritonPythonModel:
-    def initialize(self, _):
+    def initialize(self, args):
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
+        options.intra_op_num_threads = int(json.loads(args["model_config"])["parameters"]["threads"]["string_value"])
         file = f"{backend.get_model_dir()}/model.onnx"
         self._session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
 

@@ -12,7 +12,7 @@ def full_config(name: str, stated: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the JSON that Triton's clients get, and that it gives to a Python model's `initialize`."""
     config: dict[str, Any] = {"version_policy": {"latest": {"num_versions": 1}}, **stated, "name": name}
     if "ensemble_scheduling" in config:
-        return with_defaults(config)
+        return with_defaults({"model_transaction_policy": {}} | config)
     config.setdefault("default_model_filename", "model.py")
     pinned = {"input_pinned_memory": {"enable": True}, "output_pinned_memory": {"enable": True}}
     config["optimization"] = pinned | config.get("optimization", {})

@@ -9,7 +9,9 @@ _ENSEMBLES = {
 
 # Error messages are each server's own, apart from a model's words. So is the status, where it is listed under Triton's.
 STATUSES = {
-    "400": ("422",),
+    # The second is for a turn of a sequence that has not begun.
+    "400": ("422", "409"),
+    "INVALID_ARGUMENT": ("FAILED_PRECONDITION",),
     # A model that fails on a request is no fault of the server's.
     "500": ("422",),
     "501": ("422",),
@@ -32,4 +34,6 @@ def comparable_reply(reply):
 
 
 def comparable_configuration(configuration):
+    """ortserve also knows a field that is newer than this Triton."""
+    configuration.get("ensemble_scheduling", {}).pop("max_inflight_requests", None)
     return configuration
