@@ -19,7 +19,7 @@ from service.catalog.triton.configuration import Configuration
 from service.catalog.triton.ensembles import Ensembles
 from service.catalog.triton.left_out import LeftOut
 from service.catalog.triton.python_models import PythonModels
-from service.catalog.triton.survey import Survey, Surveyor, require_ports, unreadable
+from service.catalog.triton.survey import Survey, Surveyor, unreadable
 from service.core import logs
 from service.core.assets import ModelFiles
 from service.core.errors import Invalid, ServiceError, StartupError, StoreFull, TooLarge, Unavailable, quote
@@ -156,7 +156,7 @@ class Mirror:
         stamp = ""
         if configuration.kind == "python":
             configuration, stamp = await self._python_models.completed(name, number, configuration)
-        require_ports(stated := configuration.triton_config)
+        stated = configuration.triton_config
         face = TritonConfigRecord.of(stated)
         # A start leaves the record as it is where it can, or each new replica would restart the others' processes.
         if known is not None and known.face == face and not is_load:

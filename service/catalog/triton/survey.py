@@ -18,6 +18,7 @@ from service.catalog.triton.configuration import (
 from service.catalog.triton.limits import MOST_CONFIG_BYTES
 from service.core.errors import Invalid, quote
 from service.core.names import check_model_name
+from service.models.ensemble.graph import Graph
 from service.schemas.triton_config import TritonConfig
 
 
@@ -43,6 +44,10 @@ class Surveyor:
                 configuration = self.read(name, python)
             else:
                 configuration = self.read(name, text) if text else Configuration()
+            if configuration.kind == "ensemble":
+                # Its own faults are raised here, before a load touches any of its steps.
+                require_ports(configuration.triton_config)
+                Graph(configuration.triton_config)
             notes = list(configuration.warnings)
             return Survey(configuration, folders.chosen_versions(folder, configuration, notes), notes)
         except OSError as error:
