@@ -14,6 +14,7 @@ from service.core.counters import VersionMeter
 from service.core.errors import Invalid, quote, shut_down
 from service.core.settings import Settings
 from service.models.calls import ModelCalls
+from service.models.interface import signature_of
 from service.models.python.code import ModelCode
 from service.models.python.dispatcher import Dispatcher
 from service.models.python.failures import cannot_start
@@ -23,7 +24,6 @@ from service.models.python.process import Process
 from service.models.python.questions import Questions
 from service.models.python.servable import PythonServable
 from service.sandbox.isolation import can_block_tcp
-from service.sandbox.python.wire import NUMPY_TYPES
 from service.scheduling.runner import Resources
 from service.schemas.triton_config import TritonConfig
 
@@ -114,11 +114,10 @@ class PythonHost:
 
 
 def _require_numpy_types(triton_config: TritonConfig) -> None:
-    for name, port in (*triton_config.listed_inputs.items(), *triton_config.listed_outputs.items()):
-        if (data_type := port.get("data_type")) not in NUMPY_TYPES:
-            raise Invalid(
-                "invalid_config", f"{quote(name)} is {data_type}, which numpy lacks; use another, such as TYPE_FP32"
-            )
+    signature = signature_of(triton_config)
+    for spec in signature.inputs + signature.outputs:
+        if spec.dtype == "bfloat16":
+            raise Invalid("invalid_config", f"{quote(spec.name)} is TYPE_BF16, which numpy lacks; use TYPE_FP32")
 
 
 def _instance_arguments(code: ModelCode, triton_config: TritonConfig) -> list[dict[str, str]]:

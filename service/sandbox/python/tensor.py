@@ -47,7 +47,8 @@ class Tensor:
     def __dlpack__(self, stream: Any = None, **options: Any) -> Any:
         if type_name(self._array.dtype) == STRING:
             raise TritonModelException(f"the Tensor {self._name!r} holds strings, which DLPack cannot carry")
-        return self._array.__dlpack__(**options)
+        # A capsule cannot say that it is read-only.
+        return np.require(self._array, requirements="W").__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _CPU, 0

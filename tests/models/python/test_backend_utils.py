@@ -102,6 +102,7 @@ async def test_dlpack_works_by_object_and_by_capsule(hosting):
             tensor = request.inputs()[0]
             assert tensor.is_cpu() and tensor.shape() == [2] and tensor.triton_dtype() == 11
             doubled = pb.Tensor.from_dlpack("z", np.from_dlpack(tensor) * 2)
+            doubled.as_numpy().flags.writeable = False
             return pb.InferenceResponse([pb.Tensor.from_dlpack("y", doubled.to_dlpack())])
     """)
     assert (await ask(model, [1, 2])).tolist() == [2, 4]

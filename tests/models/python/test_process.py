@@ -54,6 +54,21 @@ async def test_a_process_that_ends_or_sends_nonsense_fails_its_request_and_is_re
 
 
 @hosted
+async def test_a_malformed_tensor_fails_only_its_request(hosting):
+    model = await hosting.start("""
+        def answer(self, request):
+            import _ortserve.instance as instance, _ortserve.wire as wire
+            forged = wire.Block([{}], [wire.Packed("y", *eval(request.request_id() or "0, 0, 0"))])
+            instance.pack = (lambda _: forged) if request.request_id() else wire.pack
+            return reply(os.getpid())
+    """)
+    before = await ask(model)
+    for forged in ("'TYPE_FP32', [9], b'1234'", "'object', [1], bytes(8)", "'TYPE_STRING', [10**12], b'\\xff' * 8"):
+        assert "malformed tensor" in (await refusal(ask(model, id=forged))).message
+    assert await ask(model) == before
+
+
+@hosted
 async def test_a_hang_is_replaced_and_the_log_says_where_it_was(hosting, caplog):
     caplog.set_level("INFO", "ortserve")
     model = await hosting.start(OBEYING, stuck_after_s=0.1)
