@@ -137,7 +137,7 @@ class Inference:
         call, has_inputs = prediction.call, True
         current_request.set(prediction.context)
         try:
-            if prediction.sequence is not None:
+            if prediction.sequence is not None and not self._router.only_reads_sequence(prediction.model):
                 reply = await self._take_turn(prediction, prediction.sequence)
             else:
                 self.in_flight.hold(call, max(call.held, prediction.body_bytes))

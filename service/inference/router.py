@@ -12,7 +12,7 @@ from service.inference.call import Call, Prediction
 from service.inference.traffic_split import choose_versions
 from service.models.calls import Source
 from service.models.onnx import OnnxServable
-from service.models.registry import ModelState, Registry
+from service.models.registry import ModelState, Registry, heaviest
 from service.models.servable import Servable
 from service.telemetry.collection import Metrics
 
@@ -36,6 +36,18 @@ class Router:
         """For a ref that has been resolved already."""
         ref = model or self._default_model
         return ref is None or parse_ref(ref).selector == LIVE
+
+    def only_reads_sequence(self, model: str | None) -> bool:
+        """Whether it is a Python model or an ensemble that keeps no sequences. Its code may still use their ids."""
+        with contextlib.suppress(NotFound):
+            state = self._registry.get(ref := self.ref(model))
+            if state.record.kind != "onnx":
+                version = heaviest(state.weights(ref.selector))
+                if (servable := state.loaded.get(version)) is not None:
+                    return not servable.keeps_sequences
+                # Waiting for the load could change the order of turns.
+                return state.record.kind == "python" and "sequence_batching" not in state.triton_config(version).config
+        return False
 
     def split(self, group: list[Prediction[Any]]) -> list[tuple[Servable | None, list[Prediction[Any]]]]:
         """Chooses for new predictions that share a ref, and groups them by servable. None is for one not loaded."""

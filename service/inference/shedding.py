@@ -40,7 +40,7 @@ class Shedding:
         servable = self._router.loaded(call, self._router.ref(model))
         try:
             # A turn stays on its sequence's version, which may not be the one that the ref names now.
-            if servable is not None and not (servable.settings.state and may_be_turn):
+            if servable is not None and not (may_be_turn and servable.keeps_sequences):
                 servable.require_room()
         except Unavailable:
             self.until = call.started + _WATCH_SECONDS

@@ -104,6 +104,8 @@ class Ensemble(Servable):
             try:
                 reply = await self._calls.call(callee, inputs, tuple(step.outputs), deadline, is_gone)
             except ServiceError as error:
+                # Its frames could keep a replaced version alive, in a cycle.
+                error.__traceback__ = None
                 raise self._named(step, error) from None
             devices.update(reply.devices)
             fallback = fallback or reply.fallback

@@ -21,8 +21,10 @@ import triton_python_backend_utils as pb_utils
 
 class TritonPythonModel:
     def execute(self, requests):
-        arrays = [pb_utils.get_input_tensor_by_name(request, "x").as_numpy() for request in requests]
-        return [pb_utils.InferenceResponse([pb_utils.Tensor("y", array)]) for array in arrays]
+        (request,) = requests
+        array = pb_utils.get_input_tensor_by_name(request, "x").as_numpy()
+        array[array == b"context"] = f"{request.correlation_id()} {request.flags()}"
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("y", array)])]
 """
 DOUBLE = parse("g (float[N, 4] x) => (float[N, 4] y) { y = Add (x, x) }")
 SUMMING = parse(
@@ -67,6 +69,10 @@ def server(root, tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("server"), triton_repository=root, grpc_port=0, keep_requests=4)
     yield server
     server.stop()
+
+
+def part(folder, *models):
+    return write(folder / "models", {path: each for path, each in REPOSITORY.items() if path.split("/")[0] in models})
 
 
 def close(found, expected):
@@ -131,7 +137,8 @@ def test_grpc_carries_bytes_that_are_not_text(server):
 
 def test_what_needs_a_graph_is_refused(server):
     assert "ONNX" in refusal(server.http.post("/predict", json={"model": "files", "text": "a"}), 422, "no_task")
-    assert server.http.post("/v1/embeddings", json={"model": "files", "input": "a"}).status_code in (400, 422)
+    reply = server.http.post("/v1/embeddings", json={"model": "files", "input": "a"})
+    assert reply.json()["error"]["code"] == "no_task"
 
 
 def test_it_follows_its_steps(server, root):
@@ -156,8 +163,16 @@ def test_a_step_keeps_the_state_of_each_sequence(server, model):
     refusal(streaming.turn(server, model, "s1", ROWS[:1]), 409, "sequence_not_found")
 
 
-def test_callers_with_different_keys_do_not_share_the_sequence_of_a_step(start_server, root):
-    server = start_server(triton_repository=root, admin_key="first", predict_key="second")
+def test_a_sequence_is_passed_on_to_steps_that_keep_none(server):
+    parameters = {"sequence_id": 7, "sequence_end": True}
+    reply = infer(server, "files", tensor("x", "BYTES", ["context"]), parameters=parameters)
+    assert outputs_of(reply)["y"]["data"] == ["7 2"]
+
+
+def test_callers_with_different_keys_do_not_share_the_sequence_of_a_step(start_server, tmp_path):
+    server = start_server(
+        triton_repository=part(tmp_path, "totals", "double", "summing"), admin_key="first", predict_key="second"
+    )
 
     def turn(key, row, **flags):
         body = {"model": "totals", "inputs": row[None].tolist(), "sequence": {"id": "same", **flags}}
@@ -170,9 +185,8 @@ def test_callers_with_different_keys_do_not_share_the_sequence_of_a_step(start_s
 
 
 def test_a_trace_names_the_model_of_each_run(start_server, tmp_path):
-    steps = {path: content for path, content in REPOSITORY.items() if path.startswith(("files/", "echo/"))}
     with Collector() as collector:
-        server = start_server(triton_repository=write(tmp_path / "models", steps), otlp_endpoint=collector.url)
+        server = start_server(triton_repository=part(tmp_path, "files", "echo"), otlp_endpoint=collector.url)
         server.outputs("files", ["a"])
         server.stop()
     assert [span.attributes["ortserve.model"] for span in collector.spans if span.name == "run"] == ["echo", "echo"]
