@@ -62,6 +62,10 @@ def _become(program: Program) -> NoReturn:
         # When a container runs out of memory first, the kernel should pick this process and not the server.
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
+        if sys.platform == "linux":
+            # On a busy machine it would otherwise take the worker's core as soon as it gets a batch.
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         isolate(program.hidden_files, program.ports, kept=program.descriptor)
         os.execvp(program.command[0], program.command)
     except OSError as error:
