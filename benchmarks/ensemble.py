@@ -26,7 +26,7 @@ from benchmarks.servers import PEERS_PYTHON, ROOT, Server, free_port
 from docs.examples.sentiment.build import build
 from tests.support import sentiment
 
-_CALLERS = (1, 32)
+_CHECKING_CALLERS = 32
 _CORES = len(os.sched_getaffinity(0))
 _TEXTS = sentiment.texts(64)
 _BODIES = [sentiment.request_body(text) for text in _TEXTS]
@@ -60,9 +60,9 @@ class Contest:
             put_into(self._example)
         self._expected = sentiment.expected_answers(self._example, _TEXTS)
 
-    def tune(self) -> dict[int, Path]:
+    def tune(self, crowds: list[int]) -> dict[int, Path]:
         """Triton's best repository for each number of callers."""
-        rates: dict[int, dict[Path, float]] = {callers: {} for callers in _CALLERS}
+        rates: dict[int, dict[Path, float]] = {callers: {} for callers in crowds}
         for tuning in _TUNINGS[self._classifier]:
             repository = self._all_python(tuning)
             with self._triton(repository) as server:
@@ -118,7 +118,7 @@ class Contest:
 
     def _check(self, server: Server) -> None:
         server.first_answer(_BODIES[0])
-        with ThreadPoolExecutor(max(_CALLERS)) as callers:
+        with ThreadPoolExecutor(_CHECKING_CALLERS) as callers:
             replies = list(callers.map(lambda body: server.call(server.path, body), _BODIES))
         for (status, reply), expected in zip(replies, self._expected, strict=True):
             if status != 200 or sentiment.answer_in(reply) != expected:
@@ -130,11 +130,12 @@ def main() -> None:
     parser.add_argument("--classifiers", nargs="+", choices=_TUNINGS, default=list(_TUNINGS))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=3)
+    parser.add_argument("--callers", nargs="+", type=int, default=[1, 32])
     options, rows = parser.parse_args(), []
     for classifier in options.classifiers:
         with tempfile.TemporaryDirectory() as folder:
             contest = Contest(Path(folder), classifier)
-            for callers, tuned in contest.tune().items():
+            for callers, tuned in contest.tune(options.callers).items():
                 for way, found in contest.measure(tuned, callers, options.rounds, options.seconds).by("way").items():
                     medians = f"{found.median('p50_ms'):.1f} | {found.median('p99_ms'):.1f} | {found.median('mib'):.0f}"
                     rows.append(f"| {classifier} | {callers} | {way} | {found.spread('rate')} | {medians} |")

@@ -15,7 +15,9 @@ from service.models.python.failures import request_failure, text_of
 from service.models.python.instance import Instance, Result
 from service.models.python.job import Batch, PythonJob, callers
 from service.models.python.model_log import ModelLog
+from service.models.python.polling import RunPolling
 from service.models.python.sequences import SequenceBatches, sequence_lost
+from service.runtime.cpus import usable_cpus
 from service.runtime.devices import CPU
 from service.sandbox.python.wire import Item
 from service.scheduling.cost import Backlog
@@ -50,6 +52,7 @@ class Dispatcher:
         self._loop = asyncio.get_running_loop()
         self._queue, self._backlog = Queue(meter), Backlog()
         self._deadlines = Deadlines(self._queue, self)
+        self._polling = RunPolling(usable_cpus() // server.workers)
         config = triton_config.config
         has_sequences = "sequence_batching" in config
         self._sequences = SequenceBatches(config, instance_count, server.max_sequences) if has_sequences else None
@@ -113,6 +116,7 @@ class Dispatcher:
         run, meter, logged = batch.run, self._meter, None
         run.ended = time.perf_counter()
         seconds = run.ended - run.started
+        self._polling.ended(run)
         meter.ran(CPU, run.rows, seconds)
         self._backlog.observe(run.requests, seconds, len(self.running) + 1)
         answered = []
@@ -177,6 +181,7 @@ class Dispatcher:
                 piece.job.timeline.joined(batch.run)
         self._meter.queue_seconds.observe_spans([job.arrived for job in jobs], now)
         instance.run(batch)
+        self._polling.started(batch.run)
 
     def _refuse_stranded(self, instance: int, failure: str) -> None:
         """Ends the jobs that wait for an instance which is down, unless another can take them."""
