@@ -70,14 +70,14 @@ class OnnxServable(Servable):
         self.pool.last_used = when
 
     def require_room(self) -> None:
-        self._runs.require_room(self.triton_config.queue_policy.first_rank)
+        self._runs.require_room(self.triton_config.queue_policies.first_rank)
 
     async def predict(
         self, feeds: Feeds, outputs: tuple[str, ...], deadline: float, is_gone: Callable[[], bool]
     ) -> Answer:
         def run(feeds: Feeds) -> Awaitable[Answer]:
             self._output_limit.check(feeds, outputs)
-            return self._runs.submit(feeds, outputs, deadline, is_gone, self.admission())
+            return self._runs.submit(feeds, outputs, deadline, is_gone, self.queue_policy())
 
         return await self._dimensions.answer(feeds, outputs, run)
 

@@ -14,7 +14,7 @@ from service.models.budget import Footprint
 from service.models.passing import Passings
 from service.runtime.devices import CPU
 from service.scheduling.execution import Answer
-from service.schemas.queue_policy import Admission
+from service.schemas.queue_policy import QueuePolicy
 from service.schemas.triton_config import TritonConfig
 
 
@@ -51,9 +51,9 @@ class Servable(ABC):
     def deadline(self, started: float, timeout_ms: float | None) -> float:
         return started + (timeout_ms or self.settings.timeout_ms) / 1000
 
-    def admission(self) -> Admission:
+    def queue_policy(self) -> QueuePolicy:
         """The current request's place and time in the queue."""
-        return self.triton_config.queue_policy.admission(current_request.get())
+        return self.triton_config.queue_policies.of(current_request.get())
 
     @property
     def keeps_sequences(self) -> bool:

@@ -14,7 +14,7 @@ from service.scheduling.execution import Answer, Execution, device_unavailable
 from service.scheduling.planning import Plan
 from service.scheduling.pool import Pool
 from service.scheduling.runner import Runner
-from service.schemas.queue_policy import ORDINARY, Admission
+from service.schemas.queue_policy import DEFAULT_POLICY, QueuePolicy
 
 # Cold caches can double a run up to this length, and only a version that has callers is warm. It is timed twice.
 _COLD_SECONDS = 0.005
@@ -58,7 +58,7 @@ class BackgroundRuns:
         outputs: tuple[str, ...],
         deadline: float,
         is_gone: Callable[[], bool],
-        admission: Admission = ORDINARY,
+        policy: QueuePolicy = DEFAULT_POLICY,
     ) -> Answer:
         runner, pool = self._runner, self._runner.pool
         if pool.failure is not None:

@@ -45,7 +45,7 @@ class Deadlines:
         for job in self.new_jobs:
             if job.deadline < now + 2 * _SWEEP_SECONDS and job.timer is None and not job.result.done():
                 job.timer = self._loop.call_later(job.deadline - now, self._expire, job)
-            if (seconds := job.admission.timeout_seconds) and job.queue_timer is None and not job.result.done():
+            if (seconds := job.policy.timeout_seconds) and job.queue_timer is None and not job.result.done():
                 job.queue_timer = self._loop.call_later(job.arrived + seconds - now, self._time_out, job)
         self.new_jobs.clear()
         if not self._is_sweep_planned and (self._runs.running or self._queue):
@@ -67,7 +67,7 @@ class Deadlines:
     def _time_out(self, job: Job) -> None:
         """A queue policy's timeout never ends a run."""
         with self._queue.lock:
-            if job.admission.delays:
+            if job.policy.delays:
                 self._queue.delay(job)
             elif job in self._queue and not job.rows_taken:
                 self._queue.settle(job, _queue_timeout(job))
@@ -80,7 +80,7 @@ class Deadlines:
 def _queue_timeout(job: Job) -> DeadlinePassed:
     return DeadlinePassed(
         "deadline_exceeded",
-        f"the request waited for over {job.admission.timeout_seconds * 1000:g} ms, which is its `timeout` or that of "
+        f"the request waited for over {job.policy.timeout_seconds * 1000:g} ms, which is its `timeout` or that of "
         "the model's queue policy; try again shortly",
     )
 

@@ -12,7 +12,7 @@ from service.core.counters import VersionMeter
 from service.core.tensors import Feeds
 from service.scheduling.execution import Answer
 from service.scheduling.timeline import Timeline
-from service.schemas.queue_policy import ORDINARY, Admission
+from service.schemas.queue_policy import DEFAULT_POLICY, QueuePolicy
 
 # Other jobs run between the pieces of a split one, so it delays them by no more than a few pieces.
 _MOST_PIECES_COUNTED = 16
@@ -34,9 +34,9 @@ class Job:
     deadline: float
     is_gone: Callable[[], bool]
     result: asyncio.Future[Answer]
-    admission: Admission = ORDINARY
+    policy: QueuePolicy = DEFAULT_POLICY
     timer: asyncio.TimerHandle | None = None
-    # For the admission's timeout.
+    # For the policy's timeout.
     queue_timer: asyncio.TimerHandle | None = None
     rows_taken: int = 0
     # The answers of its pieces so far, by first row.
@@ -46,13 +46,13 @@ class Job:
     timeline: Timeline | None = None
 
     def is_wanted(self, now: float) -> bool:
-        if self.admission.timeout_seconds and self.has_waited_too_long(now):
+        if self.policy.timeout_seconds and self.has_waited_too_long(now):
             return False
         return now <= self.deadline and not self.result.done() and not self.is_gone()
 
     def has_waited_too_long(self, now: float) -> bool:
         """Whether its queue policy refuses it now, if it is still queued."""
-        _, seconds, delays, _ = self.admission
+        _, seconds, delays, _ = self.policy
         return 0 < seconds < now - self.arrived and not (delays or self.rows_taken)
 
 
@@ -103,7 +103,7 @@ class Queue:
         """About how many pieces a new job of this rank would wait for, and how long the oldest of them has waited."""
         if not self.ranked and rank >= 0:
             return self.pieces, now - self.oldest.arrived if self._loads else 0
-        jobs = list(takewhile(lambda job: job.admission.rank <= rank, self._loads))
+        jobs = list(takewhile(lambda job: job.policy.rank <= rank, self._loads))
         return sum(map(_pieces, jobs)), now - min((job.arrived for job in jobs), default=now)
 
     def group_of(self, job: Job) -> Collection[Job]:
@@ -115,7 +115,7 @@ class Queue:
         load = max(1, min(job.rows, max_rows // 2))
         if self.load + load > max_rows:
             return False
-        if (most := job.admission.most_requests) and self._in_level(job.admission.rank) >= most:
+        if (most := job.policy.most_requests) and self._in_level(job.policy.rank) >= most:
             return False
         self._loads[job] = load
         self._count(job, load, 1)
@@ -131,7 +131,7 @@ class Queue:
         """Moves a job that is still waiting behind the others of its level."""
         if job in self._loads and not job.rows_taken:
             self._count(job, 0, -1)
-            job.admission = Admission(job.admission.rank + 1)
+            job.policy = QueuePolicy(job.policy.rank + 1)
             self._count(job, 0, 1)
             self._place(job)
 
@@ -189,7 +189,7 @@ class Queue:
         self.rows += rows
         self._meter.queue_rows += rows
         self._meter.queue_requests += sign
-        if rank := job.admission.rank:
+        if rank := job.policy.rank:
             self.ranked[rank] += sign
             if not self.ranked[rank]:
                 del self.ranked[rank]
@@ -201,9 +201,9 @@ def _pieces(job: Job) -> int:
 
 def _move_behind_its_rank(jobs: OrderedDict[Job, Any], job: Job) -> None:
     """Only the jobs ahead of it are moved, so a long queue of less urgent work costs nothing."""
-    rank = job.admission.rank
+    rank = job.policy.rank
     jobs.move_to_end(job)
-    if next(islice(reversed(jobs), 1, None), job).admission.rank > rank:
-        ahead = list(takewhile(lambda each: each.admission.rank <= rank, jobs))
+    if next(islice(reversed(jobs), 1, None), job).policy.rank > rank:
+        ahead = list(takewhile(lambda each: each.policy.rank <= rank, jobs))
         for each in reversed([*ahead, job]):
             jobs.move_to_end(each, last=False)

@@ -16,7 +16,7 @@ from service.scheduling.queue import Job, Piece, Queue
 from service.scheduling.room import queue_full, require_room
 from service.scheduling.runner import Runner
 from service.scheduling.timeline import current_timeline
-from service.schemas.queue_policy import ORDINARY, Admission
+from service.schemas.queue_policy import DEFAULT_POLICY, QueuePolicy
 
 # How long inline runs may keep the event loop before it reads its sockets again.
 _MOST_BLOCKING_SECONDS = 0.002
@@ -42,7 +42,7 @@ class Scheduler:
         outputs: tuple[str, ...],
         deadline: float,
         is_gone: Callable[[], bool],
-        admission: Admission = ORDINARY,
+        policy: QueuePolicy = DEFAULT_POLICY,
     ) -> asyncio.Future[Answer]:
         """Queues a request, or raises Unavailable if there is no room. `deadline` is by time.perf_counter."""
         settings = self._runner.settings
@@ -51,10 +51,10 @@ class Scheduler:
             runs = tuning.runs_in_a_piece(plan, self._runner.fit.cost, self._pool.slots)
             plan = plan._replace(piece_rows=runs * settings.max_batch_rows) if runs > 1 else plan
         now = time.perf_counter()
-        job = Job(feeds, outputs, *plan, now, deadline, is_gone, self._loop.create_future(), admission)
+        job = Job(feeds, outputs, *plan, now, deadline, is_gone, self._loop.create_future(), policy)
         with self._queue.lock:
             if self._threads.running:
-                self.require_room(admission.rank)
+                self.require_room(policy.rank)
             if not self._queue.add(job, settings.max_queue_rows):
                 raise queue_full()
             self._returns.arrived(now)

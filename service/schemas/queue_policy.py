@@ -9,7 +9,9 @@ from service.core.request_context import NO_CONTEXT, RequestContext
 _UNCONFIGURED = {"priority_levels": 2**64, "default_priority_level": 2}
 
 
-class Admission(NamedTuple):
+class QueuePolicy(NamedTuple):
+    """What applies to one request."""
+
     # The lowest runs first. It is 0 for the default level, and even, so that a delayed request fits behind its level.
     rank: int = 0
     # How long it may wait for its run to begin. 0 is for no limit but the request's deadline.
@@ -20,25 +22,25 @@ class Admission(NamedTuple):
     most_requests: int = 0
 
 
-ORDINARY = Admission()
+DEFAULT_POLICY = QueuePolicy()
 
 
-class QueuePolicy:
+class QueuePolicies:
     def __init__(self, dynamic_batching: Mapping[str, Any] | None) -> None:
         """None is for a model that has no configuration and is in no repository."""
         self._stated: Mapping[str, Any] = _UNCONFIGURED if dynamic_batching is None else dynamic_batching
         self._levels: int = self._stated.get("priority_levels", 0)
         self._default_level: int = min(self._stated.get("default_priority_level", self._levels), self._levels)
-        self._default = self._admission(0, 0)
+        self._default = self._policy(0, 0)
         # The lowest rank that its configuration provides for.
-        self.first_rank = 0 if dynamic_batching is None else self._admission(1, 0).rank
+        self.first_rank = 0 if dynamic_batching is None else self._policy(1, 0).rank
 
-    def admission(self, request: RequestContext) -> Admission:
+    def of(self, request: RequestContext) -> QueuePolicy:
         return (
-            self._default if request is NO_CONTEXT else self._admission(request.priority, request.timeout_microseconds)
+            self._default if request is NO_CONTEXT else self._policy(request.priority, request.timeout_microseconds)
         )
 
-    def _admission(self, priority: int, asked_microseconds: int) -> Admission:
+    def _policy(self, priority: int, asked_microseconds: int) -> QueuePolicy:
         level = priority if 0 < priority <= self._levels else self._default_level
         policy = self._stated.get("default_queue_policy", {})
         if self._levels:
@@ -48,4 +50,4 @@ class QueuePolicy:
             microseconds = min(asked_microseconds, microseconds or asked_microseconds)
         # Without levels, `max_queue_size` has become the setting `max_queue_rows`.
         most = policy.get("max_queue_size", 0) if self._levels else 0
-        return Admission(2 * (level - self._default_level), microseconds / 1e6, "timeout_action" in policy, most)
+        return QueuePolicy(2 * (level - self._default_level), microseconds / 1e6, "timeout_action" in policy, most)

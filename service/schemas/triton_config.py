@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 from service.core.errors import Invalid, quote
 from service.core.tensors import Tensor
 from service.schemas.controls import Control
-from service.schemas.queue_policy import QueuePolicy
+from service.schemas.queue_policy import QueuePolicies
 
 Kind: TypeAlias = Literal["onnx", "python", "ensemble"]
 
@@ -104,8 +104,8 @@ class TritonConfig:
         return self.config.get("sequence_batching", {}).get("max_sequence_idle_microseconds", 0) / 1e6 or None
 
     @cached_property
-    def queue_policy(self) -> QueuePolicy:
-        return QueuePolicy(self.config.get("dynamic_batching", {}) if self.is_in_repository or self.config else None)
+    def queue_policies(self) -> QueuePolicies:
+        return QueuePolicies(self.config.get("dynamic_batching", {}) if self.is_in_repository or self.config else None)
 
     @cached_property
     def batch_inputs(self) -> dict[str, dict[str, Any]]:

@@ -77,7 +77,7 @@ class Dispatcher:
                 "nested_too_deeply",
                 "the model is called while all its instances wait for that call; remove the circle, or add instances",
             )
-        self.require_room(job.admission.rank)
+        self.require_room(job.policy.rank)
         if not self._queue.add(job, self.settings.max_queue_rows):
             raise queue_full()
         if (timeline := current_timeline.get()) is not None:

@@ -47,7 +47,7 @@ class PythonServable(Servable):
         item: Item | Block = await packed(plain) if is_slow_to_pack(feeds) else plain
         result: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         plan = Plan(rows, self._group(feeds), rows, False)
-        job = PythonJob(feeds, outputs, *plan, time.perf_counter(), deadline, is_gone, result, self.admission())
+        job = PythonJob(feeds, outputs, *plan, time.perf_counter(), deadline, is_gone, result, self.queue_policy())
         job.item, job.request, job.context = item, request, contextvars.copy_context()
         self._dispatcher.submit(job)
         try:
@@ -64,7 +64,7 @@ class PythonServable(Servable):
         return answer
 
     def require_room(self) -> None:
-        self._dispatcher.require_room(self.triton_config.queue_policy.first_rank)
+        self._dispatcher.require_room(self.triton_config.queue_policies.first_rank)
 
     def change_limits(self, settings: Settings) -> None:
         self.settings = self._dispatcher.settings = settings
