@@ -13,7 +13,7 @@ from service.core.names import LIVE, Ref
 from service.core.request_context import current_request
 from service.core.tensors import Feeds, Signature, Tensor
 from service.core.waiting import until
-from service.models.passing import Passing
+from service.models.adapters import Adapter
 from service.models.registry import ModelState, Registry, heaviest
 from service.models.servable import Servable
 from service.scheduling.execution import Answer
@@ -160,13 +160,13 @@ class ModelCalls:
             if current_request.get().sequence_id and servable.keeps_sequences and not servable.depends_on:
                 async with self.turn(callee, deadline, is_gone) as turn:
                     servable = turn.servable
-                    passing = Passing(servable.triton_config, turn.signature, inputs, outputs)
-                    answer = await turn.run(passing.feeds(inputs), passing.names, deadline, is_gone)
-                    values = passing.shown(answer.outputs)
+                    adapter = Adapter(servable.triton_config, turn.signature, inputs, outputs)
+                    answer = await turn.run(adapter.feeds(inputs), adapter.names, deadline, is_gone)
+                    values = adapter.shown(answer.outputs)
             else:
-                passing = servable.passings.of(servable.triton_config, inputs, outputs)
-                answer = await servable.predict(passing.feeds(inputs), passing.names, deadline, is_gone)
-                values = passing.shown(answer.outputs)
+                adapter = servable.adapters.of(servable.triton_config, inputs, outputs)
+                answer = await servable.predict(adapter.feeds(inputs), adapter.names, deadline, is_gone)
+                values = adapter.shown(answer.outputs)
             status = 200
         except Exception as error:
             status = status_of(error)

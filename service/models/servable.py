@@ -10,8 +10,8 @@ from service.core.names import Ref
 from service.core.request_context import current_request
 from service.core.settings import Settings
 from service.core.tensors import Feeds, Signature
+from service.models.adapters import Adapters
 from service.models.budget import Footprint
-from service.models.passing import Passings
 from service.runtime.devices import CPU
 from service.scheduling.execution import Answer
 from service.schemas.queue_policy import QueuePolicy
@@ -33,7 +33,7 @@ class Servable(ABC):
         self.last_pinned = -math.inf
         self._last_used = time.perf_counter()
         # For the calls of other models.
-        self.passings = Passings(signature)
+        self.adapters = Adapters(signature)
 
     @abstractmethod
     async def predict(

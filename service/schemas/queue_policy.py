@@ -36,9 +36,7 @@ class QueuePolicies:
         self.first_rank = 0 if dynamic_batching is None else self._policy(1, 0).rank
 
     def of(self, request: RequestContext) -> QueuePolicy:
-        return (
-            self._default if request is NO_CONTEXT else self._policy(request.priority, request.timeout_microseconds)
-        )
+        return self._default if request is NO_CONTEXT else self._policy(request.priority, request.timeout_microseconds)
 
     def _policy(self, priority: int, asked_microseconds: int) -> QueuePolicy:
         level = priority if 0 < priority <= self._levels else self._default_level

@@ -10,7 +10,7 @@ from service.schemas.triton_config import TritonConfig
 _MOST_REMEMBERED = 512
 
 
-class Passing:
+class Adapter:
     """For all calls whose inputs have the same types and shapes, and that ask for the same outputs."""
 
     def __init__(self, config: TritonConfig, signature: Signature, inputs: Feeds, outputs: tuple[str, ...]) -> None:
@@ -43,19 +43,19 @@ class Passing:
         return outputs
 
 
-class Passings:
+class Adapters:
     """Those of one version."""
 
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
-        self._known: dict[tuple[object, ...], Passing] = {}
+        self._known: dict[tuple[object, ...], Adapter] = {}
 
-    def of(self, config: TritonConfig, inputs: Feeds, outputs: tuple[str, ...]) -> Passing:
+    def of(self, config: TritonConfig, inputs: Feeds, outputs: tuple[str, ...]) -> Adapter:
         key: tuple[object, ...] = outputs
         for name, array in inputs.items():
             key += ((name, array.dtype, array.shape),)
         if (found := self._known.get(key)) is None or found.config is not config:
             if len(self._known) >= _MOST_REMEMBERED:
                 self._known.clear()
-            found = self._known[key] = Passing(config, self._signature, inputs, outputs)
+            found = self._known[key] = Adapter(config, self._signature, inputs, outputs)
         return found
