@@ -227,7 +227,7 @@ class _Server:
             http_config(config, application, connection), context.listener, config.drain_delay_s, config.drain_timeout_s
         )
         if context.grpc_listener is not None:
-            # Imported late, since protobuf is slow to import.
+            # Imported late, since hpack is an optional extra and protobuf is slow to import.
             from service.transport.grpc.server import GrpcServer
 
             grpc = GrpcServer(config, inference, facts, repository, access, self._opened)

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import importlib.util
 import os
 import pickle
 import shutil
@@ -73,6 +74,11 @@ def begin_as_worker(context: WorkerContext) -> None:
 
 
 def first_context(config: Config, has_startup_models: bool) -> WorkerContext:
+    if config.grpc_port is not None and importlib.util.find_spec("hpack") is None:
+        raise StartupError(
+            "grpc_port needs hpack, which is not installed; "
+            "install the extra grpc, as with `pip install '.[grpc]'` in ortserve's folder"
+        )
     with _listen(config.host, config.port, "--port") as http:
         grpc = None if config.grpc_port is None else _listen(config.host, config.grpc_port, "--grpc-port").detach()
         listener = http.detach()

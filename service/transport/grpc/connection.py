@@ -6,12 +6,12 @@ from typing import cast
 
 from service.inference.in_flight import InFlightBytes
 from service.transport.client_timeouts import ClientTimeouts, Wait, unacknowledged
-from service.transport.grpc import frames, hpack
-from service.transport.grpc.frames import Code, ProtocolError, frame, number_in, unpadded
+from service.transport.grpc import frames, headers
+from service.transport.grpc.frames import Code, ProtocolError, frame, unpadded
+from service.transport.grpc.pacing import ControlFrames, TimeSlice
 from service.transport.grpc.stream import WINDOW, Stream
 
 _MOST_STREAMS = 1024
-_MOST_HEAD_BYTES = 2**16
 # What all the streams may hold unread.
 _WINDOW = 2**24
 # Frames are gathered until the event loop's next iteration, or up to this size.
@@ -24,7 +24,7 @@ _KEEP_ALIVE_PING, _GOAWAY_PING = b"is alive", b"going on"
 _SETTINGS = {
     frames.MAX_CONCURRENT_STREAMS: _MOST_STREAMS,
     frames.INITIAL_WINDOW_SIZE: WINDOW,
-    frames.MAX_HEADER_LIST_SIZE: _MOST_HEAD_BYTES,
+    frames.MAX_HEADER_LIST_SIZE: headers.MOST_METADATA_BYTES,
 }
 _GREETING = frame(frames.SETTINGS, 0, 0, b"".join(frames.SETTING.pack(*each) for each in _SETTINGS.items())) + frame(
     frames.WINDOW_UPDATE, 0, 0, (_WINDOW - frames.DEFAULT_WINDOW).to_bytes(4)
@@ -45,11 +45,15 @@ class Connection(asyncio.Protocol):
     ) -> None:
         self._serve, self._connections, self.timeouts, self.in_flight = serve, connections, timeouts, in_flight
         self._streams: dict[int, Stream] = {}
-        self._last_stream = 0
-        self._decoder = hpack.Decoder()
+        self._last_stream = self._last_accepted = 0
+        self._decoder = headers.Decoder()
         # The stream and the flags of a block of headers that has begun, and its bytes so far.
         self._head: tuple[int, int, bytearray] | None = None
-        self._incomplete = b""
+        self._unparsed = b""
+        self._is_deferred = False
+        self.control_frames, self._frames_slice, self.messages_slice = ControlFrames(), TimeSlice(), TimeSlice()
+        # The requests that its streaming calls have read and not answered.
+        self.unanswered = 0
         self._has_preface = self._has_settings = self._awaits_ping = False
         self._reads = self._unread = 0
         self._receive_window = _WINDOW
@@ -59,7 +63,7 @@ class Connection(asyncio.Protocol):
         self._send_window = self.initial_send_window = frames.DEFAULT_WINDOW
         self._frame_bytes = frames.DEFAULT_FRAME_BYTES
         self._is_paused = False
-        # The streams that wait to write, oldest first.
+        # The streams that wait to write. One that has sent something goes to the end.
         self.blocked: dict[Stream, None] = {}
         # The steps of a graceful end, in order.
         self._is_leaving = self._refuses_streams = self._has_ended = False
@@ -78,14 +82,33 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._reads += 1
+        self._unparsed += data
+        if not self._is_deferred:
+            self._parse()
+
+    def _parse(self) -> None:
         try:
-            self._incomplete = self._read_frames(memoryview(self._incomplete + data))
+            self._unparsed = self._read_frames(memoryview(self._unparsed))
         except ProtocolError as error:
-            self._send_goaway(self._last_stream, error.code, error.reason)
+            self._unparsed = b""
+            self._send_goaway(self._last_accepted, error.code, error.reason)
             self._end()
 
+    def _defer(self) -> None:
+        """Leaves the remaining frames to the event loop's next iteration."""
+        self._is_deferred = True
+        self.transport.pause_reading()
+        asyncio.get_running_loop().call_soon(self._resume)
+
+    def _resume(self) -> None:
+        self._is_deferred = False
+        if not self.transport.is_closing():
+            self._parse()
+        if not self._is_deferred and not self.transport.is_closing():
+            self.transport.resume_reading()
+
     def _read_frames(self, data: memoryview) -> bytes:
-        """Returns what is left after the last whole frame."""
+        """Returns what it has not read."""
         at = 0
         if not self._has_preface and not self._has_ended:
             at = len(frames.PREFACE)
@@ -100,91 +123,97 @@ class Connection(asyncio.Protocol):
                 raise ProtocolError(f"a frame is over {frames.DEFAULT_FRAME_BYTES} bytes", Code.FRAME_SIZE_ERROR)
             if start + size > len(data):
                 break
+            if self._frames_slice.is_used_up():
+                self._defer()
+                break
             at = start + size
             self._on_frame(word & 0xFF, flags, number & frames.LARGEST, data[start:at])
         return b"" if self._has_ended else bytes(data[at:])
 
     def _on_frame(self, kind: int, flags: int, number: int, payload: memoryview) -> None:
-        if not self._has_settings and kind != frames.SETTINGS:
+        if not self._has_settings and (kind != frames.SETTINGS or flags & frames.ACK):
             raise ProtocolError("the first frame is not SETTINGS")
+        is_idle_data = kind == frames.DATA and not payload and not flags & frames.END_STREAM
+        if is_idle_data or kind not in (frames.DATA, frames.HEADERS, frames.WINDOW_UPDATE):
+            self.control_frames.count()
         if self._head is not None or kind in (frames.HEADERS, frames.CONTINUATION):
             self._on_headers(kind, flags, number, payload)
-        elif kind in (frames.DATA, frames.RST_STREAM) and not 0 < number <= self._last_stream:
-            raise ProtocolError("a frame is for a stream that has not begun")
         elif kind == frames.DATA:
             self._on_data(flags, number, payload)
-        elif kind == frames.WINDOW_UPDATE:
-            self._on_window_update(number, number_in(payload) & frames.LARGEST)
-        elif kind == frames.RST_STREAM:
-            number_in(payload)
-            if (stream := self._streams.get(number)) is not None:
+        else:
+            frames.check_control(kind, flags, number, len(payload))
+            if kind == frames.WINDOW_UPDATE:
+                self._on_window_update(number, int.from_bytes(payload) & frames.LARGEST)
+            elif kind == frames.RST_STREAM and (stream := self._stream(number)) is not None:
                 stream.close()
-        elif kind == frames.PUSH_PROMISE or (number and kind in (frames.SETTINGS, frames.PING, frames.GOAWAY)):
-            raise ProtocolError("a frame is not allowed on its stream")
-        elif kind == frames.SETTINGS and not flags & frames.ACK:
-            self._on_settings(payload)
-        elif kind == frames.PING:
-            self._on_ping(flags, payload)
+            elif kind == frames.SETTINGS and not flags & frames.ACK:
+                self._on_settings(frames.settings_in(payload))
+            elif kind == frames.PING:
+                self._on_ping(flags, payload)
+
+    def _stream(self, number: int) -> Stream | None:
+        """Returns None for a closed stream, whose frames may still be on their way."""
+        if number > self._last_stream or not number % 2:
+            raise ProtocolError("a frame is for a stream that has not begun")
+        return self._streams.get(number)
 
     def _on_headers(self, kind: int, flags: int, number: int, payload: memoryview) -> None:
         if self._head is None and kind == frames.HEADERS and number % 2:
-            self._head = number, flags, bytearray(unpadded(flags, payload)[5 if flags & frames.HAS_PRIORITY else 0 :])
+            self._head = number, flags, bytearray(frames.block_in(flags, payload))
         elif self._head is not None and kind == frames.CONTINUATION and number == self._head[0]:
             self._head[2].extend(payload)
         else:
             raise ProtocolError("the frames of a block of headers are out of order")
         _, first_flags, block = self._head
-        if len(block) > _MOST_HEAD_BYTES:
-            raise ProtocolError(f"the metadata is over {_MOST_HEAD_BYTES} bytes", Code.ENHANCE_YOUR_CALM)
+        if len(block) > headers.MOST_BLOCK_BYTES:
+            raise headers.block_too_large()
         if flags & frames.END_HEADERS:
-            self._head = None
-            try:
-                headers = self._decoder.decode(bytes(block))
-            except hpack.HpackError as error:
-                raise ProtocolError(str(error), Code.COMPRESSION_ERROR) from None
+            self._head, head = None, self._decoder.decode(bytes(block))
             if number > self._last_stream:
-                self._begin_stream(number, headers)
+                self._begin_stream(number, head)
+            elif not first_flags & frames.END_STREAM:
+                raise ProtocolError("a stream was begun twice, or out of order")
             if first_flags & frames.END_STREAM:
                 self._on_data(frames.END_STREAM, number, memoryview(b""))
 
-    def _begin_stream(self, number: int, headers: dict[bytes, bytes]) -> None:
+    def _begin_stream(self, number: int, head: headers.Head) -> None:
         self._last_stream = number
-        if self._refuses_streams or len(self._streams) >= _MOST_STREAMS:
-            self.send(frame(frames.RST_STREAM, 0, number, Code.REFUSED_STREAM.to_bytes(4)))
+        if self._refuses_streams or len(self._streams) >= _MOST_STREAMS or not head.is_well_formed:
+            code = Code.REFUSED_STREAM if head.is_well_formed else Code.PROTOCOL_ERROR
+            self.send(frame(frames.RST_STREAM, 0, number, code.to_bytes(4)))
         else:
-            self._streams[number] = stream = Stream(self, number, headers)
+            self._last_accepted = number
+            self._streams[number] = stream = Stream(self, number, head)
             self._serve(stream)
 
     def _on_data(self, flags: int, number: int, payload: memoryview) -> None:
         self._receive_window -= len(payload)
         if self._receive_window < 0:
             raise ProtocolError("the connection's window was exceeded", Code.FLOW_CONTROL_ERROR)
-        if (stream := self._streams.get(number)) is not None:
+        if (stream := self._stream(number)) is not None:
             stream.receive(unpadded(flags, payload), len(payload), bool(flags & frames.END_STREAM))
         self._open_window()
 
     def _on_window_update(self, number: int, more: int) -> None:
+        if not more:
+            raise ProtocolError("a window was updated by 0")
         if not number:
             self._send_window += more
+            frames.check_window(self._send_window)
             self._wake_writers()
-        elif (stream := self._streams.get(number)) is not None:
+        elif (stream := self._stream(number)) is not None:
             stream.granted += more
+            frames.check_window(stream.send_window)
             stream.resume_writing()
 
-    def _on_settings(self, payload: memoryview) -> None:
-        if len(payload) % frames.SETTING.size:
-            raise ProtocolError("a setting is cut off", Code.FRAME_SIZE_ERROR)
-        settings = dict(frames.SETTING.iter_unpack(payload))
-        frame_bytes = settings.get(frames.MAX_FRAME_SIZE, self._frame_bytes)
-        window = settings.get(frames.INITIAL_WINDOW_SIZE, self.initial_send_window)
-        if frame_bytes < frames.DEFAULT_FRAME_BYTES or window > frames.LARGEST:
-            raise ProtocolError("a setting is out of range")
-        self._frame_bytes, self.initial_send_window, self._has_settings = min(frame_bytes, _FLUSH_BYTES), window, True
+    def _on_settings(self, settings: dict[int, int]) -> None:
+        self._has_settings = True
+        self._frame_bytes = min(settings.get(frames.MAX_FRAME_SIZE, self._frame_bytes), _FLUSH_BYTES)
+        self.initial_send_window = settings.get(frames.INITIAL_WINDOW_SIZE, self.initial_send_window)
         self.send(frame(frames.SETTINGS, frames.ACK, 0))
         self._wake_writers()
 
     def _on_ping(self, flags: int, payload: memoryview) -> None:
-        number_in(payload, 8)
         if not flags & frames.ACK:
             self.send(frame(frames.PING, frames.ACK, 0, payload))
         elif payload == _GOAWAY_PING:
@@ -246,8 +275,7 @@ class Connection(asyncio.Protocol):
         self._wake_writers()
 
     def _wake_writers(self) -> None:
-        blocked, self.blocked = self.blocked, {}
-        for stream in blocked:
+        for stream in self.blocked:
             stream.resume_writing()
 
     def forget(self, stream: Stream) -> None:
@@ -268,7 +296,7 @@ class Connection(asyncio.Protocol):
     def _refuse_streams(self) -> None:
         if not self._refuses_streams:
             self._refuses_streams = True
-            self._send_goaway(self._last_stream)
+            self._send_goaway(self._last_accepted)
             if not self._streams:
                 self._end()
 
@@ -280,8 +308,9 @@ class Connection(asyncio.Protocol):
         self._flush()
         has_ended, self._has_ended = self._has_ended, True
         self._close_streams()
-        if not has_ended and not self.transport.is_closing():
-            (self.transport.write_eof if self.transport.can_write_eof() else self.transport.close)()
+        # TLS cannot close one direction alone.
+        if not has_ended and not self.transport.is_closing() and self.transport.can_write_eof():
+            self.transport.write_eof()
 
     def _close_streams(self) -> None:
         for stream in list(self._streams.values()):

@@ -15,7 +15,7 @@ from service.http.bodies import Limit
 from service.inference.in_flight import InFlightBytes
 from service.protocols.oip.facts import Facts, not_built
 from service.transport.grpc.codec import plain
-from service.transport.grpc.rpc import Method, Rpc, parsed
+from service.transport.grpc.rpc import PUBLIC_MESSAGE, SMALL_MESSAGE, Method, Rpc, parsed
 
 _Fields = dict[str, Any]
 _Answer = Callable[[Any], Awaitable[_Fields]]
@@ -37,8 +37,8 @@ def control_methods(
 ) -> dict[str, Method]:
     methods = {name: _refusing(extension) for name, extension in _NOT_BUILT.items()}
 
-    def method(name: str, guard: _Guard | None) -> Callable[[_Answer], None]:
-        return lambda answer: methods.update({name: _unary(name, guard, answer)})
+    def method(name: str, guard: _Guard | None, limit: Limit = SMALL_MESSAGE) -> Callable[[_Answer], None]:
+        return lambda answer: methods.update({name: _unary(name, guard, limit, answer)})
 
     def may_see(rpc: Rpc) -> None:
         access.require_site(rpc.headers)
@@ -49,15 +49,15 @@ def control_methods(
     def may_change(rpc: Rpc) -> None:
         access.require_change(rpc.requester())
 
-    @method("ServerLive", None)
+    @method("ServerLive", None, PUBLIC_MESSAGE)
     async def server_live(_: Any) -> _Fields:
         return {"live": True}
 
-    @method("ServerReady", None)
+    @method("ServerReady", None, PUBLIC_MESSAGE)
     async def server_ready(_: Any) -> _Fields:
         return {"ready": facts.why_not_ready() is None}
 
-    @method("ServerMetadata", may_see)
+    @method("ServerMetadata", may_see, PUBLIC_MESSAGE)
     async def server_metadata(_: Any) -> _Fields:
         return facts.metadata()
 
@@ -110,13 +110,13 @@ def control_methods(
     return methods
 
 
-def _unary(name: str, guard: _Guard | None, answer: _Answer) -> Method:
+def _unary(name: str, guard: _Guard | None, limit: Limit, answer: _Answer) -> Method:
     request_kind, response_kind = message(f"{name}Request"), message(f"{name}Response")
 
     async def serve(rpc: Rpc) -> bytes:
         if guard is not None:
             guard(rpc)
-        fields = await answer(parsed(request_kind, await rpc.only_message()))
+        fields = await answer(parsed(request_kind, await rpc.only_message(limit)))
         response: bytes = ParseDict(fields, response_kind()).SerializeToString()
         return response
 

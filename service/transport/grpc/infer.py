@@ -23,6 +23,8 @@ from service.transport.grpc.statuses import Refusal, Status
 
 # With this many requests unanswered, a stream is not read, so its sender waits. Sequences have the same limit.
 _MOST_IN_FLIGHT = 256
+# With this many on a connection, each of its streams may have only one.
+_MOST_ON_A_CONNECTION = 2**14
 # About what a byte of typed contents takes once it is a Python object.
 _EXPANSION = 16
 
@@ -152,16 +154,25 @@ class Inferring:
     async def stream(self, rpc: Rpc) -> None:
         """Requests run together, and so share batches, but are answered in the order in which they came."""
         await self._require_key(rpc)
-        room = asyncio.Semaphore(_MOST_IN_FLIGHT)
+        connection, in_flight, answered = rpc.stream.connection, 0, asyncio.Event()
         unanswered = asyncio.Queue[_GrpcCall | None]()
 
+        def count(more: int) -> None:
+            nonlocal in_flight
+            in_flight += more
+            connection.unanswered += more
+
         def enqueue(call: _GrpcCall) -> None:
+            count(1)
             call.started, call.unread_since = time.perf_counter(), rpc.stream.unread_since
             call.is_next = asyncio.Event()
             unanswered.put_nowait(call)
 
         async def read() -> None:
-            while await room.acquire():
+            while True:
+                while in_flight >= (_MOST_IN_FLIGHT if connection.unanswered < _MOST_ON_A_CONNECTION else 1):
+                    answered.clear()
+                    await answered.wait()
                 call = self._begin(rpc)
                 try:
                     body = await rpc.next_message(self._limit, partial(self._shed, call))
@@ -192,8 +203,10 @@ class Inferring:
                     call.end()
                 # An idle stream must not keep its last response.
                 del call, reply
-                room.release()
+                count(-1)
+                answered.set()
         finally:
+            count(-in_flight)
             closing.cancel()
             reading.cancel()
             while not unanswered.empty():

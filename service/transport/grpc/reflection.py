@@ -19,8 +19,6 @@ def reflection_methods(access: Access, closing: asyncio.Event) -> dict[str, Meth
             request = parsed(_Request, body)
             response = _Response(valid_host=request.host, original_request=request, **_answer(request))
             await rpc.write(response.SerializeToString())
-            # Questions that have piled up must not keep the event loop from other callers.
-            await asyncio.sleep(0)
 
     async def reflect(rpc: Rpc) -> None:
         access.require_predict(rpc.headers)

@@ -10,19 +10,30 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from service.codecs.compression import MOST_EXPANSION, coding_of, compress, expand
-from service.core.errors import CallerGone, ServiceError, Unavailable, Unreadable, deadline_passed
+from service.codecs.compression import MOST_EXPANSION, compress, expand
+from service.core.errors import (
+    CallerGone,
+    Invalid,
+    ServiceError,
+    TooLarge,
+    Unavailable,
+    Unreadable,
+    deadline_passed,
+    quote,
+)
 from service.http.bodies import Limit, too_large
 from service.http.requester import Requester
 from service.http.sites import RequestHeaders
 from service.inference.in_flight import SMALL_BYTES
-from service.transport.grpc import hpack
 from service.transport.grpc.frames import Code
+from service.transport.grpc.headers import MOST_METADATA_BYTES, Field, encode
 from service.transport.grpc.statuses import Refusal, Status, status_fields
 from service.transport.grpc.stream import Stream
 
 # The limit on a message that holds no tensors or files.
 SMALL_MESSAGE = Limit(2**20, None)
+# The limit for a method that needs no key, whose callers must not use up `max_queued_mb`.
+PUBLIC_MESSAGE = Limit(2**10, None)
 
 # Whether the message is compressed, and its length.
 _PREFIX = struct.Struct(">BI")
@@ -39,7 +50,7 @@ _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _EARLY_SECONDS, _EARLY_SHARE = 0.1, 0.02
 # A reply of this size is worth compressing, and one of that size needs a thread.
 _COMPRESSED_BYTES, _SLOW_BYTES = 2**10, 2**14
-_OK = hpack.encode([(b"grpc-status", b"0")])
+_OK = encode([(b"grpc-status", b"0")])
 
 
 class Dropped(Exception):
@@ -68,8 +79,8 @@ class Rpc:
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
-        self.headers: RequestHeaders = stream.headers
-        self.headers[b"host"] = self.headers.get(b":authority") or self.headers.get(b"host", b"")
+        # The authority is not checked. A page can speak HTTP/2 only over TLS, where a rebound name has no certificate.
+        self.headers: RequestHeaders = stream.head.fields | {b"host": b"localhost"}
         self.path = self.headers.get(b":path", b"").decode("latin-1")
         if timeout := _TIMEOUT.fullmatch(self.headers.get(b"grpc-timeout", b"")):
             self._timeout = int(timeout[1]) * _SECONDS[timeout[2]]
@@ -101,6 +112,8 @@ class Rpc:
         is_compressed, length = _PREFIX.unpack(prefix)
         if length > limit.size:
             raise too_large(*limit)
+        while self.stream.connection.messages_slice.is_used_up():
+            await asyncio.sleep(0)
         start = await self._read(min(length, _PIECE_BYTES), length)
         self._unwanted = length - len(start)
         try:
@@ -117,6 +130,7 @@ class Rpc:
     async def only_message(self, limit: Limit = SMALL_MESSAGE, screen: Callable[[bytes], None] | None = None) -> bytes:
         if (message := await self.next_message(limit, screen, may_idle=False)) is None:
             raise _cut_off()
+        self.stream.ignore_input()
         return message
 
     async def _read(self, least: int, most: int) -> bytes:
@@ -134,8 +148,11 @@ class Rpc:
         return b"".join(pieces)
 
     async def _expanded(self, message: bytes, limit: Limit) -> bytes:
-        if (coding := coding_of(self.headers.get(b"grpc-encoding", b""))) is None:
+        if (coding := self.headers.get(b"grpc-encoding", b"identity")) == b"identity":
             raise Unreadable("invalid_request", "the message is marked as compressed; name its grpc-encoding")
+        if coding not in (b"gzip", b"deflate"):
+            shown = quote(coding.decode("latin-1"))
+            raise Invalid("extension_not_supported", f"the grpc-encoding {shown} is not supported; use gzip or none")
         if coding in self.headers.get(b"grpc-accept-encoding", coding):
             self._coding = coding
         if (most := min(limit.size, MOST_EXPANSION * len(message))) <= SMALL_MESSAGE.size:
@@ -169,12 +186,14 @@ class Rpc:
         """Runs the method, and ends the call with its status."""
         is_grpc = self.headers.get(b"content-type", b"").partition(b"+")[0].partition(b";")[0] == _CONTENT_TYPE
         if not is_grpc or self.headers.get(b":method") != b"POST":
-            self.stream.write_headers(hpack.encode([(b":status", b"415")]), is_last=True)
+            self.stream.write_headers(encode([(b":status", b"415")]), is_last=True)
             return
         timer = None
         if self.deadline is not None:
             timer = asyncio.get_running_loop().call_later(self._timeout, self._expire)
         try:
+            if self.stream.head.size > MOST_METADATA_BYTES:
+                raise TooLarge("headers_too_large", f"the metadata is over {MOST_METADATA_BYTES} bytes; send less")
             if (response := await method(self)) is not None:
                 await self.write(response)
         except CallerGone:
@@ -200,7 +219,7 @@ class Rpc:
             self._finish(status_fields(Status.DEADLINE_EXCEEDED, (error := deadline_passed()).code, error.message))
             task.cancel()
 
-    def _finish(self, status: list[hpack.Field]) -> None:
+    def _finish(self, status: list[Field]) -> None:
         """An empty `status` means success."""
         fields = [(name.encode(), value.encode()) for name, value in self.trailers]
         if (request_id := self.headers.get(_REQUEST_ID)) is not None:
@@ -209,14 +228,14 @@ class Rpc:
             self.stream.write_headers(_OK, is_last=True)
         else:
             head = [] if self._has_replied else _head(None)
-            self.stream.write_headers(hpack.encode([*head, *(status or [(b"grpc-status", b"0")]), *fields]), True)
+            self.stream.write_headers(encode([*head, *(status or [(b"grpc-status", b"0")]), *fields]), True)
 
 
 # It returns its only response, or else writes a stream of them.
 Method = Callable[[Rpc], Awaitable[bytes | None]]
 
 
-def _head(coding: bytes | None) -> list[hpack.Field]:
+def _head(coding: bytes | None) -> list[Field]:
     fields = [
         (b":status", b"200"),
         (b"content-type", _CONTENT_TYPE),
@@ -227,7 +246,7 @@ def _head(coding: bytes | None) -> list[hpack.Field]:
 
 @lru_cache
 def _encoded_head(coding: bytes | None) -> bytes:
-    return hpack.encode(_head(coding))
+    return encode(_head(coding))
 
 
 def _cut_off() -> Unreadable:

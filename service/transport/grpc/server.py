@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import ssl
 import time
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,8 @@ from service.transport.tls import tls_context
 # These are answered while the store is still being read.
 _AT_ONCE = ("ServerLive", "ServerReady", "ServerMetadata")
 _POLL_SECONDS = 0.02
+# How long clients have to read their last replies and close. One that writes to a closed socket drops what is unread.
+_LINGER_SECONDS = 0.5
 
 
 class GrpcServer:
@@ -45,6 +48,9 @@ class GrpcServer:
         self._tls: dict[str, Any] = {}
         if (context := tls_context(config)) is not None:
             context.set_alpn_protocols(["h2"])
+            # HTTP/2 forbids renegotiation, and the other ciphers of TLS 1.2.
+            context.set_ciphers("ECDHE+AESGCM:ECDHE+CHACHA20")
+            context.options |= ssl.OP_NO_RENEGOTIATION
             self._tls = {"ssl": context, "ssl_handshake_timeout": config.client_timeout_s}
         # Tells open streams to end. They would otherwise last through the whole grace period.
         self._closing = asyncio.Event()
@@ -69,7 +75,12 @@ class GrpcServer:
 
     async def stop(self, is_out_of_time: Callable[[], bool]) -> None:
         self._closing.set()
-        while not is_out_of_time() and not all(each.is_finished for each in self._connections):
+        busy = time.monotonic()
+        while self._connections and not is_out_of_time():
+            if not all(each.is_finished for each in self._connections):
+                busy = time.monotonic()
+            elif time.monotonic() - busy > _LINGER_SECONDS:
+                break
             # Each time, since a handshake may have ended meanwhile.
             for connection in self._connections:
                 connection.go_away()

@@ -10,6 +10,7 @@ from service.inference.turn_order import ERROR_DELAY_SECONDS
 from service.transport.client_timeouts import Wait, slow_body
 from service.transport.grpc import frames
 from service.transport.grpc.frames import Code, ProtocolError, frame
+from service.transport.grpc.headers import Head
 
 if TYPE_CHECKING:
     from service.transport.grpc.connection import Connection
@@ -25,6 +26,8 @@ class Stream:
     is_closed = False
     # Whether the client has sent its last byte.
     has_ended = False
+    # Whether a write waits to send the rest of its bytes.
+    is_writing = False
     # By time.perf_counter: the earliest time at which the unread bytes may have been sent.
     unread_since = 0.0
     _was_full = False
@@ -34,10 +37,10 @@ class Stream:
     _idle_reads = 0
     _readable: asyncio.Future[None] | None = None
     _writable: asyncio.Future[None] | None = None
-    _may_idle = False
+    _may_idle = _is_ignored = False
 
-    def __init__(self, connection: "Connection", number: int, headers: dict[bytes, bytes]) -> None:
-        self.connection, self.number, self.headers = connection, number, headers
+    def __init__(self, connection: "Connection", number: int, head: Head) -> None:
+        self.connection, self.number, self.head = connection, number, head
         self._receive_window = WINDOW
         self._unread = bytearray()
         self._last_arrival = 0.0
@@ -48,7 +51,7 @@ class Stream:
             raise ProtocolError("data came after the end of its stream", Code.STREAM_CLOSED)
         if size > self._receive_window:
             raise ProtocolError("a stream's window was exceeded", Code.FLOW_CONTROL_ERROR)
-        now = time.perf_counter()
+        now, data = time.perf_counter(), data[:0] if self._is_ignored else data
         # Behind a full window, more may have been waiting at the client.
         if not self._unread and (not self._was_full or now - self._last_arrival > ERROR_DELAY_SECONDS):
             self.unread_since = now
@@ -81,6 +84,13 @@ class Stream:
             self._open_window(0)
         return data
 
+    def ignore_input(self) -> None:
+        """Drops what is unread and what is still to come."""
+        self._is_ignored = True
+        if self._unread:
+            self.connection.release(len(self._unread))
+            self._unread.clear()
+
     def _open_window(self, wanted: int) -> None:
         more = min(max(wanted, WINDOW), frames.LARGEST) - len(self._unread) - self._receive_window
         if more >= WINDOW // 4 and not self.is_closed:
@@ -93,6 +103,8 @@ class Stream:
         self.connection.send(frame(frames.HEADERS, frames.END_HEADERS | is_last, self.number, block))
         if is_last:
             self.task = None
+            # Some clients follow every status with a reset.
+            self.connection.control_frames.allow_one_more()
             # This tells a client that is still sending to stop.
             self.close(None if self.has_ended else Code.NO_ERROR)
 
@@ -103,24 +115,23 @@ class Stream:
                 raise CallerGone
             if (size := min(len(rest), self.send_window, connection.sendable())) > 0:
                 self._sent += size
+                connection.blocked.pop(self, None)
                 connection.send_data(self.number, rest[:size])
                 rest = rest[size:]
             else:
-                self._writable = asyncio.get_running_loop().create_future()
+                self._writable, self.is_writing = asyncio.get_running_loop().create_future(), True
                 connection.blocked[self] = None
                 connection.timeouts.watch(self)
                 await self._writable
+        self.is_writing = False
 
     @property
     def send_window(self) -> int:
         return self.connection.initial_send_window + self.granted - self._sent
 
-    @property
-    def is_writing(self) -> bool:
-        return _is_pending(self._writable)
-
     def resume_writing(self) -> None:
-        _wake(self._writable)
+        if self.send_window > 0 and self.connection.sendable() > 0:
+            _wake(self._writable)
 
     def close(self, code: Code | None = None) -> None:
         """With a code, it resets the stream."""
@@ -129,8 +140,7 @@ class Stream:
         self.is_closed = True
         if code is not None:
             self.connection.send(frame(frames.RST_STREAM, 0, self.number, code.to_bytes(4)))
-        self.connection.release(len(self._unread))
-        self._unread.clear()
+        self.ignore_input()
         self.connection.forget(self)
         if self.task is not None:
             self.task.cancel()

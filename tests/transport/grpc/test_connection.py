@@ -2,62 +2,16 @@
 
 import asyncio
 import random
-from unittest.mock import Mock
 
 import pytest
 
-from service.inference.in_flight import InFlightBytes
 from service.transport.client_timeouts import Wait
 from service.transport.grpc import frames
-from service.transport.grpc.connection import Connection
 from service.transport.grpc.frames import Code, frame
+from service.transport.grpc.headers import encode
 from service.transport.grpc.rpc import Rpc
+from tests.transport.grpc.peer import Peer, begin, in_loop
 from tests.transport.grpc.wire import GREETING
-
-
-class Peer(asyncio.Transport):
-    def __init__(self):
-        self.streams, self.written, self.has_ended, self.in_flight = [], b"", False, InFlightBytes(2**30)
-        self.connection = Connection(self.streams.append, set(), Mock(), self.in_flight)
-        self.connection.connection_made(self)
-        self.send = self.connection.data_received
-
-    def write(self, data):
-        self.written += data
-
-    def write_eof(self):
-        self.has_ended = True
-
-    abort = write_eof
-
-    def is_closing(self):
-        return False
-
-    def can_write_eof(self):
-        return True
-
-    def get_write_buffer_size(self):
-        return 0
-
-    async def received(self, kind):
-        await asyncio.sleep(0)
-        data, self.written, found = self.written, b"", []
-        while data:
-            end = 9 + int.from_bytes(data[:3])
-            found += [data[9:end]] * (data[3] == kind)
-            data = data[end:]
-        return found
-
-
-def begin(number):
-    return frame(frames.HEADERS, frames.END_HEADERS, number, b"\x83")
-
-
-def in_loop(test):
-    def run():
-        asyncio.run(test())
-
-    return run
 
 
 @in_loop
@@ -69,7 +23,7 @@ async def test_padded_and_continued_frames_may_come_a_byte_at_a_time():
     ):
         peer.send(bytes([byte]))
     (stream,) = peer.streams
-    assert (stream.headers, await stream.read(9, 9)) == ({b":method": b"POST", b":path": b"/"}, b"abc")
+    assert (stream.head.fields, await stream.read(9, 9)) == ({b":method": b"POST", b":path": b"/"}, b"abc")
 
 
 @in_loop
@@ -135,6 +89,23 @@ async def test_an_idle_stream_lasts_while_its_client_answers_pings():
     ("sent", "code"),
     [
         (frame(frames.DATA, 0, 3), Code.PROTOCOL_ERROR),
+        (begin(3) + frame(frames.DATA, 0, 2), Code.PROTOCOL_ERROR),
+        (begin(1), Code.PROTOCOL_ERROR),
+        (frame(frames.HEADERS, frames.END_HEADERS | frames.HAS_PRIORITY, 3, bytes(4)), Code.PROTOCOL_ERROR),
+        (frame(frames.WINDOW_UPDATE, 0, 3, (1).to_bytes(4)), Code.PROTOCOL_ERROR),
+        (frame(frames.WINDOW_UPDATE, 0, 0, bytes(4)), Code.PROTOCOL_ERROR),
+        (frame(frames.WINDOW_UPDATE, 0, 0, frames.LARGEST.to_bytes(4)), Code.FLOW_CONTROL_ERROR),
+        (frame(frames.WINDOW_UPDATE, 0, 1, frames.LARGEST.to_bytes(4)), Code.FLOW_CONTROL_ERROR),
+        (frame(frames.SETTINGS, 0, 0, frames.SETTING.pack(4, 2**31)), Code.FLOW_CONTROL_ERROR),
+        (frame(frames.SETTINGS, 0, 0, frames.SETTING.pack(5, 2**24)), Code.PROTOCOL_ERROR),
+        (frame(frames.SETTINGS, frames.ACK, 0, bytes(6)), Code.FRAME_SIZE_ERROR),
+        (frame(frames.PRIORITY, 0, 0, bytes(5)), Code.PROTOCOL_ERROR),
+        (frame(frames.GOAWAY, 0, 0), Code.FRAME_SIZE_ERROR),
+        # A small block that expands, by naming one large field again and again.
+        (
+            frame(frames.HEADERS, frames.END_HEADERS, 3, b"\x41\x7e" + bytes(126) + b"\xbe" * 500),
+            Code.ENHANCE_YOUR_CALM,
+        ),
         (begin(2), Code.PROTOCOL_ERROR),
         (frame(frames.HEADERS, 0, 3) + frame(frames.PING, 0, 0, bytes(8)), Code.PROTOCOL_ERROR),
         (frame(frames.HEADERS, 0, 3) + frame(frames.CONTINUATION, 0, 3, bytes(2**14)) * 5, Code.ENHANCE_YOUR_CALM),
@@ -145,14 +116,64 @@ async def test_an_idle_stream_lasts_while_its_client_answers_pings():
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
-def test_a_violation_ends_the_connection_with_its_code(sent, code):
-    async def run():
-        peer = Peer()
-        peer.send(GREETING + begin(1) + sent)
-        (goaway,) = await peer.received(frames.GOAWAY)
-        assert (goaway[4:8], peer.has_ended, peer.in_flight.used) == (code.to_bytes(4), True, 0)
+@in_loop
+async def test_a_violation_ends_the_connection_with_its_code(sent, code):
+    peer = Peer()
+    peer.send(GREETING + begin(1) + sent)
+    (goaway,) = await peer.received(frames.GOAWAY)
+    assert (goaway[4:8], peer.has_ended, peer.in_flight.used) == (code.to_bytes(4), True, 0)
 
-    asyncio.run(run())
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        [(b":path", b"/a"), (b":path", b"/b")],
+        [(b"k", b"v"), (b":path", b"/")],
+        [(b":status", b"200")],
+        [(b"X-Forwarded-For", b"v")],
+        [(b"", b"v")],
+        [(b"k", b"a\r\nb")],
+    ],
+)
+@in_loop
+async def test_malformed_headers_reset_their_call_alone(fields):
+    peer = Peer()
+    peer.send(GREETING + frame(frames.HEADERS, frames.END_HEADERS, 1, encode(fields)) + begin(3))
+    assert await peer.received(frames.RST_STREAM) == [Code.PROTOCOL_ERROR.to_bytes(4)]
+    assert [stream.number for stream in peer.streams] == [3]
+
+
+@in_loop
+async def test_a_long_reply_takes_turns_with_the_others():
+    peer = Peer()
+    peer.send(GREETING + begin(1) + begin(3) + frame(frames.WINDOW_UPDATE, 0, 1, (10**7).to_bytes(4)))
+    long, short = (asyncio.create_task(s.write(bytes(size))) for s, size in zip(peer.streams, (10**6, 9), strict=True))
+    for _ in range(3):
+        await asyncio.sleep(0)
+        peer.send(frame(frames.WINDOW_UPDATE, 0, 0, (1000).to_bytes(4)))
+    await asyncio.sleep(0)
+    assert (long.done(), short.done()) == (False, True)
+
+
+@in_loop
+async def test_no_status_follows_half_a_message_whose_window_has_just_opened():
+    peer = Peer()
+    peer.send(GREETING + begin(1))
+    rpc = Rpc(stream := peer.streams[0])
+    stream.task = asyncio.create_task(rpc.write(bytes(10**5)))
+    await asyncio.sleep(0)
+    peer.send(b"".join(frame(frames.WINDOW_UPDATE, 0, number, (9).to_bytes(4)) for number in (0, 1)))
+    rpc._expire()
+    assert await peer.received(frames.RST_STREAM) == [Code.CANCEL.to_bytes(4)]
+
+
+@in_loop
+async def test_what_follows_a_calls_only_message_is_not_held():
+    peer = Peer()
+    peer.send(GREETING + begin(1) + frame(frames.DATA, 0, 1, bytes(1000)))
+    await Rpc(peer.streams[0]).only_message()
+    peer.send(frame(frames.DATA, 0, 1, bytes(1000)))
+    assert peer.in_flight.used == 0
 
 
 @in_loop

@@ -6,15 +6,20 @@ import signal
 import ssl
 import subprocess
 import sys
+import time
 
 import grpc
 import pytest
 
+from service.core.config import Config
+from service.core.errors import StartupError
+from service.transport.grpc import frames
 from service.transport.grpc.frames import DATA
+from service.workers.startup import first_context
 from tests.support.models import adding
 from tests.support.server import ORTSERVE, PATIENCE_SECONDS, clean_environment, wait_until
 from tests.transport.grpc.calls import Calls, refused, request_for, values_of
-from tests.transport.grpc.wire import Wire
+from tests.transport.grpc.wire import Wire, prefixed
 from tests.workers.test_watchdog import SLOW_NODE
 
 
@@ -30,9 +35,18 @@ def waiting_call(server, calls):
     return call
 
 
-def test_grpcio_is_not_needed():
-    code = "import sys, service.app, service.transport.grpc.server; assert 'grpc' not in sys.modules"
+def test_hpack_is_needed_only_for_grpc_and_grpcio_never():
+    code = (
+        "import sys, service.app; assert 'hpack' not in sys.modules;"
+        "import service.transport.grpc.server; assert 'grpc' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "hpack", None)
+    with pytest.raises(StartupError, match=r"needs hpack.*\[grpc\]"):
+        first_context(Config(port=0, grpc_port=0), has_startup_models=False)
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -144,13 +158,13 @@ def test_a_second_interrupt_cuts_the_drain_short(start_server):
         assert call.code() == grpc.StatusCode.UNAVAILABLE
 
 
-def certified(start_server, folder, kind, **settings):
+def certified(start_server, folder, kind, *arguments, **settings):
     request = f"req -x509 -newkey {kind} -nodes -days 1 -subj /CN=server -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(
         ["openssl", *request.split(), "-keyout", "key", "-out", "cert"], cwd=folder, check=True, capture_output=True
     )
     (folder / "both.pem").write_bytes((folder / "cert").read_bytes() + (folder / "key").read_bytes())
-    return start_server(grpc_port=0, tls_cert_file=folder / "both.pem", **settings)
+    return start_server(*arguments, grpc_port=0, tls_cert_file=folder / "both.pem", **settings)
 
 
 def test_tls_comes_from_the_same_settings(start_server, tmp_path):
@@ -173,6 +187,34 @@ def test_an_ed25519_certificate_works_and_a_handshake_is_timed(start_server, tmp
         wire.begin("ServerLive", bytes(5), is_last=True)
         assert (wire.socket.selected_alpn_protocol(), wire.next(DATA)) == ("h2", b"\0\0\0\0\2\x08\1")
         assert not list(silent.frames())
+
+
+def test_tls_refuses_weak_ciphers_and_a_drain_delivers_a_large_reply_to_a_late_reader(start_server, tmp_path):
+    (model := tmp_path / "m.onnxtxt").write_text(adding(1))
+    server = certified(start_server, tmp_path, "rsa:2048", model)
+    trust, weak = (ssl.create_default_context(cafile=tmp_path / "cert") for _ in range(2))
+    weak.maximum_version = ssl.TLSVersion.TLSv1_2
+    weak.set_ciphers("ECDHE-RSA-AES128-SHA256")
+    with pytest.raises((ssl.SSLError, ConnectionError)):
+        Wire(server, tls=weak)
+    with Wire(server, tls=trust) as wire:
+        number = wire.begin(data=prefixed(request_for("m", [0] * 60_000)), is_last=True)
+        received = len(wire.next(DATA))
+        server.process.send_signal(signal.SIGTERM)
+        for kind, flags, _, payload in wire.frames():
+            received += len(payload) * (kind == DATA)
+            if kind == frames.PING:
+                wire.send(frames.PING, frames.ACK, 0, payload)
+                for each in (0, number):
+                    wire.send(frames.WINDOW_UPDATE, 0, each, (10**6).to_bytes(4))
+            elif kind == frames.HEADERS and flags & frames.END_STREAM:
+                break
+            elif kind == DATA:
+                # Clients go on writing as they read.
+                time.sleep(0.005)
+                wire.send(frames.WINDOW_UPDATE, 0, 0, len(payload).to_bytes(4))
+        assert received > 240_000
+    assert server.process.wait(PATIENCE_SECONDS) == 0
 
 
 def test_a_caller_in_the_backlog_is_answered_when_several_workers_end_together(start_server):

@@ -1,4 +1,4 @@
-"""gRPC has HTTP's limits: on slow clients, bytes in flight, overload, deadlines and host names."""
+"""gRPC has HTTP's limits: on slow clients, bytes in flight, overload and deadlines."""
 
 import base64
 import gzip
@@ -82,8 +82,31 @@ def test_a_reply_that_is_not_read_is_reset(hasty):
 
 
 def test_a_socket_that_is_not_read_is_closed(hasty):
-    with Wire(hasty) as wire, pytest.raises(ConnectionError):
-        wait_until(lambda: wire.socket.sendall(frame(frames.PING, 0, 0, bytes(8)) * 50_000), "the connection to close")
+    wide = frames.SETTING.pack(frames.INITIAL_WINDOW_SIZE, 2**30)
+    opened = frame(frames.SETTINGS, 0, 0, wide) + frame(frames.WINDOW_UPDATE, 0, 0, (2**30).to_bytes(4))
+    with Wire(hasty, GREETING + opened) as wire, pytest.raises(ConnectionError):
+        wait_until(lambda: not wire.begin(data=LARGE, is_last=True), "the connection to close")
+
+
+@pytest.mark.parametrize("method", ["ServerLive", "ServerReady", "ServerMetadata"])
+def test_a_method_that_needs_no_key_takes_no_large_message(hasty, method):
+    with Wire(hasty) as wire:
+        wire.begin(method, LARGE[:9])
+        assert wire.outcome() == (8, "body_too_large")
+
+
+def test_large_metadata_fails_its_call_alone(hasty):
+    with Calls(hasty) as calls:
+        assert calls.infer(request_for("m"), metadata=[("k-bin", bytes(range(256)) * 40)]) == [2]
+        refused(
+            "RESOURCE_EXHAUSTED", "headers_too_large", calls.infer, request_for("m"), metadata=[("k", "v" * 20_000)]
+        )
+
+
+def test_an_unknown_compression_is_unimplemented(hasty):
+    with Wire(hasty) as wire:
+        wire.begin(data=b"\1" + SMALL[1:], metadata=[(b"grpc-encoding", b"snappy")])
+        assert wire.outcome() == (12, "extension_not_supported")
 
 
 @pytest.mark.parametrize("method", ["ModelInfer", "RepositoryModelLoad"])
@@ -168,7 +191,6 @@ def test_a_reply_is_compressed_like_its_request(hasty):
     assert values_of(message("ModelInferResponse").FromString(gzip.decompress(reply[5:]))) == [1] * 60_000
 
 
-def test_a_foreign_host_name_is_refused(hasty):
+def test_any_host_name_may_be_called(hasty):
     with Calls(hasty, options=[("grpc.default_authority", "other.example")]) as calls:
-        assert "allowed_hosts" in refused("PERMISSION_DENIED", "foreign_host", calls.infer, request_for("m"))
-        assert calls.call("ServerLive").live
+        assert calls.infer(request_for("m")) == [2]

@@ -2,7 +2,9 @@
 
 import socket
 
-from service.transport.grpc import frames, hpack
+import hpack
+
+from service.transport.grpc import frames, headers
 from service.transport.grpc.frames import frame
 from tests.support.server import PATIENCE_SECONDS
 
@@ -37,7 +39,7 @@ class Wire:
         self._number += 2
         path = f"/inference.GRPCInferenceService/{method}".encode()
         fields = [(b":method", b"POST"), (b":path", path), (b"content-type", b"application/grpc"), *metadata]
-        self.send(frames.HEADERS, frames.END_HEADERS, self._number, hpack.encode(fields))
+        self.send(frames.HEADERS, frames.END_HEADERS, self._number, headers.encode(fields))
         for start in range(0, len(data), 2**14):
             self.send(frames.DATA, 0, self._number, data[start : start + 2**14])
         if is_last:
@@ -55,6 +57,6 @@ class Wire:
 
     def outcome(self):
         """The status and the error's code of the next call to end."""
-        while b"grpc-status" not in (fields := self._decoder.decode(self.next(frames.HEADERS))):
+        while b"grpc-status" not in (fields := dict(self._decoder.decode(self.next(frames.HEADERS), raw=True))):
             pass
         return int(fields[b"grpc-status"]), fields.get(b"error-code", b"").decode()
