@@ -145,7 +145,7 @@ bench-shortcuts: .venv/development
 bench-binary: .venv/development
 	$(BIN)/python -m benchmarks.binary
 
-# The example's ensemble beside Triton. Needs what `make bench` needs.
+# The example's ensemble beside Triton. Needs wrk, and what test-triton needs.
 bench-ensemble: .venv/development build/peers/installed
 	$(BIN)/python -m benchmarks.ensemble $(ARGS)
 

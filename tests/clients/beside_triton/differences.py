@@ -19,9 +19,6 @@ STATUSES = {
     "UNIMPLEMENTED": ("INVALID_ARGUMENT",),
 }
 
-# Models that only Triton serves.
-LEFT_OUT = set()
-
 
 def comparable_reply(reply):
     """ortserve adds `device`, and an empty `id`. Triton's ensembles repeat the request's sequence id and flags."""

@@ -8,12 +8,12 @@ from tests.clients.beside_triton.pair import outcome, values
 
 BROKEN = {"cannot_start", "cycle", "failed_step", "missing_step", "wrong_batch", "wrong_datatype", "wrong_size"}
 SOUND = {folder.name for folder in differences.REPOSITORY.iterdir()} - BROKEN
-SERVED = sorted(SOUND - differences.LEFT_OUT)
+SERVED = sorted(SOUND)
 
 
 def test_the_same_models_are_ready(both):
     theirs, ours = both.each(lambda client: {name for name in SOUND | BROKEN if client.is_model_ready(name)})
-    assert (theirs, ours) == (SOUND, set(SERVED))
+    assert ours == theirs == SOUND
 
 
 def test_the_index_has_the_same_versions_ready(both):
@@ -23,7 +23,7 @@ def test_the_index_has_the_same_versions_ready(both):
         return {(each["name"], each["version"]) for each in entries if each.get("state") == "READY"}
 
     theirs, ours = both.each(ready)
-    assert ours == {(name, version) for name, version in theirs if name in SERVED}
+    assert ours == theirs
     assert ("scale", "2") in ours
 
 
