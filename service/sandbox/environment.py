@@ -22,11 +22,14 @@ _NEEDED = re.compile(
 )
 # Keeps out secrets, such as a vendor's API key, that the patterns above would let through.
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH")
-# Where the libraries of pre- and postprocessing keep their downloads, and whom they trust.
+# Where the libraries of pre- and postprocessing keep their downloads.
+_CACHES = re.compile(
+    r"HF_(HOME|HUB_CACHE)|(HUGGINGFACE_HUB|TRANSFORMERS)_CACHE|(SENTENCE_TRANSFORMERS|TORCH|XDG_CACHE)_HOME"
+    r"|TIKTOKEN_CACHE_DIR"
+)
 _FOR_PYTHON_MODELS = re.compile(
-    r"HF_(HOME|ENDPOINT|HUB_CACHE|HUB_OFFLINE|HUB_DISABLE_XET)|HUGGINGFACE_HUB_CACHE|TRANSFORMERS_(CACHE|OFFLINE)"
-    r"|TOKENIZERS_PARALLELISM|RAYON_NUM_THREADS|(SENTENCE_TRANSFORMERS|TORCH)_HOME|NLTK_DATA|TIKTOKEN_CACHE_DIR"
-    r"|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|TMPDIR|OPENBLAS_NUM_THREADS"
+    _CACHES.pattern + r"|HF_ENDPOINT|HF_HUB_(OFFLINE|DISABLE_XET|(DOWNLOAD|ETAG)_TIMEOUT)|TRANSFORMERS_OFFLINE"
+    r"|NLTK_DATA|TMPDIR|TOKENIZERS_PARALLELISM|(RAYON|OPENBLAS)_NUM_THREADS|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE"
 )
 # They would point another interpreter at the server's own packages.
 _OF_THIS_INTERPRETER = ("PYTHONHOME", "__PYVENV_LAUNCHER__", "VIRTUAL_ENV", "CONDA_PREFIX")
@@ -59,6 +62,11 @@ def python_environment(config: Config, environment: Mapping[str, str]) -> dict[s
             kept[name] = value
     # Bytecode would be written into the repository.
     return kept | dict.fromkeys(("PYTHONDONTWRITEBYTECODE", "ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"), "1")
+
+
+def cache_folders(environment: Mapping[str, str]) -> list[str]:
+    named = [value for name, value in environment.items() if _CACHES.fullmatch(name)]
+    return named if "XDG_CACHE_HOME" in environment else [*named, "~/.cache"]
 
 
 def python_ports(config: Config) -> list[int]:

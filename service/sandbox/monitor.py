@@ -31,6 +31,7 @@ class Program(NamedTuple):
     hidden_files: list[str]
     # The TCP ports that it may connect to.
     ports: list[int]
+    cache_folders: list[str]
 
 
 def _run(control: socket.socket) -> None:
@@ -66,6 +67,10 @@ def _become(program: Program) -> NoReturn:
             # On a busy machine it would otherwise take the worker's core as soon as it gets a batch.
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        # Whatever is made later in a folder above a hidden file cannot be read.
+        for folder in program.cache_folders if program.hidden_files else ():
+            with contextlib.suppress(OSError, RuntimeError):
+                Path(folder).expanduser().mkdir(parents=True, exist_ok=True)
         isolate(program.hidden_files, program.ports, kept=program.descriptor)
         os.execvp(program.command[0], program.command)
     except OSError as error:

@@ -52,7 +52,10 @@ def start_failure(fields: Mapping[str, Any], config: Config) -> Invalid:
     place = f" at {text_of(fields['traceback'][-1])}" if fields["traceback"] else ""
     message = text_of(fields["error"])
     remedy = "correct it and load it again"
-    if "Permission denied" in message or "onnect" in message:
+    # A refused file is named after the colon, and a refused port is not.
+    if "Permission denied: " in message:
+        remedy += "; a new file or folder beside or above a key file or the config file cannot be read, so use another"
+    elif "Permission denied" in message or "onnect" in message:
         remedy += "; if it needs the network, see python_ports and python_variables"
     return cannot_start(f"it raises {message}{place}", remedy)
 

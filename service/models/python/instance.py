@@ -75,12 +75,12 @@ class Instance:
         if self._process is not None:
             self._process.stop()
 
-    def run(self, batch: Batch) -> None:
+    def run(self, batch: Batch, command: str = "execute") -> None:
         assert self._process is not None
         self.batch, self._questions.origin = batch, batch.origin
         blocks = [each[0] if isinstance(each[0], Block) else pack(each) for each in alike(batch.items)]
         self._process.connection.most_bytes = self._most_bytes * len(batch.items)
-        self._process.connection.send("execute", blocks)
+        self._process.connection.send(command, blocks)
 
     def watch(self, now: float) -> None:
         """Tells the model which of its requests nobody waits for, and kills it if it hangs."""
@@ -138,6 +138,14 @@ class Instance:
             results += [(fields, received, index) for index, fields in enumerate(block.fields)]
         if (batch := self.batch) is None or len(results) != len(batch.items):
             raise ValueError("not the results of its batch")
+        if len(batch.jobs) > 1 and results[0][0].get("is_shared"):
+            if batch.split():
+                self._log.write("warning", "a Python model raised for a batch, so each request runs alone")
+                self.run(batch, "execute_each")
+                return
+            # The message could quote another caller's input.
+            for fields, _, _ in results:
+                fields["error"] = fields["exception"]
         self._take_batch()
         self._early_ends = 0
         self._retire_if_leaking()

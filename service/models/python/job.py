@@ -40,6 +40,17 @@ class Batch:
         self._deadline = max(piece.job.deadline for piece in self.pieces)
         self.stuck_at = max(self._deadline, self.run.started + least_seconds) + _GRACE_SECONDS
         self._cancelled: set[int] = set()
+        self._least_seconds, self._is_split = least_seconds, False
+
+    def split(self) -> bool:
+        """Prepares to run each request again alone. Returns False for sequences, whose state may have moved on."""
+        if self._is_split or any(job.request.sequence_slot is not None for job in self.jobs.values()):
+            return False
+        self._is_split = True
+        # The last of them may start just before the deadline.
+        self.stuck_at = max(self._deadline, time.perf_counter()) + self._least_seconds + _GRACE_SECONDS
+        self._cancelled.clear()
+        return True
 
     def newly_cancelled(self) -> list[int]:
         places = [place for place, job in self.jobs.items() if job.result.done() and place not in self._cancelled]

@@ -21,7 +21,7 @@ from service.models.python.failures import cannot_start, describe_status, interp
 from service.models.python.model_log import ModelLog, Output
 from service.runtime.memory import usable_memory
 from service.sandbox import monitor, python
-from service.sandbox.environment import python_environment, python_ports, secret_files
+from service.sandbox.environment import cache_folders, python_environment, python_ports, secret_files
 from service.sandbox.python.wire import Block, note
 
 Reason: TypeAlias = Literal["crashed", "stuck", "memory"]
@@ -157,7 +157,7 @@ class Process:
     def _spawn(self, descriptor: int) -> None:
         command = [interpreter_of(self._config), str(Path(python.__file__).with_name("boot.py")), str(descriptor)]
         hidden = secret_files(self._config, os.environ)
-        program = monitor.Program(command, descriptor, hidden, python_ports(self._config))
+        program = monitor.Program(command, descriptor, hidden, python_ports(self._config), cache_folders(os.environ))
         control, theirs = socket.socketpair()
         reading, writing = os.pipe()
         with theirs, os.fdopen(writing, "wb") as output:

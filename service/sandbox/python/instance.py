@@ -17,11 +17,11 @@ from typing import Any
 
 from . import backend_utils
 from .channel import Channel
-from .errors import TritonModelException
+from .errors import TritonError, TritonModelException
 from .model_config import ModelConfig
 from .requests import InferenceRequest, InferenceResponse
 from .tensor import arrays_of
-from .wire import Block, Item, alike, pack
+from .wire import Block, Item, alike, note, pack
 
 _LONGEST_MESSAGE = 4096
 _MOST_FRAMES = 20
@@ -54,17 +54,29 @@ class Instance:
         if not hasattr(self._model, "execute"):
             raise TritonModelException("TritonPythonModel has no method `execute`")
 
-    def execute(self, items: list[Item]) -> list[Block]:
+    def execute(self, items: list[Item], first_place: int = 0) -> list[Block]:
         try:
-            responses = self._model.execute([InferenceRequest._received(*each) for each in enumerate(items)])
+            requests = [InferenceRequest._received(*each) for each in enumerate(items, first_place)]
+            responses = self._model.execute(requests)
             if isinstance(responses, CoroutineType):
                 responses = self._await(responses)
             if not isinstance(responses, list) or len(responses) != len(items):
                 given = f"{len(responses)}" if isinstance(responses, list) else f"a {type(responses).__name__}"
                 raise TritonModelException(f"`execute` must return a list of {len(items)} responses, and gave {given}")
         except Exception as error:
-            return [Block([_described(error)] * len(items), [])]
+            return [Block([{**_described(error), "is_shared": len(items) > 1}] * len(items), [])]
         return [block for results in alike(map(_result, items, responses)) for block in self._packed(results)]
+
+    def execute_each(self, items: list[Item]) -> list[Block]:
+        blocks = []
+        for place, item in enumerate(items):
+            if InferenceRequest.channel.is_cancelled(place):
+                blocks += note(error="nobody waits for the answer", code=TritonError.CANCELLED)
+                continue
+            ((fields, tensors),) = self.execute([item], place)
+            # Copied, since the model may write its next answer into the same array.
+            blocks.append(Block(fields, [each._replace(data=bytes(each.data)) for each in tensors]))
+        return blocks
 
     def finalize(self) -> None:
         if hasattr(self._model, "finalize"):
@@ -132,8 +144,9 @@ def _serve(channel: Channel) -> None:
         return
     channel.tell("done")
     with contextlib.suppress(EOFError, ConnectionError):
-        while (message := channel.next_command())[0] == "execute":
-            channel.send("done", instance.execute(message[1]))
+        while (message := channel.next_command())[0] != "stop":
+            command, items = message
+            channel.send("done", instance.execute(items) if command == "execute" else instance.execute_each(items))
     instance.finalize()
 
 

@@ -109,3 +109,34 @@ async def test_a_model_sees_that_a_request_is_cancelled_and_a_short_timeout_kill
     model = await hosting.start(GATED)
     assert isinstance(await refusal(ask(model, seconds=0.05, id="never")), DeadlinePassed)
     assert (await reports(model, [1]))[0][1:] == [2, True]
+
+
+# It changes its inputs in place, and has one buffer for all its answers.
+PICKY = """
+    buffer = np.zeros((4, 1), np.float32)
+
+    def execute(self, requests):
+        for place, request in enumerate(requests):
+            x = x_of(request)
+            x += 1
+            if x.min() < 0:
+                raise ValueError(f"private {x.item()}")
+            self.buffer[place] = x[0]
+        return [reply(self.buffer[place : place + 1]) for place in range(len(requests))]
+"""
+
+
+@hosted
+async def test_a_raise_fails_only_its_own_request_of_a_batch(hosting):
+    model = await hosting.start(PICKY, BATCHING)
+    first, error, last = await asyncio.gather(ask(model, [[1]]), refusal(ask(model, [[-8]])), ask(model, [[5]]))
+    assert (first.item(), last.item(), model.meter.work.batches) == (2, 6, 1)
+    assert "private -7.0" in error.message
+
+
+@hosted
+async def test_turns_of_sequences_do_not_run_twice_and_see_no_others_error(hosting):
+    model = await hosting.start(PICKY, PORTS + "max_batch_size: 4 sequence_batching {}")
+    turns = [ask(model, [[x]], sequence_id=n + 1, sequence_slot=n, sequence_start=True) for n, x in enumerate((1, -8))]
+    for error in await asyncio.gather(*map(refusal, turns)):
+        assert "(ValueError)" in error.message

@@ -190,3 +190,18 @@ async def test_the_process_reaches_neither_key_files_nor_the_worker_nor_other_po
         await ask(model, id=connect(listed))
         for code in (connect(own), connect(other), f"open({str(key)!r})", f"open('/proc/{os.getpid()}/environ')"):
             assert "PermissionError" in (await refusal(ask(model, id=code))).message
+
+
+@pytest.mark.parametrize(("variable", "cache"), [("HF_HOME", "new"), ("HOME", "new/.cache")])
+@hosted
+async def test_a_new_cache_beside_a_key_file_can_be_read(hosting, monkeypatch, variable, cache):
+    (key := hosting.folder / "key").write_text("secret")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv(variable, str(hosting.folder / "new"))
+    methods = f"""
+    def answer(self, request):
+        os.makedirs(folder := {str(hosting.folder / cache / "hub")!r})
+        with open(folder + "/file", "w+") as file:
+            return reply(file.write("text"))
+    """
+    assert await ask(await hosting.start(methods, predict_key_file=key)) == 4
