@@ -133,7 +133,11 @@ class _Server:
         compatibility = Compatibility(store, sandbox, analyses, manager)
         ensembles = Ensembles(registry, analyses, manager, metrics)
         opener.kinds["ensemble"] = ensembles.open
-        self._readiness = readiness = Readiness(registry, manager, ensembles, left_out, runtime.hardware)
+        interpreter = Interpreter(runtime.hardware, config.device, config.provider)
+        surveyor = None if root is None else Surveyor(root, interpreter)
+        python = PythonModels(surveyor, config, resources, manager, metrics) if surveyor else None
+        self._python_models = python
+        self._readiness = readiness = Readiness(registry, manager, ensembles, python, left_out, runtime.hardware)
         describer = Describer(registry, analyses, manager, readiness, runtime.hardware)
         catalog = Catalog(store, analyses, registry, manager, runtime.hardware, compatibility, describer)
         publisher = Publisher(store, sandbox, analyses, manager, catalog, compatibility)
@@ -141,18 +145,15 @@ class _Server:
         self._watcher = StoreWatcher(store, registry, manager)
         reporting = Reporting(store, registry)
         self._controller = Controller(registry, manager, reporting, lifecycle.watch.cause_since, config.read_only)
-        interpreter = Interpreter(runtime.hardware, config.device, config.provider)
         self._mirror: Mirror | None = None
-        self._python_models: PythonModels | None = None
-        if root is not None:
-            surveyor = Surveyor(root, interpreter)
-            self._python_models = python = PythonModels(surveyor, config, resources, manager, metrics)
+        if surveyor and python:
             opener.kinds["python"] = python.open
             self._mirror = Mirror(surveyor, left_out, store, analyses, manager, catalog, publisher, python, ensembles)
         control = Control(registry, manager, catalog, self._mirror, ensembles, left_out)
         repository = Repository(
             registry, analyses, manager, catalog, publisher, interpreter, control, readiness, left_out
         )
+        manager.calls.is_ready = repository.is_ready
 
         access = Access(config, ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
         self._kept = KeptRequests(manager.settings, mebibytes(config.max_kept_mb) // context.workers)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from service.catalog.model_manager import ModelManager
 from service.catalog.triton.ensembles import Ensembles
 from service.catalog.triton.left_out import LeftOut
+from service.catalog.triton.python_models import PythonModels
 from service.core import logs
 from service.core.errors import Invalid, NotFound, quote
 from service.models.placement import expected_devices
@@ -18,6 +19,7 @@ class Readiness:
     _registry: Registry
     _manager: ModelManager
     _ensembles: Ensembles
+    _python_models: PythonModels | None
     _left_out: LeftOut
     _hardware: Hardware
 
@@ -58,7 +60,8 @@ class Readiness:
             if number in state.failures:
                 return state.failures[number][0].message
         if record.kind == "python":
-            is_here = record.repository is not None and record.name in await self._left_out.folders()
-            return None if is_here else "this server's Triton repository lacks the model's folder; add it, and load it"
+            if self._python_models and record.repository and record.name in await self._left_out.folders():
+                return await self._python_models.why_not_ready(record, number)
+            return "this server's Triton repository lacks the model's folder; add it, and load it"
         devices, reason = expected_devices(self._manager.settings(record, number), self._hardware)
         return None if devices else reason

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -81,6 +81,8 @@ class ModelCalls:
 
     # Waits for the current request's turn. The application sets it, since sequences are kept in a higher layer.
     turn: Callable[[Callee, float, Callable[[], bool]], AbstractAsyncContextManager[Turn]]
+    # Takes a name and a version, which may be empty. The application sets it too.
+    is_ready: Callable[[str, str], Awaitable[bool]]
 
     def __init__(self, registry: Registry, source: Source) -> None:
         self._registry, self._source = registry, source
@@ -100,18 +102,6 @@ class ModelCalls:
         except NotFound:
             return TritonConfig()
         return state.triton_config(version)
-
-    def why_unusable(self, ref: Ref) -> str | None:
-        """What is known against the version itself, apart from the models that it depends on."""
-        try:
-            state, version = self._resolve(ref)
-        except NotFound as error:
-            return error.cause
-        if state.record.unloaded:
-            return "it has been unloaded"
-        if (servable := state.loaded.get(version)) is not None:
-            return None if servable.depends_on else servable.failure
-        return state.failures[version][0].message if version in state.failures else None
 
     async def acquire(self, ref: Ref, deadline: float) -> Callee:
         """Loads the version, for which `loaded` has given None."""

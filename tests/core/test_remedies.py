@@ -5,8 +5,10 @@ import re
 
 import pytest
 
-from service.core.errors import Invalid
+from service.core.config import Config
+from service.core.errors import Invalid, quote
 from service.core.remedies import for_repository, reworded
+from service.models.python.failures import start_failure
 from tests.support.server import ROOT
 
 # The code that loads, describes and runs a model, wherever the model came from.
@@ -56,3 +58,12 @@ def test_only_the_remedy_is_reworded(remedy, expected):
 
 def test_a_python_models_own_words_are_kept():
     assert for_repository(Invalid("run_failed", "too small; upload a JPEG")).message == "too small; upload a JPEG"
+    fields = {"error": "OSError: no vocabulary; upload one", "missing": None, "traceback": []}
+    assert fields["error"] in for_repository(start_failure(fields, Config()).within(code="model_unavailable")).message
+
+
+@pytest.mark.parametrize("text", ["upload time", "a; upload b", "it's `samples`", "'\"; upload \\", "; upload x" * 20])
+def test_quoted_text_is_kept(text):
+    for message in ("the model's input {} is unknown; ", "no such input; did you mean {}?, or "):
+        start = message.format(quote(text))
+        assert reworded(f"{start}upload it again") == f"{start}load the model again"

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +17,7 @@ from service.catalog.triton import folders
 from service.catalog.triton.configuration import Configuration
 from service.catalog.triton.ensembles import Ensembles
 from service.catalog.triton.left_out import LeftOut
-from service.catalog.triton.python_models import PythonModels
+from service.catalog.triton.python_models import PythonModels, version_digest
 from service.catalog.triton.survey import Survey, Surveyor, unreadable
 from service.core import logs
 from service.core.assets import ModelFiles
@@ -153,9 +152,9 @@ class Mirror:
         self, is_load: bool, name: str, number: int, configuration: Configuration, known: VersionRecord | None
     ) -> VersionRecord:
         """Returns the record of a Python model or an ensemble, which holds nothing but its configuration."""
-        stamp = ""
+        fingerprint = ""
         if configuration.kind == "python":
-            configuration, stamp = await self._python_models.completed(name, number, configuration)
+            configuration, fingerprint = await self._python_models.completed(name, number, configuration)
         stated = configuration.triton_config
         face = TritonConfigRecord.of(stated)
         # A start leaves the record as it is where it can, or each new replica would restart the others' processes.
@@ -164,7 +163,7 @@ class Mirror:
         # A new ensemble may wait for its steps. It must not take the place of one that works on other replicas.
         if stated.kind == "ensemble" and (is_load or (await self._store.read_mirrored(name)).versions):
             await self._ensembles.check(name, stated.in_repository)
-        digest = hashlib.sha256(f"{stamp} {face.model_dump_json()}".encode()).hexdigest()
+        digest = version_digest(fingerprint, face)
         of_model, of_version = self._catalog.parse_settings(configuration.settings)
         return VersionRecord(
             content=Content(kind=stated.kind, model=digest, runnable=digest),

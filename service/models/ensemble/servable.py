@@ -48,20 +48,6 @@ class Ensemble(Servable):
         return self._refs
 
     @property
-    def failure(self) -> str | None:
-        """A step that loads on first use counts as ready unless it is known to fail."""
-        for ref in (refs := self._configurations()):
-            if (reason := self._calls.why_unusable(ref)) is not None:
-                return f"its step {quote(ref.name)} is not ready: {reason}"
-        held = {ref: callee for ref in refs if (callee := self._calls.loaded(ref)) is not None}
-        try:
-            if len(held) == len(refs):
-                self._check(held)
-        except Unavailable as error:
-            return error.message
-        return None
-
-    @property
     def keeps_sequences(self) -> bool:
         """It has no state of its own, but keeps the turns in order on their way to the steps that have."""
         return any("sequence_batching" in each.config for each in self._configurations().values())

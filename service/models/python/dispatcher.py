@@ -75,7 +75,7 @@ class Dispatcher:
         if callers.get().count(self) >= len(self.instances):
             raise Invalid(
                 "nested_too_deeply",
-                "the model is called while all its instances wait for that call; remove the circle, or add instances",
+                "the model is called while all its instances wait for that call; remove the cycle, or add instances",
             )
         self.require_room(job.policy.rank)
         if not self._queue.add(job, self.settings.max_queue_rows):

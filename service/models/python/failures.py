@@ -10,6 +10,7 @@ from service.core.errors import Invalid, NotFound, ServiceError, Unavailable, qu
 from service.sandbox.python.errors import TritonError
 
 _LONGEST_MESSAGE = 4096
+_CANNOT_START = "the Python model cannot start, since"
 _KINDS: dict[int, type[ServiceError]] = {TritonError.NOT_FOUND: NotFound, TritonError.UNAVAILABLE: Unavailable}
 # The packages whose name is not that of their module.
 _PACKAGES = {
@@ -40,7 +41,7 @@ def request_failure(fields: Mapping[str, Any]) -> ServiceError:
     return Invalid("run_failed", f"the model fails on these inputs ({message}); check their values and shapes")
 
 
-def start_failure(fields: Mapping[str, Any], config: Config) -> Invalid:
+def start_failure(fields: Mapping[str, Any], config: Config) -> ServiceError:
     if module := fields["missing"]:
         module = text_of(module)
         package = _PACKAGES.get(top := module.partition(".")[0], top)
@@ -49,7 +50,7 @@ def start_failure(fields: Mapping[str, Any], config: Config) -> Invalid:
             f"install the package ({quote(package)}, or whichever provides it) there, "
             "or set python_interpreter to a Python that has it",
         )
-    place = f" at {text_of(fields['traceback'][-1])}" if fields["traceback"] else ""
+    place = f"at {text_of(fields['traceback'][-1])}" if fields["traceback"] else "as it starts"
     message = text_of(fields["error"])
     remedy = "correct it and load it again"
     # A refused file is named after the colon, and a refused port is not.
@@ -57,11 +58,12 @@ def start_failure(fields: Mapping[str, Any], config: Config) -> Invalid:
         remedy += "; a new file or folder beside or above a key file or the config file cannot be read, so use another"
     elif "Permission denied" in message or "onnect" in message:
         remedy += "; if it needs the network, see python_ports and python_variables"
-    return cannot_start(f"it raises {message}{place}", remedy)
+    # The model's own words go into the context, which is never taken for a remedy.
+    return Invalid("python_failed", f"{place}; {remedy}").within(f"{_CANNOT_START} it raises {message}")
 
 
 def cannot_start(cause: str, remedy: str) -> Invalid:
-    return Invalid("python_failed", f"the Python model cannot start, since {cause}; {remedy}")
+    return Invalid("python_failed", f"{_CANNOT_START} {cause}; {remedy}")
 
 
 def process_lost(cause: str) -> Unavailable:

@@ -10,7 +10,7 @@ import numpy as np
 
 from service.core import logs
 from service.core.errors import CallerGone, Invalid, ServiceError, quote
-from service.core.names import Ref, check_model_name
+from service.core.names import LIVE, Ref, check_model_name
 from service.core.request_context import RequestContext, current_request
 from service.models.calls import ModelCalls, triton_ref
 from service.models.python.connection import MALFORMED
@@ -55,7 +55,7 @@ class Questions:
 
     async def _answer(self, process: Process, kind: str, block: Block, call: int, origin: Origin) -> None:
         try:
-            reply = await self._infer(block, origin) if kind == "call" else self._is_ready(block)
+            reply = await (self._infer(block, origin) if kind == "call" else self._is_ready(block))
         except ServiceError as error:
             reply = Item(as_triton_error(error), {})
         except CallerGone:
@@ -86,11 +86,9 @@ class Questions:
                 raise Invalid("unsupported_dtype", f"numpy has no type for the output {quote(name)}; do not ask for it")
         return Item({}, reply.outputs)
 
-    def _is_ready(self, block: Block) -> Item:
-        ref = _ref(block)
-        callee = self._calls.loaded(ref)
-        failure = self._calls.why_unusable(ref) if callee is None else callee.servable.failure
-        return Item({"is_ready": failure is None}, {})
+    async def _is_ready(self, block: Block) -> Item:
+        name, selector = _ref(block)
+        return Item({"is_ready": await self._calls.is_ready(name, "" if selector == LIVE else str(selector))}, {})
 
 
 def _ref(block: Block) -> Ref:

@@ -230,6 +230,13 @@ def test_the_budget_counts_processes_and_keeps_the_steps_of_one_ensemble_togethe
     assert_gives(server, "twice", ROWS * 2)
     assert not server.http.get("/models/layer").json()["loaded"]
     assert reason(server, "inner") is None
+    assert_gives(server, "layer", through_layer(ROWS))
+    # A model that is not running is started to see if it is ready, but only if its files have changed.
+    loads = len(server.events("version loaded"))
+    assert reason(server, "alone") is None
+    assert len(server.events("version loaded")) == loads
+    write(tmp_path / "repository", python_model("alone", "x", initialize="1 / 0"))
+    wait_until(lambda: "ZeroDivisionError" in index(server, "twice")[0].get("reason", ""), "the start to fail")
 
 
 def test_a_model_may_change_its_kind_and_its_old_files_are_freed(start_server, tmp_path):

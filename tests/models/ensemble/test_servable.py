@@ -174,7 +174,7 @@ async def test_a_version_is_named_by_its_number_and_loaded_on_use(models):
     latest = models.function("a", plus(10), version=2)
     whole = models.ensemble("e", ensemble(ports(), step("a", "x=x", "y=t", 1), step("a", "x=t", "y=y")))
     models.registry.unload("a", 1)
-    assert (whole.failure, whole.depends_on) == (None, (("a", 1), ("a", "live")))
+    assert whole.depends_on == (("a", 1), ("a", "live"))
     before = time.perf_counter()
     same((await models.infer("e", x=X))["y"], X + 11)
     assert min(first.last_used, first.last_pinned, latest.last_used) > before > latest.last_pinned
@@ -184,18 +184,16 @@ async def test_a_version_is_named_by_its_number_and_loaded_on_use(models):
 async def test_it_is_not_ready_while_a_step_is_missing_or_does_not_fit(models):
     models.ensemble("inner", chain("a"))
     whole = models.ensemble("e", chain("inner"))
-    assert whole.failure == "its step 'a' is not ready: there is no model 'a'"
     with pytest.raises(Unavailable, match="the step 'a' of 'e' is not ready"):
         await models.infer("e", x=X)
     models.function("a", plus(1), ports(data_type="INT64"))
-    assert "'inner' no longer fits its steps: the tensor 'x' is FP32" in whole.failure
-    with pytest.raises(Unavailable, match="no longer fits"):
+    with pytest.raises(Unavailable, match="'inner' no longer fits its steps: the tensor 'x' is FP32"):
         await models.infer("e", x=X)
     models.function("a", plus(1))
-    assert whole.failure is None
     same((await models.infer("e", x=X))["y"], X + 1)
     models.ensemble("inner", chain("e"))
-    assert "form a cycle" in whole.failure
+    with pytest.raises(Unavailable, match="form a cycle"):
+        await models.infer("e", x=X)
     whole.require_room()
 
 
