@@ -9,6 +9,7 @@ from tests.support.models import bare_session, parse
 from tests.support.pipelines import PORTS, PYTHON, chain, code, python_model
 from tests.support.server import Server, refusal, wait_until
 from tests.support.triton import BATCHED, ROWS, index, infer, inferred, layer, load, unload, write
+from tests.transport.grpc.calls import Calls
 
 COMPLETING = """
     @staticmethod
@@ -185,7 +186,7 @@ def test_a_load_reads_changed_steps_for_every_worker_and_a_failed_one_changes_no
 
 def test_an_ensemble_follows_its_steps_and_takes_its_own_along(start_server, tmp_path):
     files = {**PIPELINE, **chain("other", "layer"), **python_model("double", "x", initialize="1 / 0")}
-    server = start_server(triton_repository=(root := write(tmp_path / "repository", files)))
+    server = start_server(grpc_port=0, triton_repository=(root := write(tmp_path / "repository", files)))
     assert "ZeroDivisionError" in reason(server, "a_outer")
     write(root, python_model("double", "x * 2"))
     assert load(server, "double").status_code == 200
@@ -202,7 +203,9 @@ def test_an_ensemble_follows_its_steps_and_takes_its_own_along(start_server, tmp
 
     # A load has named `double`, and `other` needs `layer`.
     assert unloaded_with("a_outer") == {"a_outer", "inner"}
-    assert unloaded_with("other") == {"a_outer", "inner", "other", "layer"}
+    with Calls(server) as calls:
+        calls.call("RepositoryModelUnload", model_name="other", parameters={"unload_dependents": {"bool_param": True}})
+    assert [reason(server, name) for name in ("other", "layer", "double")] == ["unloaded", "unloaded", None]
 
 
 def test_a_restart_runs_the_code_that_is_there_now(start_server, tmp_path):
