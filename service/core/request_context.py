@@ -21,6 +21,13 @@ class RequestContext(NamedTuple):
     # Those that the protocol does not define.
     parameters: Mapping[str, str | int | float | bool] = MappingProxyType({})
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it leaves the order and the time of its runs to the server."""
+        return not (
+            self.priority or self.timeout_microseconds or self.sequence_id or self.sequence_start or self.sequence_end
+        )
+
 
 NO_CONTEXT = RequestContext()
 

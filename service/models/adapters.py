@@ -35,6 +35,11 @@ class Adapter:
         )
         return feeds
 
+    def takes_stacks(self, first: Feeds) -> bool:
+        """Whether requests like this one pass unchanged, so that the check of one holds for all. Raises if it fails."""
+        self.feeds(first)
+        return self._are_feeds and not self.config.batch_outputs
+
     def shown(self, values: list[Value]) -> dict[str, Tensor]:
         outputs = {}
         for name, classes, value in zip(self.names, self._classes, values, strict=True):

@@ -8,14 +8,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol
 
-from service.core.errors import CALLER_GONE, Invalid, NotFound, status_of
+from service.core.errors import CALLER_GONE, CallerGone, Invalid, NotFound, ServiceError, status_of
 from service.core.names import LIVE, Ref
 from service.core.request_context import current_request
 from service.core.tensors import Feeds, Signature, Tensor
 from service.core.waiting import until
 from service.models.adapters import Adapter
 from service.models.registry import ModelState, Registry, heaviest
-from service.models.servable import Servable
+from service.models.servable import Servable, Stack
 from service.scheduling.execution import Answer
 from service.scheduling.pool import Fallback
 from service.scheduling.timeline import waiting
@@ -69,6 +69,15 @@ class Reply:
     outputs: dict[str, Tensor]
     devices: tuple[str, ...]
     fallback: Fallback | None = None
+
+
+# The versions that one request of an ensemble uses.
+Held = Mapping[Ref, Callee]
+
+
+def is_nested() -> bool:
+    """Whether the current request is a model's call to another."""
+    return _depth.get() > 0
 
 
 def triton_ref(name: str, version: int) -> Ref:
@@ -166,8 +175,63 @@ class ModelCalls:
             servable.meter.answered(status, (started,), time.perf_counter())
         return Reply(values, answer.devices, answer.fallback)
 
+    async def call_stack(
+        self,
+        callee: Callee,
+        stack: Stack,
+        inputs: Feeds,
+        outputs: tuple[str, ...],
+        deadline: float,
+        is_gone: Callable[[], bool],
+    ) -> Reply | list[Reply | ServiceError] | None:
+        """Like `call` for each request of a stack. The result has the forms of `Servable.predict_stack`."""
+        servable, count = callee.servable, len(stack.requests)
+        if servable.keeps_sequences:
+            return None
+        try:
+            adapter = servable.adapters.of(servable.triton_config, first := _first_request(stack, inputs), outputs)
+            if not adapter.takes_stacks(first):
+                return None
+        except ServiceError:
+            return None
+        started, token = time.perf_counter(), _depth.set(_depth.get() + 1)
+        try:
+            answers = await servable.predict_stack(stack, inputs, adapter.names, deadline, is_gone)
+        except ServiceError as error:
+            answers = [error.within()] * count
+        except CallerGone:
+            servable.meter.answered(CALLER_GONE, [started] * count, time.perf_counter())
+            raise
+        finally:
+            _depth.reset(token)
+        if answers is None:
+            return None
+        if isinstance(answers, Answer):
+            if isinstance(reply := _reply(adapter, answers), Reply):
+                servable.meter.answered(200, [started] * count, time.perf_counter())
+                return reply
+            # The error must quote each request's own shape.
+            parts = stack.split(dict(zip(adapter.names, answers.outputs, strict=True)))
+            answers = [Answer(list(part.values()), answers.devices) for part in parts]
+        replies = [_reply(adapter, each) if isinstance(each, Answer) else each for each in answers]
+        for each in replies:
+            servable.meter.answered(200 if isinstance(each, Reply) else status_of(each), [started], time.perf_counter())
+        return replies
+
     def _resolve(self, ref: Ref) -> tuple[ModelState, int]:
         """A canary gets no share of these calls, since its rollout would not see how they went."""
         state = self._registry.get(ref)
         weights = state.weights(ref.selector)
         return state, heaviest(weights) if len(weights) > 1 else next(iter(weights))
+
+
+def _first_request(stack: Stack, inputs: Feeds) -> Feeds:
+    return {name: array[: stack.rows] for name, array in inputs.items()}
+
+
+def _reply(adapter: Adapter, answer: Answer) -> Reply | ServiceError:
+    try:
+        return Reply(adapter.shown(answer.outputs), answer.devices)
+    except ServiceError as error:
+        # A copy, without the frames.
+        return error.within()

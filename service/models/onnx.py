@@ -1,6 +1,7 @@
 """A loaded version of an ONNX model."""
 
 import copy
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
@@ -11,12 +12,14 @@ from service.core.tensors import Feeds
 from service.models.budget import Footprint
 from service.models.dimensions import Dimensions
 from service.models.output_limit import OutputLimit
-from service.models.servable import Servable
+from service.models.servable import Servable, Stack
 from service.models.tasks.loaded import LoadedTask
 from service.scheduling.background import BackgroundRuns, Mode
 from service.scheduling.execution import Answer
+from service.scheduling.rows import RowsMismatch, require_rows
 from service.scheduling.runner import Runner
 from service.scheduling.scheduler import Scheduler
+from service.scheduling.timeline import current_timeline
 
 
 class OnnxServable(Servable):
@@ -80,6 +83,25 @@ class OnnxServable(Servable):
             return self._runs.submit(feeds, outputs, deadline, is_gone, self.queue_policy())
 
         return await self._dimensions.answer(feeds, outputs, run)
+
+    async def predict_stack(
+        self, stack: Stack, feeds: Feeds, outputs: tuple[str, ...], deadline: float, is_gone: Callable[[], bool]
+    ) -> Answer | None:
+        """Only as an inline batch. Beside a longer run, the cost of each request matters little."""
+        if stack.total_rows > self.inline_rows or (now := time.perf_counter()) > deadline:
+            return None
+        answer = self.predict_inline(feeds, outputs, [stack.rows] * len(stack.requests))
+        if answer is None or answer.run is None:
+            return None
+        try:
+            require_rows(answer.outputs, [0] * len(outputs), stack.total_rows)
+        except RowsMismatch:
+            return None
+        answer.run.owner = self._runner.owner
+        self.meter.queue_seconds.observe_spans([now] * len(stack.requests), now)
+        if (timeline := current_timeline.get()) is not None:
+            timeline.joined(answer.run)
+        return answer
 
     @property
     def inline_rows(self) -> int:

@@ -3,11 +3,13 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from service.core.counters import VersionMeter
+from service.core.errors import ServiceError
 from service.core.names import Ref
-from service.core.request_context import current_request
+from service.core.request_context import RequestContext, current_request
 from service.core.settings import Settings
 from service.core.tensors import Feeds, Signature
 from service.models.adapters import Adapters
@@ -16,6 +18,22 @@ from service.runtime.devices import CPU
 from service.scheduling.execution import Answer
 from service.schemas.queue_policy import QueuePolicy
 from service.schemas.triton_config import TritonConfig
+
+
+class Stack(NamedTuple):
+    """Plain requests whose tensors have the same shapes, and are joined on their first axis."""
+
+    requests: Sequence[RequestContext]
+    # Of each request.
+    rows: int
+
+    @property
+    def total_rows(self) -> int:
+        return self.rows * len(self.requests)
+
+    def split(self, tensors: Feeds) -> list[Feeds]:
+        rows, named = self.rows, tensors.items()
+        return [{name: each[at : at + rows] for name, each in named} for at in range(0, self.total_rows, rows)]
 
 
 class Servable(ABC):
@@ -43,6 +61,15 @@ class Servable(ABC):
 
         It counts its queue and its runs in `meter`. Whoever calls it counts the request and its status.
         """
+
+    async def predict_stack(
+        self, stack: Stack, feeds: Feeds, outputs: tuple[str, ...], deadline: float, is_gone: Callable[[], bool]
+    ) -> Answer | list[Answer | ServiceError] | None:
+        """Like `predict` for each request. Returns one stacked answer if their results allow it, and else a list.
+
+        Gives None, with no effect, if each request needs `predict`. An error that it raises is that of them all.
+        """
+        return None
 
     @abstractmethod
     def require_room(self) -> None:

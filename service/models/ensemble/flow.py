@@ -48,6 +48,7 @@ class Flow:
                 connect(tensor, step.number, name, members[step.ref].input(name))
         for name in outputs:
             connect(name, _OUTSIDE, name, own_port(signature.output_by_name[name], config))
+        self.changes_batch_axis = any(edge.adapter for edges in self._edges.values() for edge in edges)
 
     async def run(self, feeds: Feeds, run_step: Callable[[Step, Feeds], Coroutine[None, None, Feeds]]) -> Feeds:
         """Starts each step once its inputs are there. A tensor that was not sent or not produced is left out."""

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import lru_cache, partial
 
 from service.core.counters import VersionMeter
@@ -10,20 +10,20 @@ from service.core.errors import DeadlinePassed, Invalid, ServiceError, Unavailab
 from service.core.names import Ref
 from service.core.settings import Settings
 from service.core.tensors import Feeds, Signature
-from service.models.calls import Callee, ModelCalls
+from service.models.calls import Callee, Held, ModelCalls, Reply
 from service.models.ensemble.check import check_ensemble
 from service.models.ensemble.flow import Flow
 from service.models.ensemble.graph import Graph, Step, step_refs
+from service.models.ensemble.lockstep import Lockstep, Progress
 from service.models.ensemble.ports import Member
 from service.models.interface import signature_of
 from service.models.servable import Servable
+from service.runtime.devices import CPU
 from service.scheduling.execution import Answer
 from service.scheduling.timeline import current_timeline
 from service.schemas.triton_config import TritonConfig
 
 _MOST_REMEMBERED_FLOWS = 64
-
-Held = Mapping[Ref, Callee]
 
 
 class Ensemble(Servable):
@@ -42,6 +42,7 @@ class Ensemble(Servable):
         self._flow: Callable[[tuple[str, ...]], Flow]
         # Set in a copy that is a step of another ensemble's request.
         self._held: Held | None = None
+        self._lockstep = Lockstep(calls, triton_config.config.get("max_batch_size", 0))
 
     @property
     def depends_on(self) -> tuple[Ref, ...]:
@@ -73,14 +74,48 @@ class Ensemble(Servable):
     async def predict(
         self, feeds: Feeds, outputs: tuple[str, ...], deadline: float, is_gone: Callable[[], bool]
     ) -> Answer:
-        held = self._held or await self._hold(deadline)
-        flow = self._flow(outputs)
-        devices: set[str] = set()
-        # Without this, a full queue near the end would waste the work of all the steps before it.
-        for step in flow.steps.values():
-            self._require_room_for(step, held[step.ref])
         runs = timeline.runs if (timeline := current_timeline.get()) else []
-        earlier_runs, fallback = len(runs), None
+        earlier_runs = len(runs)
+        progress = await self._lockstep.run(feeds, outputs, deadline, is_gone, self._prepare)
+        held, steps, values = progress or Progress(self._held or await self._hold(deadline), {}, None)
+        if values is None:
+            reply = await self._run_steps(held, steps, feeds, outputs, deadline, is_gone)
+        else:
+            reply = Reply(values, (CPU,))
+        # As in Triton, each request is a batch of the ensemble, which took as long as its steps' runs together.
+        now, is_batched = time.perf_counter(), self.triton_config.is_batched and feeds
+        seconds = sum([min(run.ended, now) - run.started for run in runs[earlier_runs:]])
+        self.meter.computed(1, 1, len(next(iter(feeds.values()))) if is_batched else 1, seconds)
+        self.meter.queue_seconds.observe(0)
+        found = list(map(reply.outputs.get, outputs))
+        return Answer(found, reply.devices, reply.fallback, labels=partial(self._labels, held))
+
+    async def _prepare(self, outputs: tuple[str, ...], deadline: float) -> tuple[Held, Flow]:
+        held = await self._hold(deadline)
+        return held, self._flow_with_room(held, outputs, ())
+
+    def _flow_with_room(self, held: Held, outputs: tuple[str, ...], done: Container[int]) -> Flow:
+        """Without this check, a full queue near the end would waste the work of all the steps before it."""
+        if self._held is None:
+            self._check(held)
+        flow = self._flow(outputs)
+        for step in flow.steps.values():
+            if step.number not in done:
+                self._require_room_for(step, held[step.ref])
+        return flow
+
+    async def _run_steps(
+        self,
+        held: Held,
+        done: Mapping[int, Reply | ServiceError],
+        feeds: Feeds,
+        outputs: tuple[str, ...],
+        deadline: float,
+        is_gone: Callable[[], bool],
+    ) -> Reply:
+        """`done` has the results of the steps that have run in lockstep."""
+        devices: set[str] = set()
+        fallback = None
 
         async def run_step(step: Step, inputs: Feeds) -> Feeds:
             nonlocal fallback
@@ -88,24 +123,21 @@ class Ensemble(Servable):
             if type(callee.servable) is Ensemble:
                 callee = Callee(callee.name, callee.version, callee.servable._holding(held))
             try:
-                reply = await self._calls.call(callee, inputs, tuple(step.outputs), deadline, is_gone)
+                reply = done.get(step.number) or await self._calls.call(
+                    callee, inputs, tuple(step.outputs), deadline, is_gone
+                )
             except ServiceError as error:
                 # Its frames could keep a replaced version alive, in a cycle.
                 error.__traceback__ = None
                 raise self._named(step, error) from None
+            if isinstance(reply, ServiceError):
+                raise self._named(step, reply)
             devices.update(reply.devices)
             fallback = fallback or reply.fallback
             return reply.outputs
 
-        values = await flow.run(feeds, run_step)
-        # As in Triton, each request is a batch of the ensemble, which took as long as its steps' runs together.
-        now, is_batched = time.perf_counter(), self.triton_config.is_batched and feeds
-        seconds = sum([min(run.ended, now) - run.started for run in runs[earlier_runs:]])
-        self.meter.computed(1, 1, len(next(iter(feeds.values()))) if is_batched else 1, seconds)
-        self.meter.queue_seconds.observe(0)
-        return Answer(
-            list(map(values.get, outputs)), tuple(sorted(devices)), fallback, labels=partial(self._labels, held)
-        )
+        values = await self._flow_with_room(held, outputs, done).run(feeds, run_step)
+        return Reply(values, tuple(sorted(devices)), fallback)
 
     async def _hold(self, deadline: float) -> Held:
         """Returns the current versions of its steps, and of those of the ensembles among them."""
@@ -121,7 +153,6 @@ class Ensemble(Servable):
             callee.note_use(ref, now)
             if inner := callee.servable.depends_on:
                 refs += [each for each in inner if each not in refs]
-        self._check(held)
         return held
 
     def _holding(self, held: Held) -> "Ensemble":

@@ -71,6 +71,10 @@ class Dispatcher:
         if self._queue.load:
             require_room(self._queue, self._backlog, self.settings, self._resources.max_queue_wait_s, rank)
 
+    def would_refuse(self, rows: int) -> bool:
+        """Whether the queue lacks room for so many rows, though it may have room for some."""
+        return self._queue.load + rows > self.settings.max_queue_rows
+
     def submit(self, job: PythonJob) -> None:
         if callers.get().count(self) >= len(self.instances):
             raise Invalid(
@@ -118,22 +122,24 @@ class Dispatcher:
         seconds = run.ended - run.started
         self._polling.ended(run)
         meter.ran(CPU, run.rows, seconds)
-        self._backlog.observe(run.requests, seconds, len(self.running) + 1)
-        answered = []
-        for place, job in batch.jobs.items():
-            result: Answer | ServiceError
+        self._backlog.observe(len(batch.jobs), seconds, len(self.running) + 1)
+        requests = rows = 0
+        for first, job in batch.jobs.items():
             if isinstance(results, ServiceError):
-                result = results
-            elif fields := results[place][0]:
-                result, logged = self._error(fields, is_logged=fields != logged), fields
-            else:
-                result = Answer([*results[place][1:]], (CPU,))
-                answered.append(job.rows)
-            if self._sequences is not None and isinstance(results, list):
-                self._sequences.note_turn(job, isinstance(result, Answer))
-            self._queue.settle(job, result)
-        if answered:
-            meter.computed(len(answered), len(answered), sum(answered), seconds)
+                self._queue.settle(job, results)
+                continue
+            own: list[Result | ServiceError] = [*results[first : first + job.requests]]
+            answered = len(own)
+            for index, (fields, _, _) in enumerate(results[first : first + job.requests]):
+                if fields:
+                    own[index], logged = self._error(fields, is_logged=fields != logged), fields
+                    answered -= 1
+            requests, rows = requests + answered, rows + job.rows // len(own) * answered
+            if self._sequences is not None:
+                self._sequences.note_turn(job, answered > 0)
+            self._queue.settle(job, Answer([*own], (CPU,)))
+        if requests:
+            meter.computed(requests, requests, rows, seconds)
         self.dispatch()
 
     def lost(self, instance: Instance, reason: str) -> None:
@@ -179,7 +185,7 @@ class Dispatcher:
             self._queue.take(piece)
             if piece.job.timeline is not None:
                 piece.job.timeline.joined(batch.run)
-        self._meter.queue_seconds.observe_spans([job.arrived for job in jobs], now)
+        self._meter.queue_seconds.observe_spans([job.arrived for job in jobs for _ in range(job.requests)], now)
         instance.run(batch)
         self._polling.started(batch.run)
 

@@ -79,7 +79,7 @@ class Instance:
         assert self._process is not None
         self.batch, self._questions.origin = batch, batch.origin
         blocks = [each[0] if isinstance(each[0], Block) else pack(each) for each in alike(batch.items)]
-        self._process.connection.most_bytes = self._most_bytes * len(batch.items)
+        self._process.connection.most_bytes = self._most_bytes * batch.size
         self._process.connection.send(command, blocks)
 
     def watch(self, now: float) -> None:
@@ -136,9 +136,9 @@ class Instance:
         for block in blocks:
             received = Received(block, self._most_bytes)
             results += [(fields, received, index) for index, fields in enumerate(block.fields)]
-        if (batch := self.batch) is None or len(results) != len(batch.items):
+        if (batch := self.batch) is None or len(results) != batch.size:
             raise ValueError("not the results of its batch")
-        if len(batch.jobs) > 1 and results[0][0].get("is_shared"):
+        if batch.run.requests > 1 and results[0][0].get("is_shared"):
             if batch.split():
                 self._log.write("warning", "a Python model raised for a batch, so each request runs alone")
                 self.run(batch, "execute_each")

@@ -19,7 +19,7 @@ callers = ContextVar[tuple[object, ...]]("callers", default=())
 
 
 class PythonJob(Job):
-    """Its answer holds a `Received` and its index there, which the request's own task then converts."""
+    """One request, or a stack of them. Its answer holds each one's `Result`, which its own task then converts."""
 
     __slots__ = ("context", "item", "request")
 
@@ -28,15 +28,26 @@ class PythonJob(Job):
     request: RequestContext
     context: Context
 
+    @property
+    def requests(self) -> int:
+        return len(self.item.fields) if isinstance(self.item, Block) else 1
+
 
 class Batch:
     def __init__(self, owner: object, places: Sequence[PythonJob | Item], least_seconds: float) -> None:
         """`places` may have fillers between its jobs. It never counts as stuck within `least_seconds`."""
         self._owner = owner
         self.items = [each.item if isinstance(each, PythonJob) else each for each in places]
-        self.jobs = {place: each for place, each in enumerate(places) if isinstance(each, PythonJob)}
+        # Each job by the place of its first request.
+        self.jobs: dict[int, PythonJob] = {}
+        self.size = requests = 0
+        for each in places:
+            if isinstance(each, PythonJob):
+                self.jobs[self.size] = each
+                requests += each.requests
+            self.size += each.requests if isinstance(each, PythonJob) else 1
         self.pieces = [Piece(job, 0, job.rows) for job in self.jobs.values()]
-        self.run = Run(CPU, sum(piece.rows for piece in self.pieces), len(self.pieces), time.perf_counter())
+        self.run = Run(CPU, sum(piece.rows for piece in self.pieces), requests, time.perf_counter())
         self._deadline = max(piece.job.deadline for piece in self.pieces)
         self.stuck_at = max(self._deadline, self.run.started + least_seconds) + _GRACE_SECONDS
         self._cancelled: set[int] = set()
@@ -53,7 +64,8 @@ class Batch:
         return True
 
     def newly_cancelled(self) -> list[int]:
-        places = [place for place, job in self.jobs.items() if job.result.done() and place not in self._cancelled]
+        ended = [(first, job) for first, job in self.jobs.items() if job.result.done() and first not in self._cancelled]
+        places = [place for first, job in ended for place in range(first, first + job.requests)]
         self._cancelled.update(places)
         return places
 

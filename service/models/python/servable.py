@@ -6,21 +6,23 @@ import time
 from collections.abc import Callable, Hashable
 
 from service.core.counters import VersionMeter
-from service.core.errors import Invalid
+from service.core.errors import Invalid, ServiceError
 from service.core.request_context import RequestContext, current_request
 from service.core.settings import Settings
 from service.core.tensors import Feeds
 from service.models.budget import Footprint
 from service.models.interface import signature_of
 from service.models.python.dispatcher import Dispatcher
+from service.models.python.instance import Result
 from service.models.python.job import PythonJob
 from service.models.python.questions import END_FLAG, START_FLAG
 from service.models.python.tensors import is_slow_to_pack, packed
-from service.models.servable import Servable
+from service.models.servable import Servable, Stack
 from service.runtime.devices import CPU
-from service.sandbox.python.wire import Block, Item
+from service.sandbox.python.wire import Block, Item, pack
 from service.scheduling.execution import Answer
 from service.scheduling.planning import Plan
+from service.schemas.queue_policy import DEFAULT_POLICY
 from service.schemas.triton_config import TritonConfig
 
 
@@ -45,23 +47,54 @@ class PythonServable(Servable):
             )
         plain = Item(_fields(outputs, request), feeds)
         item: Item | Block = await packed(plain) if is_slow_to_pack(feeds) else plain
+        (result,) = await self._execute(item, feeds, rows, outputs, deadline, is_gone)
+        if isinstance(result, ServiceError):
+            raise result.within()
+        return await _answer(result, outputs)
+
+    async def predict_stack(
+        self, stack: Stack, feeds: Feeds, outputs: tuple[str, ...], deadline: float, is_gone: Callable[[], bool]
+    ) -> Answer | list[Answer | ServiceError] | None:
+        # A queue policy counts and times single requests.
+        if not self._merges or self.queue_policy() != DEFAULT_POLICY or stack.total_rows > self._most_rows:
+            return None
+        if is_slow_to_pack(feeds) or self._dispatcher.would_refuse(stack.total_rows):
+            return None
+        tensors = [each._replace(shape=[stack.rows, *each.shape[1:]]) for each in pack([Item({}, feeds)]).tensors]
+        block = Block([_fields(outputs, request) for request in stack.requests], tensors)
+        results = await self._execute(block, feeds, stack.total_rows, outputs, deadline, is_gone)
+        if (arrays := _still_stacked(results, stack.rows)) is not None and arrays.keys() >= set(outputs):
+            return Answer([arrays[name] for name in outputs], (CPU,))
+        answers: list[Answer | ServiceError] = []
+        for result in results:
+            try:
+                answers.append(result if isinstance(result, ServiceError) else await _answer(result, outputs))
+            except ServiceError as error:
+                answers.append(error.within())
+        return answers
+
+    async def _execute(
+        self,
+        item: Item | Block,
+        feeds: Feeds,
+        rows: int,
+        outputs: tuple[str, ...],
+        deadline: float,
+        is_gone: Callable[[], bool],
+    ) -> list[Result | ServiceError]:
         result: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         plan = Plan(rows, self._group(feeds), rows, False)
         job = PythonJob(feeds, outputs, *plan, time.perf_counter(), deadline, is_gone, result, self.queue_policy())
-        job.item, job.request, job.context = item, request, contextvars.copy_context()
+        job.item, job.request, job.context = item, current_request.get(), contextvars.copy_context()
         self._dispatcher.submit(job)
         try:
-            answer = await result
+            return (await result).outputs
         except asyncio.CancelledError:
             self._dispatcher.drop(job)
             raise
         finally:
             # An error's traceback holds this frame. Without the cycle, a replaced version's processes end at once.
             del job, result
-        received, index = answer.outputs
-        arrays = await received.arrays(index) if received.is_slow else received.arrays_now(index)
-        answer.outputs, answer.order = list(map(arrays.get, outputs)), tuple(arrays)
-        return answer
 
     def require_room(self) -> None:
         self._dispatcher.require_room(self.triton_config.queue_policies.first_rank)
@@ -98,6 +131,21 @@ class PythonServable(Servable):
         if not self._merges:
             return None
         return frozenset((name, None if name in self._ragged else array.shape[1:]) for name, array in feeds.items())
+
+
+async def _answer(result: Result, outputs: tuple[str, ...]) -> Answer:
+    _, received, index = result
+    arrays = await received.arrays(index)
+    return Answer(list(map(arrays.get, outputs)), (CPU,), order=tuple(arrays))
+
+
+def _still_stacked(results: list[Result | ServiceError], rows: int) -> Feeds | None:
+    """The outputs joined on their first axis, if all came in one block, and each has as many rows as its request."""
+    blocks = {None if isinstance(each, ServiceError) else each[1] for each in results}
+    if len(blocks) > 1 or isinstance(results[0], ServiceError):
+        return None
+    _, received, first = results[0]
+    return received.joined(first, len(results), rows)
 
 
 def _fields(outputs: tuple[str, ...], request: RequestContext) -> dict[str, object]:

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from service.codecs.limits import check_declared_shape, output_bytes, output_too_large
-from service.core.errors import Invalid, quote
+from service.core.errors import Invalid, ServiceError, quote
 from service.core.tensors import Feeds
 from service.models.python.connection import MALFORMED
 from service.sandbox.python.wire import STRING, Block, Item, pack, unpack
@@ -49,6 +49,21 @@ class Received:
         if not self._fits and sum(map(output_bytes, arrays.values())) > self._most_bytes:
             raise output_too_large(self._most_bytes)
         return arrays
+
+    def joined(self, first: int, count: int, rows: int) -> Feeds | None:
+        """The tensors of neighbouring items, joined on their first axis. None unless that has so many rows in each."""
+        if self.is_slow or any(each.shape[:1] != [rows] for each in self._block.tensors):
+            return None
+        try:
+            self._stacked = stacked = self._stacked or self._unpacked()
+        except ServiceError:
+            return None
+        if not self._fits:
+            return None
+        return {
+            name: array[first : first + count].reshape(count * rows, *array.shape[2:])
+            for name, array in stacked.items()
+        }
 
     def _unpacked(self) -> Feeds:
         try:
