@@ -11,7 +11,7 @@ from service.transport.grpc.frames import Code, ProtocolError, frame, unpadded
 from service.transport.grpc.pacing import ControlFrames, TimeSlice
 from service.transport.grpc.stream import WINDOW, Stream
 
-_MOST_STREAMS = 1024
+_MOST_CALLS_ON_A_CONNECTION = 1024
 # What all the streams may hold unread.
 _WINDOW = 2**24
 # Frames are gathered until the event loop's next iteration, or up to this size.
@@ -22,7 +22,7 @@ _MOST_UNSENT_BYTES = 2**23
 _NOTICE_SECONDS = 1
 _KEEP_ALIVE_PING, _GOAWAY_PING = b"is alive", b"going on"
 _SETTINGS = {
-    frames.MAX_CONCURRENT_STREAMS: _MOST_STREAMS,
+    frames.MAX_CONCURRENT_STREAMS: _MOST_CALLS_ON_A_CONNECTION,
     frames.INITIAL_WINDOW_SIZE: WINDOW,
     frames.MAX_HEADER_LIST_SIZE: headers.MOST_METADATA_BYTES,
 }
@@ -178,7 +178,7 @@ class Connection(asyncio.Protocol):
 
     def _begin_stream(self, number: int, head: headers.Head) -> None:
         self._last_stream = number
-        if self._refuses_streams or len(self._streams) >= _MOST_STREAMS or not head.is_well_formed:
+        if self._refuses_streams or len(self._streams) >= _MOST_CALLS_ON_A_CONNECTION or not head.is_well_formed:
             code = Code.REFUSED_STREAM if head.is_well_formed else Code.PROTOCOL_ERROR
             self.send(frame(frames.RST_STREAM, 0, number, code.to_bytes(4)))
         else:
