@@ -9,6 +9,7 @@ from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from service.core.counters import VersionMeter
+from service.core.errors import Unavailable
 from service.core.tensors import Feeds
 from service.scheduling.execution import Answer
 from service.scheduling.timeline import Timeline
@@ -106,6 +107,11 @@ class Queue:
         jobs = list(takewhile(lambda job: job.policy.rank <= rank, self._loads))
         return sum(map(_pieces, jobs)), now - min((job.arrived for job in jobs), default=now)
 
+    def less_urgent_than(self, rank: int) -> Iterator[Job]:
+        """The jobs of lower levels that have not begun, the last first. A delayed job is still of its own level."""
+        behind = takewhile(lambda job: job.policy.rank > rank + 1, reversed(self._loads))
+        return (job for job in behind if not job.rows_taken)
+
     def group_of(self, job: Job) -> Collection[Job]:
         """The jobs that may share a run with this one, itself included, in the queue's order."""
         return self._groups.get(job.group, (job,))
@@ -113,9 +119,9 @@ class Queue:
     def add(self, job: Job, max_rows: int) -> bool:
         """Returns False if the queue is full. A job counts as at most half the limit, so a huge one leaves room."""
         load = max(1, min(job.rows, max_rows // 2))
-        if self.load + load > max_rows:
-            return False
         if (most := job.policy.most_requests) and self._in_level(job.policy.rank) >= most:
+            return False
+        if self.load + load > max_rows and not self._make_room(self.load + load - max_rows, job.policy.rank):
             return False
         self._loads[job] = load
         self._count(job, load, 1)
@@ -164,6 +170,17 @@ class Queue:
         else:
             job.result.set_exception(result)
 
+    def _make_room(self, load: int, rank: int) -> bool:
+        """Refuses less urgent jobs, if that frees so much. Otherwise a flood of them would shut urgent ones out."""
+        refused = []
+        for job in self.less_urgent_than(rank):
+            refused.append(job)
+            if (load := load - self._loads[job]) <= 0:
+                for each in refused:
+                    self.settle(each, queue_full())
+                return True
+        return False
+
     def _in_level(self, rank: int) -> int:
         return (self.ranked[rank] if rank else len(self) - self.ranked.total()) + self.ranked[rank + 1]
 
@@ -193,6 +210,10 @@ class Queue:
             self.ranked[rank] += sign
             if not self.ranked[rank]:
                 del self.ranked[rank]
+
+
+def queue_full() -> Unavailable:
+    return Unavailable("queue_full", "the model's queue is full; try again shortly, or raise max_queue_rows")
 
 
 def _pieces(job: Job) -> int:

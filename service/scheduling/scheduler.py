@@ -12,8 +12,8 @@ from service.scheduling.deadlines import Deadlines
 from service.scheduling.execution import Answer, device_unavailable, join_answers
 from service.scheduling.executors import Batch, Executor, InlineExecutor, ThreadExecutor
 from service.scheduling.policy import next_batch
-from service.scheduling.queue import Job, Piece, Queue
-from service.scheduling.room import queue_full, require_room
+from service.scheduling.queue import Job, Piece, Queue, queue_full
+from service.scheduling.room import require_room
 from service.scheduling.runner import Runner
 from service.scheduling.timeline import current_timeline
 from service.schemas.queue_policy import DEFAULT_POLICY, QueuePolicy

@@ -115,3 +115,18 @@ def test_the_queue_is_a_stable_sort_by_rank():
     assert (list(queue), queue.oldest) == (expected, jobs[0])
     assert list(queue.group_of(jobs[0])) == [job for job in expected if job.group == 0]
     assert queue.ahead_of(-2, 200)[0] == sum(each.rank <= -2 for each in ranks)
+
+
+async def test_a_full_queue_gives_the_places_of_the_least_urgent_to_more_urgent_requests(tmp_path):
+    rig = Rig(tmp_path, max_queue_rows=4)
+    await rig.occupy()
+    results = [submit(rig, [], n, policy_of(LEVELS, priority=each)) for n, each in enumerate([3, 2, 3, 2])]
+    with pytest.raises(Unavailable):
+        submit(rig, [], 4, policy_of(LEVELS, priority=3))
+    # It needs two places, and only two are less urgent.
+    results.append(submit(rig, [], 5, policy_of(LEVELS, priority=2), rows=2))
+    with pytest.raises(Unavailable):
+        submit(rig, [], 6, policy_of(LEVELS, priority=2))
+    for refused in (results.pop(2), results.pop(0)):
+        assert refused.exception().code == "queue_full"
+    assert await rig.release(*results) == [[[1]], [[3]], [[5], [5]]]

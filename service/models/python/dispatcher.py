@@ -24,8 +24,8 @@ from service.scheduling.cost import Backlog
 from service.scheduling.deadlines import Deadlines
 from service.scheduling.execution import Answer
 from service.scheduling.policy import BatchLimits, next_batch
-from service.scheduling.queue import Queue
-from service.scheduling.room import queue_full, require_room
+from service.scheduling.queue import Queue, queue_full
+from service.scheduling.room import require_room
 from service.scheduling.runner import Resources
 from service.scheduling.timeline import current_timeline
 from service.schemas.triton_config import TritonConfig
