@@ -141,7 +141,8 @@ class Process:
     def _checked(self, reply: dict[str, Any]) -> dict[str, Any]:
         try:
             if "error" in reply:
-                self._log.always("a Python model failed to start", traceback=text_of(reply["traceback"]))
+                if reply["traceback"]:
+                    self._log.always("a Python model failed to start", traceback=text_of(reply["traceback"]))
                 raise start_failure(reply, self._config)
         except MALFORMED:
             raise cannot_start("its process sent a malformed message", "check its model.py") from None
