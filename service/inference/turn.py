@@ -53,7 +53,8 @@ class Turn:
 
     def _rows(self, feeds: Feeds) -> int:
         """The size of Triton's batch axis, which is 1 if there is none."""
-        sizes = (len(value) for value in feeds.values() if getattr(value, "ndim", 0))
+        flat = self._config.flat_inputs
+        sizes = (len(value) for name, value in feeds.items() if getattr(value, "ndim", 0) and name not in flat)
         return next(sizes, 1) if self._config.is_batched is not False else 1
 
     def _controls(self, feeds: Feeds, rows: int) -> Feeds:

@@ -50,8 +50,8 @@ class TritonConfig:
 
     @property
     def is_complete(self) -> bool:
-        """Whether it lists inputs and outputs. If not, Triton completes it from the model, with `max_batch_size`."""
-        return bool(self.listed_inputs and self.listed_outputs)
+        """A repository's is not unless it lists inputs and outputs. Triton then also sets its `max_batch_size`."""
+        return bool(self.listed_inputs and self.listed_outputs) or not self.is_in_repository
 
     @cached_property
     def is_batched(self) -> bool | None:
@@ -121,6 +121,12 @@ class TritonConfig:
         states = (state.get("input_name", "") for state in self.states)
         return frozenset((*self.batch_inputs, *states, *(control.name for control in self.controls)))
 
+    @cached_property
+    def flat_inputs(self) -> frozenset[str]:
+        """The inputs that an ONNX model gets without a batch axis: the ragged ones and the batch inputs."""
+        ragged = (name for name, port in self.listed_inputs.items() if "allow_ragged_batch" in port)
+        return frozenset((*ragged, *self.batch_inputs) if self.kind == "onnx" else ())
+
     def _by_target(self, key: str) -> dict[str, dict[str, Any]]:
         # Triton's Python backend gives its model each request as it came.
         stated = self.config.get(key, ()) if self.kind == "onnx" else ()
@@ -128,7 +134,7 @@ class TritonConfig:
 
     def in_order(self, outputs: Iterable[str]) -> tuple[str, ...]:
         """Triton replies with the outputs sorted by name, in whatever order they were listed or asked for."""
-        return tuple(sorted(outputs) if self.is_in_repository or self.config else outputs)
+        return tuple(sorted(outputs) if self.is_in_repository else outputs)
 
     def sent_shape(self, input_name: str) -> list[int] | None:
         """Returns the input's shape as `dims` states it, with any batch axis, or None if it is not stated."""

@@ -1,7 +1,7 @@
 """Translates a Triton model configuration into settings and a TritonConfig."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from service.catalog.triton.fields import check_fields
@@ -81,10 +81,11 @@ class Interpreter:
         if len(source) > MOST_CONFIG_BYTES:
             raise TooLarge("config_too_large", f"the configuration is over {MOST_CONFIG_BYTES} bytes; shorten it")
         parsed = config_text.parse_pbtxt(source) if isinstance(source, bytes) else config_text.parse_json(source)
-        config, triton_config = parsed.config, TritonConfig(parsed.config)
-        _require_served_backend(triton_config, is_in_repository)
+        config, triton_config = parsed.config, TritonConfig(parsed.config, is_in_repository=is_in_repository)
+        _require_served_backend(triton_config)
         require_sound_shapes(triton_config)
-        warnings = check_fields(triton_config, parsed.ignored, self._default_device != "cpu")
+        may_use_gpu = self._default_device != "cpu" and self._hardware.chosen(self._provider) is not None
+        warnings = check_fields(triton_config, parsed.ignored, may_use_gpu)
         if config.get("name", name) != name:
             warnings.append(f"the configuration's 'name' is {quote(config['name'])}, but the model is {quote(name)}")
         settings, groups = scheduler_settings(triton_config, warnings), config.get("instance_group", [])
@@ -104,9 +105,8 @@ class Interpreter:
             if (room := room - len(content)) < 0:
                 raise TooLarge("config_too_large", f"the label files are over {MOST_FILE_BYTES} bytes; shorten them")
             labels[output] = read_labels(file, content, warnings)
-        return Configuration(
-            TritonConfig(config, labels, read_initial_states(triton_config, read_file)), settings, warnings
-        )
+        initial_data = read_initial_states(triton_config, read_file)
+        return Configuration(replace(triton_config, labels=labels, initial_data=initial_data), settings, warnings)
 
     def _placement(self, groups: list[dict[str, Any]], warnings: list[str]) -> Overrides:
         if not groups:
@@ -157,9 +157,9 @@ def _label_files(triton_config: TritonConfig) -> dict[str, str]:
     }
 
 
-def _require_served_backend(triton_config: TritonConfig, is_in_repository: bool) -> None:
+def _require_served_backend(triton_config: TritonConfig) -> None:
     config, kind = triton_config.config, triton_config.kind
-    if kind != "onnx" and not is_in_repository:
+    if kind != "onnx" and not triton_config.is_in_repository:
         raise Invalid(
             "unsupported_backend",
             f"a load request takes only ONNX models, and this one is {quote(kind)}; put it in the --triton-repository",

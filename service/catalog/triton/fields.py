@@ -23,7 +23,7 @@ class Refused(NamedTuple):
 
 Treatment = Harmless | Refused | None
 HONOURED, SPEED = None, Harmless()
-_TENSORRT = Refused("only TensorRT has such tensors")
+_TENSORRT = Harmless("only TensorRT has such tensors")
 _MONITORING = Harmless("it changes only Triton's metrics")
 
 
@@ -63,7 +63,7 @@ FIELDS: dict[str, Treatment] = {
     **_each("", "metric_tags model_metrics", _MONITORING),
     "model_operations": Harmless("no library is loaded, so a model that needs its operators is left out"),
     "model_transaction_policy.decoupled": Refused("decoupled models are not served"),
-    "model_repository_agents": Refused("no agent is run to check or replace the model's files"),
+    "model_repository_agents": Refused("no agent is run to decrypt or replace the model's files"),
     "cc_model_filenames": Refused("every GPU runs the same file"),
     "runtime": Refused("no other backend library is loaded"),
 }
@@ -104,12 +104,18 @@ def _exceptions(triton_config: TritonConfig, may_use_gpu: bool) -> dict[str, Tre
     config, found = triton_config.config, dict[str, Treatment]()
     if config.get("runtime") in ("libtriton_onnxruntime.so", "libtriton_python.so"):
         found["runtime"] = HONOURED
+    agents = config.get("model_repository_agents", {}).get("agents", ())
+    if all(agent.get("name") == "checksum" for agent in agents):
+        found["model_repository_agents"] = Harmless("no agent is run, so the files' checksums are not compared")
+    if set(config.get("cc_model_filenames", {}).values()) == {config.get("default_model_filename", "model.onnx")}:
+        found["cc_model_filenames"] = Harmless("it names only the model's own file")
     if not may_use_gpu or {group.get("kind") for group in config.get("instance_group", ())} == {"KIND_CPU"}:
         found["cc_model_filenames"] = Harmless("the model runs on the CPU")
     if triton_config.kind == "python":
         found["dynamic_batching.preferred_batch_size"] = HONOURED
     if triton_config.kind == "onnx":
-        found["model_transaction_policy.decoupled"] = Harmless("an ONNX model gives one reply to each request")
+        one_reply = Harmless("an ONNX model runs once for each request, and gives one reply")
+        found |= _each("", "model_transaction_policy.decoupled sequence_batching.iterative_sequence", one_reply)
     return found
 
 

@@ -181,3 +181,17 @@ def test_each_priority_has_its_own_queue_policy(triton):
     refusal(infer(triton, "levels", X, parameters={"priority": 1}), 504, "deadline_exceeded")
     for priority in (0, 2, 3):
         assert infer(triton, "levels", X, parameters={"priority": priority}).status_code == 200
+
+
+def test_a_model_from_a_load_call_keeps_the_order_that_was_asked_for(triton):
+    names = ["start_logits", "end_logits"]
+    load(triton, "sent-spans", {"1/model.onnx": SPANS}, {"output": [{"name": name} for name in names]})
+    for asked in ([], names, names[::-1]):
+        reply = infer(triton, "sent-spans", tensor("x", "FP32", [1]), outputs=[{"name": name} for name in asked])
+        assert list(outputs_of(reply)) == (asked or names)
+
+
+def test_its_configuration_gets_no_batch_axis(triton):
+    load(triton, "sent-output", {"1/model.onnx": FREE}, {"output": [{"name": "y", "dims": [-1]}]})
+    assert triton.http.get("/v2/models/sent-output/config").json()["max_batch_size"] == 0
+    assert outputs_of(infer(triton, "sent-output", X, **BEST))["y"]["data"] == ["5.000000:2"]

@@ -33,6 +33,8 @@ RAGGED = """max_batch_size: 8 dynamic_batching { max_queue_delay_microseconds: 2
     output [{ name: "y" data_type: TYPE_FP32 dims: [-1, 2] }, { name: "seen" }]
     batch_input { kind: BATCH_%s target_name: "n" data_type: TYPE_INT32 source_input: "x" }
     batch_output { target_name: "y" source_input: "x" }"""
+RAGGED_TURNS = """max_batch_size: 8 input { name: "x" data_type: TYPE_FP32 dims: -1 allow_ragged_batch: true }
+    sequence_batching { control_input { name: "s" control { fp32_false_true: [0, 1] } } }"""
 X = tensor("x", "FP32", [[1]])
 
 
@@ -57,6 +59,7 @@ MODELS = {
     "stateless": ("max_batch_size: 4 sequence_batching {}", PLAIN),
     "brief": ("sequence_batching { max_sequence_idle_microseconds: 1000 }", PLAIN),
     "plain": ("", PLAIN),
+    "ragged-turns": (RAGGED_TURNS, parse("g (float[T] x, float[N, 1] s) => (float[N, 1] y) { y = Neg (s) }")),
     "zeros": (STATE % "zero_data: true", SUMMING),
     "from-file": (STATE % 'data_file: "first"', SUMMING),
     "short-file": (STATE % 'data_file: "short"', SUMMING),
@@ -166,3 +169,8 @@ def test_ragged_requests_get_what_they_would_alone(triton):
 def test_a_raw_body_may_be_ragged(triton):
     reply = triton.http.post("/v2/models/ELEMENT_COUNT/infer", content=bytes(24), headers={JSON_LENGTH: "0"})
     assert outputs_of(reply)["y"]["shape"] == [1, 3, 2]
+
+
+def test_the_length_of_a_ragged_input_is_not_the_rows_of_a_turn(triton):
+    reply = turn(triton, "ragged-turns", 1, tensor("x", "FP32", [[1, 2, 3]]), start=True, end=True)
+    assert outputs_of(reply)["y"]["data"] == [-1]
