@@ -137,7 +137,9 @@ class _Server:
         surveyor = None if root is None else Surveyor(root, interpreter)
         python = PythonModels(surveyor, config, resources, manager, metrics) if surveyor else None
         self._python_models = python
-        self._readiness = readiness = Readiness(registry, manager, ensembles, python, left_out, runtime.hardware)
+        self._readiness = readiness = Readiness(
+            registry, manager, ensembles, python, left_out, runtime.hardware, context.workers
+        )
         describer = Describer(registry, analyses, manager, readiness, runtime.hardware)
         catalog = Catalog(store, analyses, registry, manager, runtime.hardware, compatibility, describer)
         publisher = Publisher(store, sandbox, analyses, manager, catalog, compatibility)

@@ -22,6 +22,7 @@ class Readiness:
     _python_models: PythonModels | None
     _left_out: LeftOut
     _hardware: Hardware
+    _workers: int
 
     async def why_not(self, record: ModelRecord, number: int) -> str | None:
         reason = await self._own_reason(record, number)
@@ -32,7 +33,7 @@ class Readiness:
             if isinstance(step, NotFound):
                 reason = (await self._left_out.explained(ref.name, step)).message
             else:
-                reason = await self._own_reason(step[0].record, step[1])
+                reason = await self._own_reason(step[0].record, step[1], is_step=True)
             if reason is not None:
                 return f"its step {quote(ref.name)} is not ready: {reason}"
         try:
@@ -49,11 +50,13 @@ class Readiness:
                 if (reason := await self.why_not(record, number)) is not None:
                     logs.warning("an ensemble is not ready", model=record.name, version=number, reason=reason)
 
-    async def _own_reason(self, record: ModelRecord, number: int) -> str | None:
+    async def _own_reason(self, record: ModelRecord, number: int, is_step: bool = False) -> str | None:
         if record.unloaded:
             return "unloaded"
         if record.kind == "ensemble":
             return None
+        if self._workers > 1 and _needs_sequences(record, number, is_step):
+            return "it answers only sequences, and this server has several workers; serve it with --workers 1"
         if (state := self._registry.find(record.name)) is not None:
             if number in state.loaded:
                 return state.loaded[number].failure
@@ -65,3 +68,11 @@ class Readiness:
             return "this server's Triton repository lacks the model's folder; add it, and load it"
         devices, reason = expected_devices(self._manager.settings(record, number), self._hardware)
         return None if devices else reason
+
+
+def _needs_sequences(record: ModelRecord, number: int, is_step: bool) -> bool:
+    """An ONNX model's own callers can instead send its state and its controls as inputs."""
+    triton_config = triton_config_of(record, number)
+    if record.kind == "python":
+        return "sequence_batching" in triton_config.config
+    return is_step and bool(triton_config.states or triton_config.controls)

@@ -1,6 +1,6 @@
 """What a request says beside its tensors, for the queue, for Python models and for the steps of an ensemble."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from types import MappingProxyType
 from typing import NamedTuple
@@ -18,6 +18,8 @@ class RequestContext(NamedTuple):
     sequence_end: bool = False
     # Set by the server: the slot of a Python model's sequence, which decides its instance.
     sequence_slot: int | None = None
+    # Set by the server: the ensemble that keeps the sequence, if one does.
+    sequence_ensemble: str = ""
     # Those that the protocol does not define.
     parameters: Mapping[str, str | int | float | bool] = MappingProxyType({})
 
@@ -33,3 +35,5 @@ NO_CONTEXT = RequestContext()
 
 # The request that this task works for. A task that it starts, such as an ensemble's step, inherits it.
 current_request = ContextVar[RequestContext]("current_request", default=NO_CONTEXT)
+# Adds bytes to those that the request holds against `max_queued_mb`, until it ends. It may raise Unavailable.
+hold_bytes = ContextVar[Callable[[int], None]]("hold_bytes", default=lambda size: None)

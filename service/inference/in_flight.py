@@ -55,6 +55,11 @@ class InFlightBytes:
         """Sets the holder's count. Raises Unavailable if it grows and there is no room."""
         holder.held = self.resize(holder.held, size)
 
+    def hold_more(self, holder: Holder, size: int) -> None:
+        """Does nothing for a holder that has let go, since nobody would release the bytes."""
+        if holder.held:
+            self.hold(holder, holder.held + size)
+
     async def parse_large(self, holder: Holder, measure: Callable[[], int], parse: Callable[[], _Parsed]) -> _Parsed:
         """Runs `parse` on a thread, a few at a time. `measure` returns the extra bytes of the parsed form."""
         await self._parses.acquire()

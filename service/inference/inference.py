@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Hashable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -13,13 +14,13 @@ from service.codecs.limits import output_bytes, output_too_large
 from service.codecs.sequence import SequenceStep
 from service.core.counters import VersionMeter
 from service.core.errors import Invalid, Unavailable, shut_down
-from service.core.request_context import current_request
+from service.core.request_context import current_request, hold_bytes
 from service.core.tensors import Feeds, Signature
 from service.core.waiting import until
 from service.inference.call import Call, Prediction
 from service.inference.in_flight import PIECE_BYTES, InFlightBytes
 from service.inference.inline import InlineBatch, answer_inline
-from service.inference.inner_turns import caller_key
+from service.inference.inner_turns import StepTurns, caller_key
 from service.inference.rollouts.step import Step, Steps
 from service.inference.router import Router
 from service.inference.sequences import Sequences
@@ -159,7 +160,7 @@ class Inference:
     async def _predict(self, servable: Servable, prediction: Prediction[Any], keeps_inputs: bool) -> Any:
         current_timeline.set(prediction.call.enter("parse"))
         if not isinstance(servable, OnnxServable):
-            caller_key.set(prediction.call.sender().key)
+            self._prepare_inner_calls(prediction)
         target = task_of(servable, prediction.tasks) if prediction.tasks else servable
         call, signature = prediction.call, target.signature
         names, deadline = prediction.output_names(signature), servable.deadline(call.started, prediction.timeout_ms)
@@ -186,14 +187,25 @@ class Inference:
         call = prediction.call
         async with self._sequences.turn(call, prediction.model, step, prediction.timeout_ms) as turn:
             current_timeline.set(call.enter("parse"))
-            caller_key.set(call.sender().key)
+            if not isinstance(turn.servable, OnnxServable):
+                self._prepare_inner_calls(prediction)
             signature, deadline = turn.signature, turn.servable.deadline(call.started, prediction.timeout_ms)
             names = prediction.output_names(signature)
             # A sequence may end with a turn that has no inputs.
             if step.end and not step.start and signature.required and not prediction.has_inputs:
                 return prediction.encode(signature, (), Answer([], turn.servable.devices), turn.number)
-            answer = await turn.run(await self._convert(prediction, signature, deadline), names, deadline, call.is_gone)
-            return await self._encode(prediction, signature, names, answer, turn.number)
+            feeds = await self._convert(prediction, signature, deadline)
+            async with StepTurns(call.model) if turn.servable.depends_on else nullcontext():
+                answer = await turn.run(feeds, names, deadline, call.is_gone)
+                return await self._encode(prediction, signature, names, answer, turn.number)
+
+    def _prepare_inner_calls(self, prediction: Prediction[Any]) -> None:
+        """An ensemble or a Python model calls other models with the caller's key, and within its share of bytes."""
+        call = prediction.call
+        caller_key.set(call.sender().key)
+        hold_bytes.set(partial(self.in_flight.hold_more, call))
+        if not call.held:
+            self.in_flight.hold(call, prediction.body_bytes)
 
     async def _lose_turn(self, call: Call[Any], error: Exception, model: str | None, step: SequenceStep) -> None:
         self.in_flight.hold(call, 0)

@@ -34,10 +34,17 @@ class Limits(NamedTuple):
     workers: int
 
 
+class EnsembleStep(NamedTuple):
+    ensemble: str
+    ref: Ref
+
+
 class _Id(NamedTuple):
     model: str
     key: bytes
     id: str
+    # Set if the sequence is part of an ensemble's, and so apart from those of the model's own callers.
+    step: EnsembleStep | None = None
 
 
 @dataclass(slots=True)
@@ -68,6 +75,8 @@ class _Entry:
     idle_since: float = 0
     # For a Python model.
     slot: "tuple[Slots[_Entry], int] | None" = None
+    # For an ensemble: the sequences of its steps, which end with it.
+    steps: set[_Id] = field(default_factory=set)
 
     def release_slot(self) -> None:
         if self.slot is not None:
@@ -88,7 +97,12 @@ class Sequences:
 
     @asynccontextmanager
     async def turn(
-        self, call: Call[Any], model: str | None, step: SequenceStep, timeout_ms: float | None
+        self,
+        call: Call[Any],
+        model: str | None,
+        step: SequenceStep,
+        timeout_ms: float | None,
+        part_of: EnsembleStep | None = None,
     ) -> AsyncIterator[Turn]:
         """Waits for earlier turns. The state advances only if the block succeeds and the caller is still there."""
         if self._limits.workers > 1:
@@ -98,7 +112,9 @@ class Sequences:
                 "serve sequences with --workers 1, or send the state among the inputs",
             )
         ref, sender, call.is_turn = self._router.ref(model), call.sender(), True
-        with self._entry(_Id(ref.name, sender.key, step.id), step) as entry:
+        with self._entry(_Id(ref.name, sender.key, step.id, part_of), step) as entry:
+            if part_of is not None:
+                self._entries[_Id(part_of.ensemble, sender.key, step.id)].steps.add(entry.identity)
             if entry.kept is not None:
                 call.model, call.version, call.meter = ref.name, entry.kept.version, entry.kept.servable.meter
             order, has_room = entry.order, entry.callers <= _MOST_TURNS_AT_ONCE
@@ -175,6 +191,7 @@ class Sequences:
     ) -> Turn:
         # Choose the version afresh: the call may carry that of the previous sequence with this id.
         call.version = 0
+        self._drop_steps(entry)
         servable = await self._router.acquire(call, model, timeout_ms)
         _require_state(call, servable)
         if step.turn not in (None, 0, 1):
@@ -274,6 +291,12 @@ class Sequences:
             entry.expiry.cancel()
         entry.release_slot()
         self._keep(entry, None)
+        self._drop_steps(entry)
+
+    def _drop_steps(self, entry: _Entry) -> None:
+        while entry.steps:
+            if (step := self._entries.get(entry.steps.pop())) is not None and not step.callers:
+                self._drop(step)
 
     def _not_found(self, ref: Ref, step: SequenceStep, servable: Servable) -> Conflict:
         seconds = servable.idle_seconds or self._limits.idle_seconds

@@ -8,9 +8,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol
 
+from service.codecs.limits import output_bytes
 from service.core.errors import CALLER_GONE, CallerGone, Invalid, NotFound, ServiceError, status_of
 from service.core.names import LIVE, Ref
-from service.core.request_context import current_request
+from service.core.request_context import current_request, hold_bytes
 from service.core.tensors import Feeds, Signature, Tensor
 from service.core.waiting import until
 from service.models.adapters import Adapter
@@ -23,6 +24,7 @@ from service.schemas.triton_config import TritonConfig
 
 # How many calls may be inside each other. It also ends Python models that call each other in a cycle.
 MOST_NESTING = 8
+_MOST_UNCOUNTED_BYTES = 2**16
 
 _depth = ContextVar("depth", default=0)
 
@@ -53,13 +55,13 @@ class Turn(Protocol):
 class Callee:
     """A loaded version. It stays usable even if its model changes meanwhile."""
 
-    name: str
+    ref: Ref
     version: int
     servable: Servable
 
-    def note_use(self, ref: Ref, when: float) -> None:
+    def note_use(self, when: float) -> None:
         self.servable.note_use(when)
-        if ref.selector != LIVE:
+        if self.ref.selector != LIVE:
             self.servable.last_pinned = when
 
 
@@ -102,7 +104,7 @@ class ModelCalls:
         except NotFound:
             return None
         servable = state.loaded.get(version)
-        return None if servable is None else Callee(ref.name, version, servable)
+        return None if servable is None else Callee(ref, version, servable)
 
     def triton_config(self, ref: Ref) -> TritonConfig:
         """It is empty for a version that does not exist."""
@@ -122,7 +124,7 @@ class ModelCalls:
             except NotFound as error:
                 raise await self._source.explained(ref.name, error) from None
             servable = await until(deadline, asyncio.shield(self._source.load(ref.name, version)))
-        return Callee(ref.name, version, servable)
+        return Callee(ref, version, servable)
 
     async def infer(
         self,
@@ -134,7 +136,7 @@ class ModelCalls:
     ) -> Reply:
         """Like `call`, for the version that the ref names now."""
         callee = self.loaded(ref) or await self.acquire(ref, deadline)
-        callee.note_use(ref, time.perf_counter())
+        callee.note_use(time.perf_counter())
         return await self.call(callee, dict(inputs), tuple(outputs), deadline, is_gone)
 
     async def call(
@@ -166,6 +168,9 @@ class ModelCalls:
                 adapter = servable.adapters.of(servable.triton_config, inputs, outputs)
                 answer = await servable.predict(adapter.feeds(inputs), adapter.names, deadline, is_gone)
                 values = adapter.shown(answer.outputs)
+            # Small inputs can give large tensors, which may then wait in another model's queue.
+            if (size := sum(map(output_bytes, answer.outputs))) > _MOST_UNCOUNTED_BYTES:
+                hold_bytes.get()(size)
             status = 200
         except Exception as error:
             status = status_of(error)

@@ -121,7 +121,7 @@ class Ensemble(Servable):
             nonlocal fallback
             callee = held[step.ref]
             if type(callee.servable) is Ensemble:
-                callee = Callee(callee.name, callee.version, callee.servable._holding(held))
+                callee = Callee(callee.ref, callee.version, callee.servable._holding(held))
             try:
                 reply = done.get(step.number) or await self._calls.call(
                     callee, inputs, tuple(step.outputs), deadline, is_gone
@@ -150,7 +150,7 @@ class Ensemble(Servable):
                 if isinstance(error, Unavailable | DeadlinePassed):
                     raise error.within(context) from None
                 raise error.within(context, kind=Unavailable, code="model_unavailable") from None
-            callee.note_use(ref, now)
+            callee.note_use(now)
             if inner := callee.servable.depends_on:
                 refs += [each for each in inner if each not in refs]
         return held
