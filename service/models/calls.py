@@ -11,7 +11,7 @@ from typing import Protocol
 from service.codecs.limits import output_bytes
 from service.core.errors import CALLER_GONE, CallerGone, Invalid, NotFound, ServiceError, status_of
 from service.core.names import LIVE, Ref
-from service.core.request_context import current_request, hold_bytes
+from service.core.request_context import current_request
 from service.core.tensors import Feeds, Signature, Tensor
 from service.core.waiting import until
 from service.models.adapters import Adapter
@@ -24,7 +24,6 @@ from service.schemas.triton_config import TritonConfig
 
 # How many calls may be inside each other. It also ends Python models that call each other in a cycle.
 MOST_NESTING = 8
-_MOST_UNCOUNTED_BYTES = 2**16
 
 _depth = ContextVar("depth", default=0)
 
@@ -71,6 +70,10 @@ class Reply:
     outputs: dict[str, Tensor]
     devices: tuple[str, ...]
     fallback: Fallback | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(map(output_bytes, self.outputs.values()))
 
 
 # The versions that one request of an ensemble uses.
@@ -168,9 +171,6 @@ class ModelCalls:
                 adapter = servable.adapters.of(servable.triton_config, inputs, outputs)
                 answer = await servable.predict(adapter.feeds(inputs), adapter.names, deadline, is_gone)
                 values = adapter.shown(answer.outputs)
-            # Small inputs can give large tensors, which may then wait in another model's queue.
-            if (size := sum(map(output_bytes, answer.outputs))) > _MOST_UNCOUNTED_BYTES:
-                hold_bytes.get()(size)
             status = 200
         except Exception as error:
             status = status_of(error)

@@ -23,6 +23,8 @@ from service.scheduling.timeline import Timeline, current_timeline
 
 # Copying a larger input costs more than lockstep saves.
 _MOST_STACKED_ELEMENTS = 2**14
+# A step's larger outputs count towards the bytes that their request holds, so that request goes on alone.
+MOST_UNCOUNTED_BYTES = 2**16
 # The requests of a stack share the last of their deadlines, which are at most so far apart.
 _DEADLINE_SPREAD_SECONDS = 0.01
 
@@ -121,7 +123,7 @@ class Lockstep:
             reply = None if is_split else await self._calls.call_stack(callee, stack, inputs, names, deadline, are_gone)
             if reply is not None:
                 replies[step.number] = reply
-            if isinstance(reply, Reply):
+            if isinstance(reply, Reply) and reply.size <= MOST_UNCOUNTED_BYTES * len(requests):
                 return reply.outputs
             is_split = True
             return {}

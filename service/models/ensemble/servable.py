@@ -8,13 +8,14 @@ from functools import lru_cache, partial
 from service.core.counters import VersionMeter
 from service.core.errors import DeadlinePassed, Invalid, ServiceError, Unavailable, quote
 from service.core.names import Ref
+from service.core.request_context import hold_bytes
 from service.core.settings import Settings
 from service.core.tensors import Feeds, Signature
 from service.models.calls import Callee, Held, ModelCalls, Reply
 from service.models.ensemble.check import check_ensemble
 from service.models.ensemble.flow import Flow
 from service.models.ensemble.graph import Graph, Step, step_refs
-from service.models.ensemble.lockstep import Lockstep, Progress
+from service.models.ensemble.lockstep import MOST_UNCOUNTED_BYTES, Lockstep, Progress
 from service.models.ensemble.ports import Member
 from service.models.interface import signature_of
 from service.models.servable import Servable
@@ -132,6 +133,9 @@ class Ensemble(Servable):
                 raise self._named(step, error) from None
             if isinstance(reply, ServiceError):
                 raise self._named(step, reply)
+            # Small inputs can give large tensors, which may then wait in another model's queue.
+            if (size := reply.size) > MOST_UNCOUNTED_BYTES:
+                hold_bytes.get()(size)
             devices.update(reply.devices)
             fallback = fallback or reply.fallback
             return reply.outputs

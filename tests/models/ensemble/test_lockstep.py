@@ -77,7 +77,7 @@ def single_calls(monkeypatch):
     names, call = [], ModelCalls.call
 
     def recorded(self, callee, *arguments):
-        names.append(callee.name)
+        names.append(callee.ref.name)
         return call(self, callee, *arguments)
 
     monkeypatch.setattr(ModelCalls, "call", recorded)
