@@ -12,7 +12,7 @@ from typing import NamedTuple
 from service.cli.model_folder import LocalFolder, choose_model, find_assets, read_folder
 from service.cli.terminal import CliError, warn
 from service.core.assets import STANDARD_NAMES, ModelFiles
-from service.core.errors import StartupError, quote
+from service.core.errors import StartupError, quote, without_extra
 
 SCHEME = "hf://"
 
@@ -43,10 +43,7 @@ def download(repository: Repository, file: str | None) -> ModelFiles:
     from service.sandbox.isolation import end_with_parent
 
     if importlib.util.find_spec("huggingface_hub") is None:
-        raise StartupError(
-            f"{SCHEME} needs huggingface_hub, which is not installed; "
-            "install the extra hub, as with `pip install '.[hub]'` in ortserve's folder"
-        )
+        raise StartupError(without_extra(f"{SCHEME} needs huggingface_hub", "hub"))
     # The hub's client starts threads, which a server must not have when it forks, and finding weights imports onnx.
     with ProcessPoolExecutor(1, get_context("fork"), initializer=end_with_parent) as child:
         return child.submit(_download_or_explain, repository, file).result()

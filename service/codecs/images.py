@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from service.core.errors import Invalid, ServiceError, TooLarge
+from service.core.errors import Invalid, ServiceError, TooLarge, without_extra
 from service.schemas.preprocessing import ImageSteps
 
 if TYPE_CHECKING:
@@ -42,8 +42,7 @@ def require_pillow() -> None:
     try:
         import PIL.Image  # noqa: F401
     except ImportError:
-        text = "images need pillow; install the extra images, as with `pip install '.[images]'` in ortserve's folder"
-        raise Invalid("missing_extra", text) from None
+        raise Invalid("missing_extra", without_extra("images need pillow", "images")) from None
     # Its warnings are about callers' files, which must not be able to fill the log.
     warnings.filterwarnings("ignore", module=r"PIL\.")
 

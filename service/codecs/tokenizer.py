@@ -18,7 +18,7 @@ import numpy as np
 
 from service.codecs.texts import Text
 from service.codecs.tokenizer_file import read_tokenizer
-from service.core.errors import Invalid, TooLarge
+from service.core.errors import Invalid, TooLarge, without_extra
 from service.core.tensors import NUMPY_DTYPES, Feeds, Tensor
 from service.schemas.model_folder import TOKENIZER, invalid_assets
 from service.schemas.tasks import TextSteps
@@ -60,8 +60,7 @@ class _Read:
 def missing_tokenizers() -> Invalid | None:
     if importlib.util.find_spec("tokenizers") is not None:
         return None
-    remedy = "install the extra text, as with `pip install '.[text]'` in ortserve's folder"
-    return Invalid("missing_extra", f"texts need tokenizers; {remedy}")
+    return Invalid("missing_extra", without_extra("texts need tokenizers", "text"))
 
 
 def unusable_tokenizer(error: BaseException) -> Invalid:

@@ -124,12 +124,19 @@ _STATUSES: dict[type[Exception], int] = {
     Unavailable: 503,
     DeadlinePassed: 504,
     StoreFull: 507,
-    CallerGone: CALLER_GONE,
 }
 
 
 def status_of(error: Exception) -> int:
-    return _STATUSES.get(type(error), 500)
+    return CALLER_GONE if isinstance(error, CallerGone) else _STATUSES.get(type(error), 500)
+
+
+def without_extra(need: str, extra: str) -> str:
+    """The message for a missing optional library. `need` is as in "images need pillow"."""
+    return (
+        f"{need}, which is not installed; "
+        f"install the extra {extra}, as with `pip install '.[{extra}]'` in ortserve's folder"
+    )
 
 
 def as_service_error(error: OSError) -> ServiceError:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from service.core import logs
 from service.core.config import Config
-from service.core.errors import StartupError
+from service.core.errors import StartupError, without_extra
 from service.inference.call import Call
 from service.inference.timings import Timings
 from service.scheduling.timeline import Run
@@ -127,10 +127,7 @@ def _open_exporter(settings: TraceSettings) -> "Exporter":
 
         return Exporter(settings)
     except ImportError:
-        raise StartupError(
-            "traces need OpenTelemetry, which is not installed; "
-            "install the extra tracing, as with `pip install '.[tracing]'` in ortserve's folder"
-        ) from None
+        raise StartupError(without_extra("traces need OpenTelemetry", "tracing")) from None
     except Exception as error:
         # The library's message may quote a secret.
         raise StartupError(

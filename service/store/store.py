@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from service.core.config import Config, mebibytes
-from service.core.errors import ServiceError, StartupError, Unavailable
+from service.core.errors import ServiceError, StartupError, Unavailable, without_extra
 from service.schemas.analysis import Analysis
 from service.store import layout, replies, reports
 from service.store.backend import Backend, Hold
@@ -45,10 +45,7 @@ def open_store(config: Config, server: str = "") -> "Store":
     try:
         from service.store.bucket import Bucket
     except ModuleNotFoundError:
-        raise StartupError(
-            "an s3:// store needs obstore, which is not installed; "
-            "install the extra s3, as with `pip install '.[s3]'` in ortserve's folder"
-        ) from None
+        raise StartupError(without_extra("an s3:// store needs obstore", "s3")) from None
     cache = Cache(config.cache_dir, mebibytes(config.cache_mb))
     return Store(Bucket(address, cache, config.read_only), repository, server)
 

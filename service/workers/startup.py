@@ -16,7 +16,7 @@ from pathlib import Path
 from service import __version__
 from service.core import logs
 from service.core.config import Config
-from service.core.errors import StartupError
+from service.core.errors import StartupError, without_extra
 from service.sandbox.isolation import end_with_parent
 from service.workers.context import WorkerContext, grpc_address_of, url_of
 from service.workers.supervisor import STOP_SIGNALS, Supervision, become_supervisor
@@ -75,10 +75,7 @@ def begin_as_worker(context: WorkerContext) -> None:
 
 def first_context(config: Config, has_startup_models: bool) -> WorkerContext:
     if config.grpc_port is not None and importlib.util.find_spec("hpack") is None:
-        raise StartupError(
-            "grpc_port needs hpack, which is not installed; "
-            "install the extra grpc, as with `pip install '.[grpc]'` in ortserve's folder"
-        )
+        raise StartupError(without_extra("grpc_port needs hpack", "grpc"))
     with _listen(config.host, config.port, "--port") as http:
         grpc = None if config.grpc_port is None else _listen(config.host, config.grpc_port, "--grpc-port").detach()
         listener = http.detach()

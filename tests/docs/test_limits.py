@@ -45,7 +45,7 @@ FIXED = [
     (LIMITS, "Resets", "_MOST_CONTROL_FRAMES_PER_SECOND"),
     (LIMITS, "Bytes waiting for a client", "_MOST_UNSENT_BYTES"),
     (LIMITS, "Log lines", "_LINES_PER_SECOND"),
-    (LIMITS, "Steps of an ensemble", "MOST_STEPS"),
+    (LIMITS, "Steps of an ensemble", "MOST_ENSEMBLE_STEPS"),
     (LIMITS, "Depth of ensembles", "MOST_NESTING"),
     (LIMITS, "A Python process's calls", "MOST_CALLS"),
     (LIMITS, "A Python version's log", "_MODEL_LINES_PER_SECOND"),

@@ -4,7 +4,7 @@ from functools import cache
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from service.core.errors import Invalid, TooLarge
+from service.core.errors import Invalid, TooLarge, without_extra
 
 CSV = "text/csv"
 PARQUET = "application/vnd.apache.parquet"
@@ -34,8 +34,7 @@ class TableBody(NamedTuple):
 @cache
 def require_pyarrow() -> None:
     if find_spec("pyarrow") is None:
-        text = "tables need pyarrow; install the extra tables, as with `pip install '.[tables]'` in ortserve's folder"
-        raise Invalid("missing_extra", text)
+        raise Invalid("missing_extra", without_extra("tables need pyarrow", "tables"))
 
 
 def check_column_count(count: int) -> None:

@@ -6,7 +6,7 @@ from service.codecs.oip.datatypes import DATATYPES
 from service.core.errors import Invalid, listing, quote, suggest
 from service.core.names import LIVE, Ref
 from service.models.calls import MOST_NESTING
-from service.models.ensemble.graph import MOST_STEPS, Graph, Step, invalid, steps_of, too_many_steps
+from service.models.ensemble.graph import MOST_ENSEMBLE_STEPS, Graph, Step, invalid, steps_of, too_many_steps
 from service.models.ensemble.ports import Member, Port, own_port
 from service.models.interface import signature_of
 from service.schemas.triton_config import TritonConfig
@@ -43,7 +43,7 @@ def _count_steps(path: list[str], steps: list[Step], members: Mapping[Ref, Membe
             if len(path) == MOST_NESTING:
                 raise invalid(f"the ensembles are nested over {MOST_NESTING} deep", "list the inner steps directly")
             count += _count_steps([*path, step.ref.name], inner, members)
-        if count > MOST_STEPS:
+        if count > MOST_ENSEMBLE_STEPS:
             raise too_many_steps()
     return count
 

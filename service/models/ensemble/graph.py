@@ -10,7 +10,7 @@ from service.models.calls import triton_ref
 from service.schemas.triton_config import TritonConfig
 
 # Those of nested ensembles count each time that they would run.
-MOST_STEPS = 256
+MOST_ENSEMBLE_STEPS = 256
 
 
 class Step(NamedTuple):
@@ -51,7 +51,7 @@ class Graph:
         inputs, outputs = triton_config.listed_inputs, triton_config.listed_outputs
         if not (self.steps and inputs and outputs):
             raise invalid("an ensemble needs `input`, `output`, and a `step` in `ensemble_scheduling`", "add them")
-        if len(self.steps) > MOST_STEPS:
+        if len(self.steps) > MOST_ENSEMBLE_STEPS:
             raise too_many_steps()
         # For each tensor that is not an input: the step that writes it, and that model's name for it.
         self.writers: dict[str, tuple[Step, str]] = {}
@@ -95,7 +95,7 @@ class Graph:
 
 
 def too_many_steps() -> Invalid:
-    return invalid(f"the ensemble has over {MOST_STEPS} steps, with those of the ensembles in it", "use fewer")
+    return invalid(f"the ensemble has over {MOST_ENSEMBLE_STEPS} steps, with those of the ensembles in it", "use fewer")
 
 
 def invalid(cause: str, remedy: str) -> Invalid:
