@@ -175,7 +175,11 @@ class Inference:
             raise
         except Invalid as error:
             if error.code == "missing_input" and servable.keeps_sequences:
-                raise error.with_remedy("send `sequence` for the server to keep the state") from None
+                remedy = "send `sequence` for the server to keep the state"
+                # The caller of an ensemble cannot send a step's state itself.
+                if error.context and servable.depends_on:
+                    raise Invalid(error.code, f"{error.cause}; {remedy}") from None
+                raise error.with_remedy(remedy) from None
             raise
         reply = await self._encode(prediction, signature, names, answer, None)
         if servable.settings.keep_requests:

@@ -95,7 +95,7 @@ InferRequest = tuple[InferHeader, str, list[Data]]
 class InferResult:
     model: str
     version: int
-    # In the order in which they were asked for.
+    # In the order of the reply.
     outputs: dict[str, Tensor]
     # Where it ran, and why the CPU took over if it did.
     parameters: dict[str, str]

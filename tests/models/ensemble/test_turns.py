@@ -47,6 +47,11 @@ def test_a_turn_that_fails_in_a_later_step_advances_no_state(server, model, end)
     assert total(server, model, 2, turn=1, end=True) == 3
 
 
+def test_a_request_without_a_sequence_is_not_told_to_send_a_steps_state(server):
+    message = refusal(server.predict("totals", [[1]]), 422, "missing_input")
+    assert message.partition("; ")[2].startswith("send `sequence`")
+
+
 def test_each_ensemble_has_its_own_ids(server):
     firsts = {"totals": 10, "other": 20, "summing": 30}
     for model, first in firsts.items():
