@@ -84,6 +84,7 @@ function valueDetails(bench, value) {
     outputs.includes(value.name) && "Output",
   ];
   const node = (name) => (bench.graph.nodes.has(name) ? linkTo(bench, bench.graph.nodes.get(name)) : code(name));
+  const traced = bench.overlay.traced?.(value);
   const elements = value.initializer && value.shape.reduce((total, size) => total * size, 1);
   return [
     h("h2", {}, roles.filter(Boolean).join(", ") || "Value"),
@@ -93,7 +94,7 @@ function valueDetails(bench, value) {
       value.initializer && ["Size", count(elements, "element")],
       value.producer !== null && ["Made by", node(value.producer)],
     ]),
-    contents(bench, value),
+    traced ? [h("h3", {}, "In the trace"), traced] : contents(bench, value),
     value.consumers.length > 0 && [h("h3", {}, "Read by"), listed(value.consumers, node)],
   ];
 }

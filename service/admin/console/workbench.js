@@ -30,7 +30,8 @@ const PANELS = { graph: GraphPanel, edit: EditPanel, try: TryPanel };
 /**
  * A panel has an `element`, the part of it that shows the `selection`, and `update()`.
  * It may have an `overlay` for the drawing: `marks` and `heat` by a box's id,
- * a `legend` of classes and their meanings, and a `graph` to show in place of the version's own.
+ * a `legend` of classes and their meanings, a `graph` to show in place of the version's own,
+ * and `traced(value)`, which gives the elements that show what a value held in a run, or nothing.
  */
 export class Workbench {
   selected = null;
@@ -86,9 +87,13 @@ export class Workbench {
     this.#canvas.close();
   }
 
+  get overlay() {
+    return this.#panel.overlay ?? {};
+  }
+
   /** After a change to the panel's overlay. Resolves once that is drawn. */
   refresh() {
-    const { graph = this.stored, marks, heat, legend = [] } = this.#panel.overlay ?? {};
+    const { graph = this.stored, marks, heat, legend = [] } = this.overlay;
     if (graph !== this.graph) {
       const keepsPlace = this.#scope === this.graph?.main;
       this.graph = graph;
