@@ -1,5 +1,5 @@
 import { badge } from "./dom.js";
-import { number } from "./format.js";
+import { percent } from "./format.js";
 
 /** Each version's share of an alias, the largest first. */
 export function shares(target) {
@@ -7,8 +7,6 @@ export function shares(target) {
   const total = weights.reduce((sum, [, weight]) => sum + weight, 0);
   return weights.map(([version, weight]) => [Number(version), weight / total]).sort((a, b) => b[1] - a[1]);
 }
-
-export const percent = (share) => `${number(100 * share)}%`;
 
 export const trafficOf = (target) =>
   shares(target)

@@ -14,6 +14,13 @@ export function shortest(value) {
 export const number = (value) =>
   value.toLocaleString("en", Math.abs(value) >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 });
 
+/** With the digits that it takes for a share between 0 and 1 to read as neither 0% nor 100%. */
+export function percent(share) {
+  if (share <= 0.99 || share >= 1) return `${number(100 * share)}%`;
+  const decimals = Math.min(1 - Math.floor(Math.log10(100 - 100 * share)), 14);
+  return `${Number((100 * share).toFixed(decimals))}%`;
+}
+
 export const count = (amount, noun) => `${amount.toLocaleString("en")} ${noun}${amount === 1 ? "" : "s"}`;
 
 /** Keeps the end, where exporters put what tells names apart. */
