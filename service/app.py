@@ -26,6 +26,7 @@ from service.catalog.readiness import Readiness
 from service.catalog.repository import Repository
 from service.catalog.rollouts.controller import Controller
 from service.catalog.rollouts.reporting import Reporting
+from service.catalog.sizes import Sizes
 from service.catalog.startup_models import StartupModels
 from service.catalog.states import States
 from service.catalog.store_watcher import StoreWatcher
@@ -140,7 +141,7 @@ class _Server:
         self._readiness = readiness = Readiness(
             registry, manager, ensembles, python, left_out, runtime.hardware, context.workers
         )
-        describer = Describer(registry, analyses, manager, readiness, runtime.hardware)
+        describer = Describer(registry, analyses, manager, readiness, runtime.hardware, Sizes(store))
         catalog = Catalog(store, analyses, registry, manager, runtime.hardware, compatibility, describer)
         publisher = Publisher(store, sandbox, analyses, manager, catalog, compatibility)
         self._startup_models = StartupModels(manager, publisher, config.republish)

@@ -19,6 +19,7 @@ from service.catalog.descriptions import (
 from service.catalog.model_manager import ModelManager
 from service.catalog.readiness import Readiness
 from service.catalog.rollouts import transitions
+from service.catalog.sizes import Sizes
 from service.core.errors import listing
 from service.core.names import LIVE
 from service.core.remedies import reworded
@@ -46,6 +47,7 @@ class Describer:
     _manager: ModelManager
     _readiness: Readiness
     _hardware: Hardware
+    _sizes: Sizes
 
     async def describe(
         self, record: ModelRecord, number: int, remarks: list[str], unstored: Analysis | None
@@ -76,6 +78,7 @@ class Describer:
             **fields,
             version=number,
             sha256=version.content.model,
+            size_bytes=await self._sizes.of(version.content) if record.kind == "onnx" else None,
             created=version.created,
             parent=version.parent,
             edits=version.edits,

@@ -71,6 +71,11 @@ class Description(ModelSummary):
 
     version: int = Field(examples=[3])
     sha256: str = Field(description="Of the uploaded model file. For another kind than onnx, it identifies the load.")
+    size_bytes: int | None = Field(
+        description="Of the model file and its external weights. Null for another kind than onnx, "
+        "and if the store cannot tell.",
+        examples=[518],
+    )
     created: str = Field(examples=["2026-01-31T12:00:00.000Z"])
     parent: str | None = Field(examples=["iris:2"])
     edits: list[dict[str, Any]] = Field(description="Without the admin key, only each `op`.", examples=[[]])

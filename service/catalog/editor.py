@@ -98,7 +98,7 @@ class Editor:
                     description = await self._publisher.dry_run(intent, upload)
                 else:
                     description, _ = await self._publisher.publish(intent, upload)
-        fields = dict(description) | ({"version": None} if request.dry_run else {})
+        fields = dict(description) | ({"version": None, "size_bytes": edited.size} if request.dry_run else {})
         return EditedVersion(**fields, diff=edited.diff, comparison=edited.comparison), graph
 
     async def _own_samples(self, ref: str, request: EditRequest, staging: Staging) -> tuple[Path | None, list[str]]:

@@ -84,7 +84,8 @@ class Loader:
         if content.kind == "python":
             expected = budget.estimate_python(settings.sessions if isinstance(settings.sessions, int) else 1)
         else:
-            expected = self._estimate(await self._store.size(_loaded_files(content)), settings)
+            sizes = await self._store.sizes(_loaded_files(content))
+            expected = self._estimate(sum(sizes.values()), settings)
         if budget.excess(self.budgets, [expected, *self._promised, *self._footprints()]):
             yield False
             return

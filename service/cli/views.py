@@ -30,6 +30,7 @@ def version_rows(version: _Json) -> list[tuple[str, str]]:
         ("kind", version.get("in_repository") and _kind(version)),
         ("created", version["created"]),
         ("sha256", is_onnx and version["sha256"]),
+        ("size", version.get("size_bytes") and _in_one_unit(version["size_bytes"])),
         ("parent", version["parent"]),
         ("edits", _names([edit["op"] for edit in version["edits"]])),
         ("versions", _versions(version)),
@@ -83,7 +84,11 @@ def edit_rows(result: _Json) -> list[tuple[str, str]]:
         ("batching", f"{'mergeable' if batching['mergeable'] else 'not mergeable'}: {batching['reason']}"),
         *(row for name, found in comparison["outputs"].items() for row in _output_rows(name, found, inputs)),
         *([("compared", f"nothing: {comparison['reason']}")] if comparison["reason"] else []),
-        *([("size", _size(comparison["size"]))] if comparison.get("size") else []),
+        *(
+            [("size", _in_one_unit(size["before_bytes"], size["after_bytes"]))]
+            if (size := comparison.get("size"))
+            else []
+        ),
         *([("speed", _speed(comparison["speed"]))] if comparison.get("speed") else []),
     ]
 
@@ -99,10 +104,9 @@ def _output_rows(name: str, found: _Json, inputs: str) -> list[tuple[str, str]]:
     return rows
 
 
-def _size(size: _Json) -> str:
-    before, after = size["before_bytes"], size["after_bytes"]
-    unit, name = (2**20, "MB") if max(before, after) >= 2**20 else (2**10, "KB")
-    return f"{before / unit:.1f} -> {after / unit:.1f} {name}"
+def _in_one_unit(*sizes: int) -> str:
+    unit, name = (2**20, "MB") if max(sizes) >= 2**20 else (2**10, "KB")
+    return f"{' -> '.join(f'{size / unit:.1f}' for size in sizes)} {name}"
 
 
 def _speed(speed: _Json) -> str:

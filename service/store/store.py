@@ -114,8 +114,10 @@ class Store:
         found = await self._calls.run(self._ledger.revisions)
         return _by_name(found, None) | _by_name(found, self._repository)
 
-    async def size(self, digests: Collection[str]) -> int:
-        return await self._calls.run(lambda: sum(self._backend.size(layout.blob(each)) or 0 for each in digests))
+    async def sizes(self, digests: Collection[str]) -> dict[str, int]:
+        """Returns the bytes of each of these blobs that is stored."""
+        found = await self._calls.run(lambda: {each: self._backend.size(layout.blob(each)) for each in digests})
+        return {digest: size for digest, size in found.items() if size is not None}
 
     async def read_analysis(self, content: Content, checks: str) -> Analysis | None:
         text = await self._calls.run(lambda: self._backend.read(layout.analysis(content, checks)), limit=_READ_SECONDS)

@@ -21,6 +21,7 @@ def test_the_description_has_what_the_interface_promises(server, described):
         "name": "described",
         "version": 1,
         "sha256": sha256(adding(1)),
+        "size_bytes": len(adding(1)),
         "parent": None,
         "edits": [],
         "inputs": [{"name": "x", "dtype": "float32", "shape": ["N"], "optional": False}],

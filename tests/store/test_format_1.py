@@ -28,7 +28,8 @@ def test_a_format_1_store_opens_whole_and_answers(start_server, tmp_path):
     third = server.http.get("/models/Text:3").json()
     assert third["parent"] == "Text:2"
     assert {"device": "cpu", "max_batch_rows": 8, "batching": "off"}.items() <= third["settings"].items()
-    assert sha256(server.http.get("/models/Text:3/file").content) == third["sha256"]
+    file = server.http.get("/models/Text:3/file").content
+    assert (sha256(file), len(file)) == (third["sha256"], third["size_bytes"])
 
     files = unzipped(server.http.get("/models/external/file").content)
     model = files.pop("model.onnx")
