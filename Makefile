@@ -10,7 +10,7 @@ DESCRIPTORS := $(PROTO)/descriptors.binpb
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-clients test-triton test-docs test-libraries test-real-models soak test-large test-gpu-minilm gpu-report test-image test-compose test-kubernetes conformance lint bench bench-gpu bench-console bench-parse bench-edit bench-quantize bench-shortcuts bench-binary bench-ensemble bench-trace bench-store bench-overload bench-tables fuzz fuzz-merging batching-table proto lock reference
+.PHONY: run test test-clients test-triton test-docs test-libraries test-real-models soak test-large test-gpu-minilm gpu-report test-image test-compose test-kubernetes conformance lint lint-js bench bench-gpu bench-console bench-parse bench-edit bench-quantize bench-shortcuts bench-binary bench-ensemble bench-trace bench-store bench-overload bench-tables fuzz fuzz-merging batching-table proto lock reference
 
 # Serve the example model. Pass further flags as ARGS="--port 9000".
 run: .venv/runtime
@@ -108,11 +108,18 @@ build/tools:
 soak: .venv/development
 	$(BIN)/python -m tests.soak $(ARGS)
 
-lint: .venv/development
+lint: .venv/development lint-js
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The console's JavaScript. ARGS=--write formats it, and mends what is safe to.
+lint-js: | build/biome
+	build/biome/bin/biome check --error-on-warnings $(ARGS)
+
+build/biome:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --override-channels --channel conda-forge biome=2.4.10
 
 # ortserve beside its peers; ARGS="--help" shows how to pick a part. Needs wrk, h2load, Linux on x86-64, and Python 3.11 or 3.12.
 bench: .venv/development build/peers/installed build/torch/installed build/libraries/installed

@@ -1,4 +1,4 @@
-"""Health, readiness, devices and metrics."""
+"""Health, readiness, devices, metrics and a caller's rights."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -6,7 +6,9 @@ from collections.abc import Awaitable, Callable
 from fastapi import APIRouter, Request, Response
 
 from service.admin import schemas
+from service.core.errors import Forbidden, Unauthenticated
 from service.http.access import Access
+from service.http.requester import Requester
 from service.runtime.devices import Device
 from service.runtime.providers import gpu_provider_of
 from service.runtime.session import Runtime
@@ -33,6 +35,18 @@ def operation_routes(
             raise access.not_ready(dict(request.scope["headers"]), reason)
         return schemas.Status(status="ready")
 
+    @router.get("/access")
+    async def rights(request: Request) -> schemas.Rights:
+        """What the caller may do. It needs no key, and tells only what trying each request would."""
+        requester = Requester.of(request.scope)
+        access.sites.require_origin(requester.headers, is_admin=False)
+        return schemas.Rights(
+            key=access.kind_of_key(requester.headers),
+            predict=_refusal(lambda: access.require_predict(requester.headers)),
+            inspect=_refusal(lambda: access.require_admin(requester)),
+            change=_refusal(lambda: access.require_change(requester)),
+        )
+
     @router.get("/devices")
     async def devices(request: Request) -> schemas.Devices:
         access.require_predict(dict(request.scope["headers"]))
@@ -52,6 +66,14 @@ def operation_routes(
         return Response(await scrape(), media_type=CONTENT_TYPE)
 
     return router
+
+
+def _refusal(require: Callable[[], None]) -> schemas.Error | None:
+    try:
+        require()
+    except (Forbidden, Unauthenticated) as error:
+        return schemas.Error(error=error.message, code=error.code)
+    return None
 
 
 def _gpu_status(gpu: Device) -> schemas.GpuStatus:

@@ -1,6 +1,6 @@
 """Control-plane bodies, and the OpenAPI entries of the routes that read their own bodies."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from fastapi import Path
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -121,6 +121,15 @@ class Devices(BaseModel):
     cuda_available: bool
     cuda_problem: str | None = Field(description="That provider's entry in `providers`.")
     onnxruntime: str
+
+
+class Rights(BaseModel):
+    """For each kind of request, the refusal that this caller would get, or null if it is allowed."""
+
+    key: Literal["none", "wrong", "predict", "admin"] = Field(description="Which key the request has.")
+    predict: Error | None = Field(description="Predictions and descriptions.")
+    inspect: Error | None = Field(description="Graphs, files, dry runs, traces and comparisons.")
+    change: Error | None = Field(description="Uploads, saved edits, aliases, settings, rollouts and deletes.")
 
 
 class Status(BaseModel):

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+from typing import Literal
 
 from service.core.config import Config
 from service.core.errors import Forbidden, Unauthenticated, Unavailable
@@ -30,6 +31,13 @@ class Access:
     def key_of(self, headers: RequestHeaders) -> bytes:
         """Returns the digest of the caller's key, or b"" for other tokens, which a gateway may keep changing."""
         return next((digest for digest in self._any if _holds_key(headers, [digest])), b"")
+
+    def kind_of_key(self, headers: RequestHeaders) -> Literal["none", "wrong", "predict", "admin"]:
+        if _holds_key(headers, self._admin):
+            return "admin"
+        if _holds_key(headers, self._predict):
+            return "predict"
+        return "wrong" if b"authorization" in headers else "none"
 
     def require_site(self, headers: RequestHeaders) -> None:
         """Guards routes that need no key, but that a page on another site must not read."""

@@ -27,6 +27,7 @@ ROUTES = {
     "/compare": {"post"},
     "/healthz": {"get"},
     "/readyz": {"get"},
+    "/access": {"get"},
     "/devices": {"get"},
     "/metrics": {"get"},
     "/v2": {"get"},

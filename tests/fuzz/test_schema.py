@@ -46,7 +46,7 @@ METHODS = {
     "/v2/repository/index": "post",
     "/v2/repository/models/{name}/load": "post",
     "/v2/repository/models/{name}/unload": "post",
-    **dict.fromkeys(("/healthz", "/readyz", "/devices", "/metrics"), "get"),
+    **dict.fromkeys(("/healthz", "/readyz", "/access", "/devices", "/metrics"), "get"),
 }
 ROUTES = [(path, method) for path, methods in METHODS.items() for method in methods.split()]
 

@@ -8,6 +8,8 @@ export const ROOT = new URL("..", import.meta.url).href.replace(/\/$/, "");
 
 export const modelPath = (ref) => `/models/${encodeURIComponent(ref)}`;
 
+const unanswered = (code, message) => Object.assign(new Error(message), { code, isUnanswered: true });
+
 /** Not by fetch, which reports no progress of an upload. */
 function exchange(method, path, { body, headers = {}, onProgress, signal, timeout = 0 }) {
   return new Promise((resolve, reject) => {
@@ -20,7 +22,7 @@ function exchange(method, path, { body, headers = {}, onProgress, signal, timeou
     if (onProgress) request.upload.onprogress = ({ loaded, total }) => onProgress(loaded, total);
     request.onload = () => resolve(request);
     request.onerror = request.ontimeout = () =>
-      reject(new Error("The server did not answer; check that it is running, and try again."));
+      reject(unanswered("no_answer", "The server did not answer; check that it is running, and try again."));
     request.onabort = () => reject(new DOMException("Cancelled.", "AbortError"));
     signal?.addEventListener("abort", () => request.abort());
     request.send(body);

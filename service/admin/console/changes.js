@@ -1,13 +1,15 @@
 // The changes that move traffic or delete data. Each is confirmed first.
 
 import { shares, trafficOf } from "./aliases.js";
-import { call, modelPath } from "./api.js";
+import { modelPath } from "./api.js";
 import { ask, notify } from "./dialogs.js";
 import { field, fill, h, nameInput, warnings } from "./dom.js";
 import { count } from "./format.js";
 import { wayOnward } from "./routes.js";
+import { change } from "./sending.js";
 
-async function confirmed({ request, done, next, ...dialog }) {
+/** A dialog for a change: `request` sends it, `done` words its reply, and then the page is drawn again, or `next`. */
+export async function confirmed({ request, done, next, ...dialog }) {
   const onward = wayOnward();
   let wasSent = false;
   function submit() {
@@ -29,7 +31,7 @@ function withRemedy(error) {
 const aliasPath = (model, alias) => `${modelPath(model.name)}/aliases/${encodeURIComponent(alias)}`;
 // So that what the user confirmed is what the page showed.
 const unchanged = (model) => ({ "If-Match": model.etag });
-const setAlias = (model, alias, json) => call("PUT", aliasPath(model, alias), { json, headers: unchanged(model) });
+const setAlias = (model, alias, json) => change("PUT", aliasPath(model, alias), { json, headers: unchanged(model) });
 const nowLive = ({ name, aliases }) => `${name} now answers from ${trafficOf(aliases.live)}.`;
 
 function signatureWarning(live, other) {
@@ -111,7 +113,7 @@ export const deleteAlias = (model, alias) =>
     body: h("p", {}, `Requests for ${model.name}:${alias} will fail. Its versions stay.`),
     action: "Delete",
     dangerous: true,
-    request: () => call("DELETE", aliasPath(model, alias), { headers: unchanged(model) }),
+    request: () => change("DELETE", aliasPath(model, alias), { headers: unchanged(model) }),
     done: () => `The alias ${alias} is deleted.`,
   });
 
@@ -121,7 +123,7 @@ export const deleteVersion = ({ name, version }) =>
     body: h("p", {}, `Requests for ${name}:${version} will fail. This cannot be undone.`),
     action: "Delete",
     dangerous: true,
-    request: () => call("DELETE", modelPath(`${name}:${version}`)),
+    request: () => change("DELETE", modelPath(`${name}:${version}`)),
     done: () => `Version ${version} is deleted.`,
   });
 
@@ -142,7 +144,7 @@ export function deleteModel(model) {
     dangerous: true,
     request() {
       if (typed.value.trim() !== name) throw new Error(`Type ${name} to delete it.`);
-      return call("DELETE", `${modelPath(name)}?all=true`, { headers: unchanged(model) });
+      return change("DELETE", `${modelPath(name)}?all=true`, { headers: unchanged(model) });
     },
     done: () => `${name} is deleted.`,
     next: "#/",

@@ -8,6 +8,8 @@ const NOTICE_MS = 5000;
  * dialog meanwhile still gives the result, or a notice of the failure.
  */
 export function ask({ title, body, action, dangerous = false, submit }) {
+  // A double click asks twice.
+  if ([...document.querySelectorAll("dialog[open]")].some((open) => open.ariaLabel === title)) return Promise.resolve();
   const failure = h("div");
   const confirm = h("button", { type: "submit", class: dangerous ? "danger" : "primary" }, action);
   const cancel = button("Cancel", () => dialog.close());

@@ -1,5 +1,6 @@
 import { ask } from "./dialogs.js";
 import { field, h } from "./dom.js";
+import { go } from "./routes.js";
 
 const ITEM = "ortserve key";
 let asking = null;
@@ -11,6 +12,8 @@ export function askForKey(reason) {
   asking ??= show(reason).finally(() => (asking = null));
   return asking;
 }
+
+export const changeKey = async () => (await askForKey()) && go();
 
 function show(reason) {
   // A header can carry nothing else.

@@ -1,9 +1,10 @@
 import { describe } from "./api.js";
 import { button, fill, h, problem, row } from "./dom.js";
-import { askForKey } from "./key.js";
+import { changeKey } from "./key.js";
 import { livePage } from "./live.js";
 import { modelHeader } from "./model_header.js";
 import { modelsPage } from "./models.js";
+import { loadRights } from "./rights.js";
 import { go } from "./routes.js";
 import { acceptDrops, chooseFiles } from "./upload.js";
 import { versionsPage } from "./versions.js";
@@ -16,6 +17,10 @@ let bench = null;
 let drawnHash = null;
 
 async function page([section, name, version, tab = "graph"], signal) {
+  if (await loadRights(signal)) {
+    bench?.close();
+    bench = null;
+  }
   if (section === "live") return livePage(signal);
   if (section !== "models" || !name) return modelsPage();
   const model = await describe(version ? `${name}:${version}` : name);
@@ -59,7 +64,7 @@ async function draw() {
 }
 
 document.getElementById("upload").addEventListener("click", chooseFiles);
-document.getElementById("key").addEventListener("click", async () => (await askForKey()) && go());
+document.getElementById("key").addEventListener("click", changeKey);
 addEventListener("hashchange", draw);
 acceptDrops();
 draw();

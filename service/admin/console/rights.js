@@ -1,0 +1,44 @@
+// What this caller may do, so that the page offers nothing that the server would refuse.
+
+import { call } from "./api.js";
+import { button, h } from "./dom.js";
+import { changeKey } from "./key.js";
+
+const IN_REPOSITORY = { message: "This model is served from the Triton repository, so change it in its folder there." };
+
+let refusals = {};
+
+/** Before a page is drawn. Resolves to whether the rights differ from the last time. */
+export async function loadRights(signal) {
+  const before = JSON.stringify(refusals);
+  refusals = await call("GET", "/access", { signal });
+  return JSON.stringify(refusals) !== before;
+}
+
+function reason(refusal, needing) {
+  if (!refusal) return null;
+  if (refusal.code === "read_only") return { message: "This server is read-only, so nothing can be changed here." };
+  if (refusal.code === "invalid_key" || (refusal.code === "admin_required" && refusals.key === "predict"))
+    return { message: `${needing} need the admin key.`, wantsKey: true };
+  return { message: `${needing} are not allowed from here: ${refusal.error}` };
+}
+
+/** Why a model cannot be changed, or null. Without a model: why none can be added. */
+export const whyNoChange = (model) => (model?.in_repository ? IN_REPOSITORY : reason(refusals.change, "Changes"));
+
+/** Why graphs, weights, dry runs, traces and comparisons are refused, or null. They change nothing. */
+export const whyNoInspection = () => reason(refusals.inspect, "Graphs, dry runs and traces");
+
+/** Disables a button, an input or a whole fieldset if there is a reason, and returns it. */
+export const unless = (why, control) =>
+  why ? Object.assign(control, { disabled: true, title: why.message }) : control;
+
+/** The reason in words, or null. A view shows it once, near what it has disabled. */
+export const reasonNote = (why) =>
+  why &&
+  h(
+    "p",
+    { class: "callout locked", role: "note" },
+    h("span", {}, why.message),
+    why.wantsKey && button("Enter the key", changeKey),
+  );
