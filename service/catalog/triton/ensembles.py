@@ -8,7 +8,7 @@ from service.core.errors import NotFound
 from service.core.names import Ref
 from service.core.tensors import Signature
 from service.models.ensemble.check import Member, check_ensemble
-from service.models.ensemble.graph import step_refs
+from service.models.ensemble.graph import step_refs, with_nested
 from service.models.ensemble.servable import Ensemble
 from service.models.interface import signature_of
 from service.models.onnx import OnnxServable
@@ -37,19 +37,17 @@ class Ensembles:
     def steps(self, triton_config: TritonConfig) -> dict[Ref, tuple[ModelState, int] | NotFound]:
         """The version that each step means now, or why there is none. The steps of nested ensembles are included."""
         found: dict[Ref, tuple[ModelState, int] | NotFound] = {}
-        waiting = list(step_refs(triton_config))
-        while waiting:
-            if (ref := waiting.pop(0)) in found:
-                continue
+
+        def steps_in(ref: Ref) -> tuple[Ref, ...]:
+            step = found[ref]
+            return () if isinstance(step, NotFound) else step_refs(step[0].triton_config(step[1]))
+
+        for ref in with_nested(step_refs(triton_config), steps_in):
             try:
                 state = self._registry.get(ref)
-                number = heaviest(select(ref.name, state.record.versions, state.aliases, ref.selector))
+                found[ref] = state, heaviest(select(ref.name, state.record.versions, state.aliases, ref.selector))
             except NotFound as error:
                 found[ref] = error
-                continue
-            found[ref] = state, number
-            if state.record.kind == "ensemble":
-                waiting += step_refs(state.triton_config(number))
         return found
 
     async def check(self, name: str, triton_config: TritonConfig) -> None:

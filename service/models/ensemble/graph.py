@@ -1,6 +1,6 @@
 """An ensemble's steps and the tensors between them, as far as its own configuration tells."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
@@ -37,6 +37,14 @@ def steps_of(triton_config: TritonConfig) -> list[Step]:
         )
         for number, step in enumerate(triton_config.config.get("ensemble_scheduling", {}).get("step", ()), 1)
     ]
+
+
+def with_nested(refs: Iterable[Ref], steps_in: Callable[[Ref], Iterable[Ref]]) -> Iterator[Ref]:
+    """Yields each ref once, and those of the ensembles among them. It calls `steps_in` only after yielding the ref."""
+    found = list(refs)
+    for ref in found:
+        yield ref
+        found += [inner for inner in steps_in(ref) if inner not in found]
 
 
 def step_refs(triton_config: TritonConfig) -> tuple[Ref, ...]:

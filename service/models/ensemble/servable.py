@@ -14,7 +14,7 @@ from service.core.tensors import Feeds, Signature
 from service.models.calls import Callee, Held, ModelCalls, Reply
 from service.models.ensemble.check import check_ensemble
 from service.models.ensemble.flow import Flow
-from service.models.ensemble.graph import Graph, Step, step_refs
+from service.models.ensemble.graph import Graph, Step, step_refs, with_nested
 from service.models.ensemble.lockstep import MOST_UNCOUNTED_BYTES, Lockstep, Progress
 from service.models.ensemble.ports import Member
 from service.models.interface import signature_of
@@ -60,11 +60,8 @@ class Ensemble(Servable):
 
     def _configurations(self) -> dict[Ref, TritonConfig]:
         """Those of its steps and theirs, loaded or not."""
-        refs, found = list(self._refs), {}
-        for ref in refs:
-            found[ref] = triton_config = self._calls.triton_config(ref)
-            refs += [inner for inner in step_refs(triton_config) if inner not in refs]
-        return found
+        config_of = self._calls.triton_config
+        return {ref: config_of(ref) for ref in with_nested(self._refs, lambda ref: step_refs(config_of(ref)))}
 
     def require_room(self) -> None:
         for step in self._always_run:
@@ -145,8 +142,9 @@ class Ensemble(Servable):
 
     async def _hold(self, deadline: float) -> Held:
         """Returns the current versions of its steps, and of those of the ensembles among them."""
-        refs, held, now = list(self._refs), {}, time.perf_counter()
-        for ref in refs:
+        held: dict[Ref, Callee] = {}
+        now = time.perf_counter()
+        for ref in with_nested(self._refs, lambda ref: held[ref].servable.depends_on):
             try:
                 held[ref] = callee = self._calls.loaded(ref) or await self._calls.acquire(ref, deadline)
             except ServiceError as error:
@@ -155,8 +153,6 @@ class Ensemble(Servable):
                     raise error.within(context) from None
                 raise error.within(context, kind=Unavailable, code="model_unavailable") from None
             callee.note_use(now)
-            if inner := callee.servable.depends_on:
-                refs += [each for each in inner if each not in refs]
         return held
 
     def _holding(self, held: Held) -> "Ensemble":
@@ -167,10 +163,7 @@ class Ensemble(Servable):
         return other
 
     def _own_part(self, held: Held) -> Held:
-        refs = list(self._refs)
-        for ref in refs:
-            refs += [inner for inner in held[ref].servable.depends_on if inner not in refs]
-        return {ref: held[ref] for ref in refs}
+        return {ref: held[ref] for ref in with_nested(self._refs, lambda ref: held[ref].servable.depends_on)}
 
     def _check(self, held: Held) -> None:
         """Checks the configuration again if a step's model has changed, and so do the ensembles among its steps."""
