@@ -102,6 +102,12 @@ def model_routes(catalog: Catalog, publisher: Publisher, access: Access, max_upl
         weights = (await json_body(request, schemas.AliasBody, "alias", _ALIAS_EXAMPLES)).as_weights
         return _tagged(await catalog.set_alias(name, alias, weights, if_match), response)
 
+    @router.post("/{name}/aliases/{alias}/check", dependencies=changing, openapi_extra=schemas.ALIAS)
+    async def check_alias(name: schemas.Name, alias: _Alias, request: Request) -> Change:
+        """What setting the alias would break, cancel or delete, or its refusal. It changes nothing."""
+        weights = (await json_body(request, schemas.AliasBody, "alias", _ALIAS_EXAMPLES)).as_weights
+        return await catalog.preview_alias(name, alias, weights)
+
     @router.delete("/{name}/aliases/{alias}", dependencies=changing)
     async def delete_alias(name: schemas.Name, alias: _Alias, response: Response, if_match: _IfMatch = None) -> Change:
         return _tagged(await catalog.delete_alias(name, alias, if_match), response)

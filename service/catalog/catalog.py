@@ -134,14 +134,25 @@ class Catalog:
 
         def transform(record: ModelRecord) -> ModelRecord:
             changes.require_match(record, alias, if_match)
-            changed = changes.set_alias(record, alias, weights)
-            # Also if `live` stays as it is, since the rollout would move it later.
-            return transitions.overrule(changed) if alias == LIVE else changed
+            return _moved(record, alias, weights)
 
         before, after = await self.change(name, transform, partial(self._compatibility.require_canary, alias=alias))
         warnings = await self._compatibility.move_warnings(before, after, alias, {})
         if before.running_rollout and not after.running_rollout:
             warnings.append(f"the rollout of version {before.running_rollout.version} has been cancelled")
+        return _change_reply(after, warnings)
+
+    async def preview_alias(self, name: str, alias: str, weights: Mapping[int, float]) -> Change:
+        """Returns what `set_alias` would do, or raises its refusal. Nothing is loaded or stored."""
+        check_alias(alias)
+        changes.require_writable(before := transitions.settle(await self.record(name)))
+        after = changes.prune(_moved(before, alias, weights), self._manager.settings(before).keep_versions)
+        await self._compatibility.require_canary(before, after, alias)
+        warnings = await self._compatibility.breakages(before, after, alias, {})
+        if before.running_rollout and not after.running_rollout:
+            warnings.append(f"the rollout of version {before.running_rollout.version} will be cancelled")
+        for number in sorted(before.versions.keys() - after.versions.keys()):
+            warnings.append(f"version {number} will be deleted, since it is past `keep_versions` and has no alias")
         return _change_reply(after, warnings)
 
     async def delete_alias(self, name: str, alias: str, if_match: str | None) -> Change:
@@ -222,6 +233,12 @@ class Catalog:
 def _require_bare(name: str) -> None:
     if parse_ref(name).name != name:
         raise Invalid("invalid_name", f"{quote(name)} names a version; use the model's bare name here")
+
+
+def _moved(record: ModelRecord, alias: str, weights: Mapping[int, float]) -> ModelRecord:
+    changed = changes.set_alias(record, alias, weights)
+    # Also if `live` stays as it is, since the rollout would move it later.
+    return transitions.overrule(changed) if alias == LIVE else changed
 
 
 def _change_reply(record: ModelRecord, warnings: list[str] | None = None) -> Change:

@@ -85,12 +85,24 @@ class Compatibility:
     async def move_warnings(
         self, before: ModelRecord, after: ModelRecord, alias: str, tried: Mapping[str, SampleResults] | None
     ) -> list[str]:
-        """Returns warnings about what an alias's move has broken for its callers. Without `tried`, nothing is run."""
+        """Returns the `breakages` of a move that has been made."""
+        warnings = await self.breakages(before, after, alias, tried)
+        # Also log them, since a start-up model has no reply and Triton's load has an empty one.
+        for warning in warnings:
+            # What follows is the model's error, which may quote a sample's value.
+            reason = re.sub(r"(?s)(?<= answers): .*", "", warning)
+            logs.warning("an alias has moved, and its callers may break", model=after.name, alias=alias, reason=reason)
+        return warnings
+
+    async def breakages(
+        self, before: ModelRecord, after: ModelRecord, alias: str, tried: Mapping[str, SampleResults] | None
+    ) -> list[str]:
+        """Lists what an alias's move breaks for its callers. Without `tried`, nothing is run."""
         if alias not in before.aliases:
             return []
         old, numbers = Version(before, heaviest(before.aliases[alias])), list(after.aliases[alias])
         warnings: list[str] = []
-        # The change is made; an old version that cannot be read any more must not make it look failed.
+        # An old version that cannot be read any more must not make the move look failed.
         with contextlib.suppress(ServiceError, OSError):
             for number in numbers:
                 warnings += await self._differences(old, Version(after, number))
@@ -98,11 +110,6 @@ class Compatibility:
             is_promotion = len(numbers) == 1 and numbers[0] > old.number
             if is_promotion and not warnings and tried is not None and (tried or old.content.samples):
                 warnings = await self._failures(old, Version(after, numbers[0]), tried)
-        # Also log them, since a start-up model has no reply and Triton's load has an empty one.
-        for warning in warnings:
-            # What follows is the model's error, which may quote a sample's value.
-            reason = re.sub(r"(?s)(?<= answers): .*", "", warning)
-            logs.warning("an alias has moved, and its callers may break", model=after.name, alias=alias, reason=reason)
         return warnings
 
     async def _first_problems(self, baseline: Version, others: list[Version]) -> list[str]:

@@ -21,6 +21,7 @@ ROUTES = {
     "/models/{ref}/file": {"get"},
     "/models/{name}/rollout": {"post", "get", "delete"},
     "/models/{name}/aliases/{alias}": {"put", "delete"},
+    "/models/{name}/aliases/{alias}/check": {"post"},
     "/models/{ref}/graph": {"get"},
     "/models/{ref}/edit": {"post"},
     "/models/{ref}/run": {"post"},

@@ -64,6 +64,27 @@ def test_a_canary_may_offer_more_than_its_baseline_but_not_less(server):
         assert put_alias(server, "wider", "live", target).status_code == 200
 
 
+def test_a_check_says_what_a_move_would_do_and_changes_nothing(server):
+    def check(**target):
+        return server.http.post("/models/checked/aliases/live/check", json=target)
+
+    server.publish("checked", adding(1), keep_versions=2)
+    server.publish("checked", adding(2), activate=False)
+    server.publish("checked", onnx_text("g (float[N] x) => (float[N] z) { z = Neg (x) }"), activate=False)
+    server.http.post("/models/checked/rollout", json={"version": 2}).raise_for_status()
+    etag = server.http.get("/models/checked").headers["etag"]
+    refusal(check(weights={"1": 1, "3": 1}), 409, "breaking_change")
+    refusal(check(version=4), 404, "version_not_found")
+    foreseen = check(version=3).json()
+    assert foreseen.pop("warnings") == [
+        "version 3 drops the output 'y'",
+        "the rollout of version 2 will be cancelled",
+        "version 1 will be deleted, since it is past `keep_versions` and has no alias",
+    ]
+    assert server.http.get("/models/checked").headers["etag"] == etag
+    assert foreseen.items() <= server.http.put("/models/checked/aliases/live", json={"version": 3}).json().items()
+
+
 def test_failing_on_the_live_versions_samples_is_a_breaking_change(server):
     # The live version does not answer the last one either.
     assert upload_parts(server, "table", table(6), samples=samples(0, 5, 1, 9)).status_code == 201

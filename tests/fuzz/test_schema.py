@@ -19,6 +19,7 @@ METHODS = {
     "/models/{ref}": "get delete",
     "/models/{ref}/file": "get",
     "/models/{name}/aliases/{alias}": "put delete",
+    "/models/{name}/aliases/{alias}/check": "post",
     "/models/{ref}/graph": "get",
     "/models/{ref}/edit": "post",
     "/models/{ref}/run": "post",

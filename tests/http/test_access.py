@@ -19,6 +19,7 @@ CHANGES = [
     ("PATCH", "/models/m"),
     ("PUT", "/models/m/aliases/a"),
     ("DELETE", "/models/m/aliases/a"),
+    ("POST", "/models/m/aliases/a/check"),
     ("POST", "/models/m/rollout"),
     ("DELETE", "/models/m/rollout"),
     ("DELETE", "/models/m?all=true"),
