@@ -1,6 +1,6 @@
 // What this caller may do, so that the page offers nothing that the server would refuse.
 
-import { call } from "./api.js";
+import { call, listModels } from "./api.js";
 import { button, h } from "./dom.js";
 import { changeKey } from "./key.js";
 
@@ -12,6 +12,11 @@ let refusals = {};
 export async function loadRights(signal) {
   const before = JSON.stringify(refusals);
   refusals = await call("GET", "/access", { signal });
+  if (refusals.predict) {
+    // This asks for the key, or throws the reason why no page can be shown.
+    await listModels();
+    refusals = await call("GET", "/access", { signal });
+  }
   return JSON.stringify(refusals) !== before;
 }
 
