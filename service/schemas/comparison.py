@@ -81,12 +81,23 @@ class Speed(BaseModel):
     shapes: dict[str, list[int]] = Field(description="Of the inputs of that run.")
 
 
+class FreedSize(BaseModel):
+    """A run of the result alone, at another size of an axis that the parent had fixed."""
+
+    input: str
+    axis: int
+    shape: list[int] = Field(description="Of the input in that run.")
+    error: str | None = Field(None, description="Null if the result answered.")
+
+
 class Comparison(BaseModel):
-    """Answers beside the parent's, for each output that both versions have, under its new name."""
+    """Answers beside the parent's, for each output that is an output or an inner value of the parent."""
 
     ok: bool | None = Field(None, description="Whether all agree within 1e-4. Null if nothing was compared.")
     inputs: Literal["samples", "generated"] | None = None
+    rows: int | None = Field(None, description="How many rows were tried, or requests if the model has no rows.")
     outputs: dict[str, OutputComparison] = {}
+    freed_sizes: list[FreedSize] = []
     reason: str | None = Field(None, description="Why nothing was compared.")
     size: Size | None = None
     speed: Speed | None = Field(None, description="Null if nothing was compared, or the time ran out.")

@@ -145,10 +145,11 @@ class SetInitializer(_Fields):
 
 
 class Rename(_Fields):
-    """Renames values, all at once, so two may swap."""
+    """Renames values, all at once, so two may swap. `graph` names a body, where several have a value of one name."""
 
     op: Literal["rename"]
     names: dict[_Name, _Name]
+    graph: _Name | None = None
 
 
 class SetOutputs(_Fields):

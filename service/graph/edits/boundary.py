@@ -20,13 +20,11 @@ def settle_if_valid(draft: Draft) -> bool:
     return True
 
 
-def rename(draft: Draft, edit: Rename) -> None:
+def rename(draft: Draft, edit: Rename) -> dict[str, str]:
+    """Returns those of the renames that are in the main graph."""
     names = draft.names
-    moves: list[tuple[ir.Value, str]] = []
-    for old, new in edit.names.items():
-        if not (found := names.values(old)):
-            raise names.no_such_value(old)
-        moves += [(value, new) for value in found]
+    moves = [(value, new) for old, new in edit.names.items() for value in _named(draft, old, edit.graph)]
+    in_main = {value.name or "": new for value, new in moves if names.home(value) is draft.graph}
     # Temporary names come first, so that two values may swap.
     for value, _ in moves:
         names.forget_value(value)
@@ -40,9 +38,27 @@ def rename(draft: Draft, edit: Rename) -> None:
         value.name = new
         names.define(value, home)
     first_names = {now: first for first, now in draft.renamed.items()}
-    for old, new in edit.names.items():
+    for old, new in in_main.items():
         if old in first_names or old not in draft.renamed:
             draft.renamed[first_names.get(old, old)] = new
+    return in_main
+
+
+def _named(draft: Draft, name: str, path: str | None) -> list[ir.Value]:
+    """The value that the body at `path` knows by this name. Without a path, those of all bodies."""
+    names = draft.names
+    if not (found := names.values(name)):
+        raise names.no_such_value(name)
+    bodies = [names.path(home) for home in map(names.home, found) if home is not draft.graph]
+    if path is None:
+        if len(bodies) > 1:
+            draft.warnings.append(
+                f"{quote(name)} was renamed in each of the bodies {listing(bodies)}; to choose one, set `graph`"
+            )
+        return found
+    if (value := names.visible(name, names.body(path))) is None:
+        raise refused(f"the body {quote(path)} has no value {quote(name)}; set `graph` to one of {listing(bodies)}")
+    return [value]
 
 
 def set_outputs(draft: Draft, edit: SetOutputs) -> None:

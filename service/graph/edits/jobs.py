@@ -13,7 +13,8 @@ from service.graph.draft.diff import Outline
 from service.graph.draft.draft import Draft
 from service.graph.draft.layout import lay_out
 from service.graph.draft.view import view
-from service.graph.edits.comparing import compare
+from service.graph.edits.comparing import Parent, compare
+from service.graph.edits.freed_sizes import warning_about
 from service.graph.edits.steps import Steps
 from service.graph.edits.trial import Trial
 from service.graph.files import Model, read_model
@@ -99,8 +100,10 @@ class _Editing:
             renamed=steps.draft.renamed,
         )
         size = Size(before_bytes=self._source.size, after_bytes=edited.size)
+        warnings, cuts = edited.warnings, steps.cuts
 
         def keep(comparison: Comparison) -> None:
+            edited.warnings = [*warnings, *(warning_about(each) for each in comparison.freed_sizes if each.error)]
             edited.comparison, comparison.size = comparison, size
             context.checkpoint(edited)
 
@@ -109,7 +112,7 @@ class _Editing:
         del steps, model, graph
         context.limit_time(context.caps.probe_seconds)
         try:
-            parent = Trial(read_linked(self._source).model, self._folder)
+            parent = Parent(read_linked(self._source).model, self._folder, cuts)
             keep(compare(parent, child, edited.renamed, self._samples, keep))
         except SessionError as error:
             keep(Comparison(reason=f"onnxruntime cannot load the parent ({error})"))

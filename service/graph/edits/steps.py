@@ -40,6 +40,8 @@ class Steps:
         self.is_activated = False
         # Whether the samples outlive a fragment that changes what the inputs mean.
         self.keeps_samples = False
+        # The values that were made inputs or outputs, by their names before any rename.
+        self.cuts: set[str] = set()
         self._stored = stored
         self._scratch = scratch
         self._done: list[Edit] = []
@@ -124,12 +126,14 @@ class Steps:
                 wiring.set_initializer(draft, edit)
                 self._given.append([edit.name])
             case edits.Rename():
-                boundary.rename(draft, edit)
-                self.samples = self.samples and {edit.names.get(name, name): v for name, v in self.samples.items()}
+                moved = boundary.rename(draft, edit)
+                self.samples = self.samples and {moved.get(name, name): v for name, v in self.samples.items()}
             case edits.SetOutputs():
                 boundary.set_outputs(draft, edit)
+                self._note_cuts(edit.outputs)
             case edits.Extract():
                 boundary.extract(draft, edit)
+                self._note_cuts([*edit.inputs, *edit.outputs])
             case edits.SetInputShapes():
                 boundary.set_input_shapes(draft, edit)
             case edits.InferShapes():
@@ -144,6 +148,10 @@ class Steps:
 
     def _note(self, *names: str | None) -> None:
         self._wired_by.update((name, len(self._done)) for name in names if name)
+
+    def _note_cuts(self, names: list[str]) -> None:
+        first_names = {now: first for first, now in self.draft.renamed.items()}
+        self.cuts.update(first_names.get(name, name) for name in names)
 
     def _fragment(self, fragment: Fragment) -> Model:
         match fragment:

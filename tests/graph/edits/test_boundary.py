@@ -65,6 +65,23 @@ def test_wrong_renames(names, words):
     assert words in why_refused(parse(BODIES), {"op": "rename", "names": names})
 
 
+def test_a_rename_can_choose_one_of_the_bodies_that_share_a_name():
+    model = parse("""g (bool flag, float[2] x) => (float[2] y) {
+        [pick] y = If (flag) <then_branch = a () => (float[2] t) { t = Neg (x) },
+                              else_branch = b () => (float[2] t) { t = Abs (x) }>
+    }""")
+
+    def names_after(**fields):
+        result = edited(model, {"op": "rename", "names": {"t": "u"}, **fields})
+        return {body.name: body.g.output[0].name for body in result.graph.node[0].attribute}
+
+    assert names_after(graph="pick/else_branch") == {"then_branch": "t", "else_branch": "u"}
+    assert names_after() == {"then_branch": "u", "else_branch": "u"}
+    assert "set `graph`" in draft_after(model, [{"op": "rename", "names": {"t": "u"}}]).warnings[0]
+    one, again = ({"op": "rename", "names": {"t": new}, "graph": "pick/else_branch"} for new in "uv")
+    assert "'pick/then_branch'" in why_refused(model, one, again)
+
+
 def test_set_outputs_drops_what_is_not_needed():
     result = edited(PAIR, {"op": "set_outputs", "outputs": ["scaled"]})
     assert [node.op_type for node in result.graph.node] == ["Mul"]
