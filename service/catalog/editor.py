@@ -96,9 +96,10 @@ class Editor:
                 upload = Upload(staging, edited.model, edited.weights, edited.samples, assets)
                 if request.dry_run:
                     description = await self._publisher.dry_run(intent, upload)
+                    fields = dict(description) | {"version": None, "size_bytes": edited.size}
                 else:
                     description, _ = await self._publisher.publish(intent, upload)
-        fields = dict(description) | ({"version": None, "size_bytes": edited.size} if request.dry_run else {})
+                    fields = dict(description)
         return EditedVersion(**fields, diff=edited.diff, comparison=edited.comparison), graph
 
     async def _own_samples(self, ref: str, request: EditRequest, staging: Staging) -> tuple[Path | None, list[str]]:

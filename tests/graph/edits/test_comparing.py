@@ -12,7 +12,13 @@ CHAIN = """g (float[N,2] x, float[N,2] b) => (float[N,2] y) <float[2] w = {2, 3}
 @pytest.fixture(scope="module")
 def compared(server):
     server.publish("chain", onnx_text(CHAIN))
-    return lambda *edits: server.edit("chain", *edits, dry_run=True).json()["comparison"]
+
+    def comparison(*edits):
+        reply = server.edit("chain", *edits, dry_run=True)
+        assert reply.status_code == 200, reply.text
+        return reply.json()["comparison"]
+
+    return comparison
 
 
 def test_a_cut_is_compared_with_the_parents_inner_values(compared):
@@ -37,6 +43,6 @@ def test_a_size_that_an_edit_frees_is_tried(server):
     assert (freed["input"], freed["axis"], freed["shape"]) == ("x", 0, [2, 4])
     assert "Reshape" in freed["error"]
     assert any("dynamic_batch" in warning for warning in reply["warnings"])
-    assert server.http.post("/models/baked:2/predict", json={"x": [[0] * 4] * 2}).json()["error"].count("Reshape")
+    assert "Reshape" in server.predict("baked:2", {"x": [[0] * 4] * 2}).json()["error"]
     reply = server.edit("baked:1", {"op": "dynamic_batch"}, dry_run=True).json()
     assert ([each["error"] for each in reply["comparison"]["freed_sizes"]], reply["warnings"]) == ([None], [])
