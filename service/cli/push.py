@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from service.cli import hub
-from service.cli.model_folder import LocalFolder, read_folder
+from service.cli.model_files import hub
+from service.cli.model_files.folder import LocalFolder, read_folder
+from service.cli.model_files.upload import UploadBody
 from service.cli.options import DEFAULT_URL, AsJson, Key, ModelFile, Name, Url, connect
 from service.cli.terminal import say, say_json
-from service.cli.upload import UploadBody
 from service.cli.views import alias_target
 from service.core.assets import ModelFiles
 from service.core.errors import quote

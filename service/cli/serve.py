@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from service.cli.model_files.startup import find_models
 from service.cli.options import ModelFile
-from service.cli.startup_files import find_models
 from service.cli.terminal import complain
 from service.core.assets import ModelFiles
 from service.core.errors import StartupError

@@ -2,16 +2,16 @@
 
 import typer
 
-from service.cli.compare import compare
 from service.cli.doctor import doctor
-from service.cli.edit import edit
+from service.cli.editing.command import edit
 from service.cli.kept_requests import requests
 from service.cli.manage import alias, list_models, remove, show
 from service.cli.predict import predict
 from service.cli.pull import pull
 from service.cli.push import push
 from service.cli.rollout import rollout
-from service.cli.run import RunCommand, run
+from service.cli.running.command import RunCommand, run
+from service.cli.running.compare import compare
 
 
 def add_tools(app: typer.Typer) -> None:

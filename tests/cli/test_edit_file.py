@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from service.cli.edit_file import read_edit_file
+from service.cli.editing.edit_file import read_edit_file
 from service.cli.terminal import CliError
 
 CLEAN = "- op: set_input_shapes\n  shapes:\n    x: [N, 4, null]\n"

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 import numpy as np
 import pytest
 
-from service.cli.hub import parse_address
-from service.cli.startup_files import find_models
+from service.cli.model_files.hub import parse_address
+from service.cli.model_files.startup import find_models
 from service.core.errors import StartupError
 from tests.catalog.uploading import unzipped
 from tests.cli.support import BIAS, WEIGHTS, misused, printed, refused, save_with_weights

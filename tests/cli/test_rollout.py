@@ -1,6 +1,8 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+from docs.generate import commands
+from service.schemas.rollouts import RolloutPlan
 from tests.catalog.rollouts.rolling import with_candidate
 from tests.cli.support import Command, misused, printed, refused
 from tests.support.server import wait_until
@@ -50,3 +52,11 @@ def test_it_outlasts_a_restart_and_exits_with_1_on_a_cancel(start_server, tmp_pa
 def test_wrong_usage(offline):
     assert "--steps" in misused(offline("rollout", "m", 2, "--steps", "10%"))
     assert "VERSION" in misused(offline("rollout", "m", "--step-s", 1))
+
+
+def test_the_defaults_in_its_help_are_those_of_the_server():
+    shown = {option.name: option.show_default for option in commands()["rollout"].params}
+    defaults = RolloutPlan(version=1).model_dump(exclude={"version"})
+    assert shown["steps"] == ",".join(f"{share:g}" for share in defaults.pop("steps"))
+    for name, value in defaults.items():
+        assert shown[name] == ("no limit" if value is None else f"{value:g}")

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from service.cli.startup_files import find_models
+from service.cli.model_files.startup import find_models
 from service.core.assets import ModelFiles
 from service.core.errors import StartupError
 from tests.cli.support import BIAS, WEIGHTS, Command, printed, refused, save_with_weights

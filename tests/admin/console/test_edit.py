@@ -4,7 +4,7 @@ from typing import get_args
 import pytest
 from playwright.sync_api import expect
 
-from service.cli.edit_file import read_edit_file
+from service.cli.editing.edit_file import read_edit_file
 from service.schemas.edits import Edit
 from tests.support.models import onnx_text
 

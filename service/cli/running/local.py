@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from service.cli.local_sandbox import local_sandbox
+from service.cli.model_files.upload import find_weights
 from service.cli.saving import put_in_place, scratch_near
-from service.cli.upload import find_weights
 from service.graph import lfs
 from service.schemas.jobs.run import OUTPUTS_FILE, REPLY_FILE, REQUEST_FILE, STEPS_FILE, Run, Subject
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from service.cli.edit_file import read_edit_file
+from service.cli.editing.edit_file import read_edit_file
+from service.cli.model_files.upload import find_weights
 from service.cli.options import (
     DEFAULT_URL,
     MODEL_SUFFIXES,
@@ -24,7 +25,6 @@ from service.cli.options import (
 )
 from service.cli.pull import download
 from service.cli.terminal import CliError, say, say_columns, say_json, warn
-from service.cli.upload import find_weights
 from service.cli.views import alias_target, edit_rows
 from service.core.names import LIVE
 
@@ -87,7 +87,7 @@ def edit(
             download(client, ref, str(output), force)
         return
 
-    from service.cli.local_edit import Destination, edit_locally
+    from service.cli.editing.local import Destination, edit_locally
 
     if request.activate or request.save_as:
         warn(["`activate` and `save_as` are for a server's version, and mean nothing for a file"])

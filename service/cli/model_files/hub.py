@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from service.cli.model_folder import LocalFolder, choose_model, find_assets, read_folder
+from service.cli.model_files.folder import LocalFolder, choose_model, find_assets, read_folder
 from service.cli.terminal import CliError, warn
 from service.core.assets import STANDARD_NAMES, ModelFiles
 from service.core.errors import StartupError, quote, without_extra
@@ -93,7 +93,7 @@ def _download_or_explain(repository: Repository, file: str | None) -> ModelFiles
 def _download(repository: Repository, file: str | None) -> ModelFiles:
     from huggingface_hub import model_info, snapshot_download
 
-    from service.cli.upload import weight_locations
+    from service.cli.model_files.upload import weight_locations
 
     try:
         info = model_info(repository.id, revision=repository.revision, timeout=_LISTING_SECONDS)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from service.catalog.descriptions import ports
 from service.cli.local_sandbox import local_sandbox
+from service.cli.model_files.upload import find_weights
 from service.cli.saving import put_in_place, scratch_near
 from service.cli.terminal import CliError
-from service.cli.upload import find_weights
 from service.graph import lfs
 from service.schemas.analysis import Analysis
 from service.schemas.edits import Edit

@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 from service.cli.inputs import NPZ
 from service.cli.kept_requests import kept_inputs
 from service.cli.options import DEFAULT_URL, AsJson, FileOrRef, Kept, Key, Url, check_kept, connect, names_a_file
-from service.cli.run_options import (
+from service.cli.running.options import (
     Atol,
     Device,
     Input,
@@ -25,14 +25,14 @@ from service.cli.run_options import (
     read_values,
     state_field,
 )
-from service.cli.run_views import show_run
+from service.cli.running.views import show_run
 from service.cli.saving import put_in_place, scratch_near, write_chunks
 from service.cli.terminal import say_json, warn
 from service.core.errors import listing, nearest, quote
 
 if TYPE_CHECKING:
     from service.cli.client import Client
-    from service.cli.local_run import Saves
+    from service.cli.running.local import Saves
 
 _FACT = "NAME=SIZES,DTYPE, such as y=1,10,float32"
 _OP_COUNT = "--assert-op-count"
@@ -122,7 +122,7 @@ def run(
         "outputs": None if dump or as_json else [],
     }
     if is_file:
-        from service.cli.local_run import run_locally
+        from service.cli.running.local import run_locally
 
         content = run_locally([(source, Path(source))], request, saves)
         reply = json.loads(content)

@@ -5,8 +5,16 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from service.cli import hub
-from service.cli.model_folder import LocalFolder, choose_model, find_assets, models_in, no_model, read_folder, visible
+from service.cli.model_files import hub
+from service.cli.model_files.folder import (
+    LocalFolder,
+    choose_model,
+    find_assets,
+    models_in,
+    no_model,
+    read_folder,
+    visible,
+)
 from service.core.assets import ModelFiles
 from service.core.errors import Invalid, StartupError, quote
 from service.core.names import check_model_name

@@ -10,7 +10,7 @@ import typer
 from service.cli.kept_requests import kept_inputs
 from service.cli.options import DEFAULT_URL, AsJson, Kept, Key, Url, check_kept, connect, names_a_file
 from service.cli.pull import download
-from service.cli.run_options import (
+from service.cli.running.options import (
     Atol,
     Device,
     Input,
@@ -22,7 +22,7 @@ from service.cli.run_options import (
     input_fields,
     state_field,
 )
-from service.cli.run_views import show_comparison
+from service.cli.running.views import show_comparison
 from service.cli.terminal import say_json, warn
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def compare(
     if kept:
         request |= kept_inputs(connect(url, key), b if b and are_files[0] else a, kept)
     if any(are_files):
-        from service.cli.local_run import run_locally
+        from service.cli.running.local import run_locally
 
         with tempfile.TemporaryDirectory(prefix="ortserve-") as folder:
             models = [

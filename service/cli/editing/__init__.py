@@ -1,0 +1,1 @@
+"""ortserve edit, on a file or on a server."""

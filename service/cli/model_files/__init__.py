@@ -1,0 +1,1 @@
+"""Finds the files of a model, on disk or on the hub, and makes an upload of them."""

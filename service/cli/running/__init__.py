@@ -1,0 +1,1 @@
+"""ortserve run and ortserve compare, on files or on a server."""
