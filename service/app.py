@@ -210,7 +210,7 @@ class _Server:
             routers = (
                 model_routes(catalog, publisher, access, mebibytes(config.max_upload_mb)),
                 edit_routes(Editor(store, sandbox, catalog, publisher, repeats, kept), access, body_limit),
-                run_routes(VersionRunner(store, sandbox, catalog, kept), access, body_limit),
+                run_routes(VersionRunner(store, sandbox, catalog, kept, analyses, manager), access, body_limit),
                 kept_request_routes(kept, access),
                 rollout_routes(rollouts, access),
                 operation_routes(whole_runtime, self._scrape, access, self._why_not_ready),

@@ -13,6 +13,7 @@ from service.admin.downloads import send_open_file
 from service.catalog.runner import Result, VersionRunner
 from service.codecs.npy import NPY, NPZ
 from service.codecs.run_request import compared_refs
+from service.codecs.tables.formats import TABLE_TYPES
 from service.core.errors import CallerGone, Invalid, listing
 from service.http.access import Access
 from service.http.bodies import check_headers, media_type_of, prefers_npz, read_body
@@ -24,7 +25,7 @@ _BINARY = {"schema": {"type": "string", "format": "binary"}}
 
 _RUN = schemas.model_body(RunRequest, generated={"steps": True, "assert": {"sane_floats": True}})
 _RUN["requestBody"]["required"] = False
-_RUN["requestBody"]["content"] |= {NPY: _BINARY, NPZ: _BINARY}
+_RUN["requestBody"]["content"] |= dict.fromkeys((NPY, NPZ, *TABLE_TYPES, "image/*"), _BINARY)
 _COMPARE = schemas.model_body(
     CompareRequest,
     versions={"a": {"model": "iris:1"}, "b": {"model": "iris:2"}},

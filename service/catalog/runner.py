@@ -4,12 +4,24 @@ import asyncio
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from service.catalog.analyses import Analyses
 from service.catalog.catalog import Catalog
 from service.catalog.kept_samples import KeptSamples
+from service.catalog.model_manager import ModelManager
 from service.codecs.run_request import kept_kind, with_inputs_file
 from service.core.settings import Settings
 from service.sandbox.launcher import Sandbox
-from service.schemas.jobs.run import OUTPUTS_FILE, REPLY_FILE, REQUEST_FILE, STEPS_FILE, Outcome, Run, Subject
+from service.schemas.jobs.run import (
+    OUTPUTS_FILE,
+    REPLY_FILE,
+    REQUEST_FILE,
+    STEPS_FILE,
+    Outcome,
+    Preparation,
+    Run,
+    Subject,
+)
+from service.schemas.model_folder import TOKENIZER
 from service.schemas.runs import CompareRequest, RunRequest
 from service.store.store import Blobs, Store
 
@@ -22,11 +34,21 @@ class Result(NamedTuple):
 
 
 class VersionRunner:
-    def __init__(self, store: Store, sandbox: Sandbox, catalog: Catalog, kept: KeptSamples) -> None:
+    def __init__(
+        self,
+        store: Store,
+        sandbox: Sandbox,
+        catalog: Catalog,
+        kept: KeptSamples,
+        analyses: Analyses,
+        manager: ModelManager,
+    ) -> None:
         self._store = store
         self._sandbox = sandbox
         self._catalog = catalog
         self._kept = kept
+        self._analyses = analyses
+        self._manager = manager
 
     async def run(
         self, refs: tuple[str, ...], body: bytes, media_type: str = "", query: str = "", npz: bool = False
@@ -44,12 +66,20 @@ class VersionRunner:
                 query=query,
                 results={"npz" if npz else "json"},
                 warnings=tuple(warnings),
+                preparation=await self._preparation(blobs, subjects[0]),
             )
             async with self._store.staging() as staging:
                 await asyncio.to_thread((staging.folder / REQUEST_FILE).write_bytes, body)
                 outcome = await self._sandbox.run(staging.folder, run)
                 await blobs.require_unchanged()
                 return Result(subjects[0], outcome, await asyncio.to_thread(_open_result, staging.folder))
+
+    async def _preparation(self, blobs: Blobs, subject: Subject) -> Preparation:
+        record, number = await self._catalog.resolve(f"{subject.name}:{subject.version}")
+        analysis = await self._analyses.get(content := record.versions[number].content)
+        settings = self._manager.settings(record, number, analysis.signature)
+        plan = await self._manager.tasks.plan(content, analysis, settings)
+        return Preparation(plan, (await blobs.fetch_assets(content)).get(TOKENIZER), tuple(settings.columns or ()))
 
     async def _subject(self, blobs: Blobs, ref: str) -> Subject:
         record, number = await self._catalog.resolve(ref)

@@ -1,5 +1,6 @@
 """Turns the bytes of a JPEG, PNG or WebP file into a model's input. Each error's text follows the image's name."""
 
+import base64
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,12 +11,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from service.codecs.texts import as_items, wrong_item
 from service.core.errors import Invalid, ServiceError, TooLarge, without_extra
 from service.schemas.preprocessing import ImageSteps
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+MOST_IMAGES = 256
 MOST_PIXELS = 64_000_000
 # Resizing the shorter side of a thin strip makes it huge.
 MOST_ASPECT_RATIO = 200
@@ -45,6 +48,23 @@ def require_pillow() -> None:
         raise Invalid("missing_extra", without_extra("images need pillow", "images")) from None
     # Its warnings are about callers' files, which must not be able to fill the log.
     warnings.filterwarnings("ignore", module=r"PIL\.")
+
+
+def read_images(value: object) -> list[bytes]:
+    """Reads a request's `images`: one file or a list of them, each as bytes, in base64 or as a data URL."""
+    return [_image_bytes(image, index) for index, image in enumerate(as_items(value, "images", MOST_IMAGES))]
+
+
+def _image_bytes(image: object, index: int) -> bytes:
+    if isinstance(image, bytes):
+        return image
+    if isinstance(image, str):
+        text = image.partition(",")[2] if image.startswith("data:") else image
+        try:
+            return base64.b64decode("".join(text.split()), validate=True)
+        except ValueError:
+            pass
+    raise wrong_item("images", index, "the file's bytes in base64, since the server fetches no URL")
 
 
 def count_pixels(data: bytes, steps: ImageSteps) -> int:

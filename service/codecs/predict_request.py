@@ -10,7 +10,7 @@ from service.codecs.json_text import parse_data
 from service.codecs.npy import NPY, NPZ, npz_bytes, read_npy, read_npz
 from service.codecs.sequence import QUERY_FIELDS as _SEQUENCE_FIELDS
 from service.codecs.sequence import SequenceStep, from_query, parse_step
-from service.codecs.tables.formats import MOST_TABLE_GROWTH, TABLE_BODY_TYPES, TableBody, require_pyarrow
+from service.codecs.tables.formats import TABLE_BODY_TYPES, table_body
 from service.codecs.tables.records import feeds_from_columns, feeds_from_records
 from service.core.columns import columns_of
 from service.core.errors import Invalid, TooLarge, quote, suggest
@@ -76,7 +76,7 @@ def parsed_bytes(body: bytes, media_type: str, max_bytes: int) -> int:
     if media_type == NPZ:
         return min(npz_bytes(body), max_bytes)
     if media_type in TABLE_BODY_TYPES:
-        table = _table(body, media_type, max_bytes)
+        table = table_body(body, media_type, max_bytes)
         from service.codecs.tables.reading import decoded_bytes
 
         return decoded_bytes(table)
@@ -127,13 +127,8 @@ def _binary_inputs(body: bytes, media_type: str, max_bytes: int) -> tuple[Kind, 
     if media_type in (NPY, NPZ):
         return "arrays", read_npy(body) if media_type == NPY else read_npz(body, max_bytes)
     if media_type in TABLE_BODY_TYPES:
-        return "table", _table(body, media_type, max_bytes)
+        return "table", table_body(body, media_type, max_bytes)
     return ("images", [body]) if media_type.startswith("image/") else None
-
-
-def _table(body: bytes, media_type: str, max_bytes: int) -> TableBody:
-    require_pyarrow()
-    return TableBody(body, TABLE_BODY_TYPES[media_type], MOST_TABLE_GROWTH * max_bytes)
 
 
 def _take_kind(fields: dict[str, Any]) -> Kind:

@@ -10,6 +10,8 @@ from pydantic import BaseModel, ValidationError
 
 from service.codecs.json_text import parse_data, parse_document
 from service.codecs.npy import NPY, NPZ, read_npy, read_npz
+from service.codecs.predict_request import is_binary
+from service.codecs.tables.formats import TABLE_BODY_TYPES, table_body
 from service.core.errors import Invalid, TooLarge, listing, quote, suggest
 from service.core.names import DEVICE_CHOICES, KeptKind
 from service.core.tensors import Tensor
@@ -18,7 +20,8 @@ from service.schemas.runs import MOST_TURNS, Assertions, CompareRequest, Fact, I
 _Schema = TypeVar("_Schema", bound=BaseModel)
 Arrays = Tensor | dict[str, Tensor]
 
-_QUERY_FIELDS = ("device", "seed", "steps", "profile", "outputs")
+_QUERY_FIELDS = ("device", "seed", "steps", "profile", "outputs", "sane_floats")
+_SOURCES = ("inputs", "turns", "inputs_file", "kept", "text", "images")
 _TURN_KEY = re.compile(r"turn_([0-9]{1,9})/(.+)", re.DOTALL | re.IGNORECASE)
 _SCHEMA_AT: dict[object, type[BaseModel]] = {"assert": Assertions, "a": Side, "b": Side}
 _FORMS = {
@@ -31,22 +34,34 @@ _FORMS = {
 }
 
 
-def parse_run_request(body: bytes, media_type: str, query: str) -> RunRequest:
-    if media_type in (NPY, NPZ):
-        fields = {"inputs_file": base64.b64encode(body).decode()}
-    else:
-        fields = _object(parse_document(body)) if body.strip() else {}
+def parse_run_request(body: bytes, media_type: str, query: str, max_bytes: int) -> RunRequest:
+    fields = _fields_of(body, media_type, max_bytes)
     from_query: dict[str, Any] = {}
     for key, text in parse_qsl(query, keep_blank_values=True):
         if key not in _QUERY_FIELDS:
             raise _wrong(f"there is no query parameter {quote(key)}; {suggest(key, _QUERY_FIELDS)}")
         if key in fields or (key in from_query and key != "outputs"):
             raise _wrong(f"{quote(key)} is given twice; keep one")
-        from_query[key] = [*from_query.get(key, []), text] if key == "outputs" else text
+        # `outputs=` is the empty list.
+        from_query[key] = [*from_query.get(key, []), *filter(None, [text])] if key == "outputs" else text
+    if "sane_floats" in from_query:
+        if "assert" in fields:
+            raise _wrong("the query has `sane_floats`, and the body has `assert`; put it in `assert`")
+        from_query["assert"] = {"sane_floats": from_query.pop("sane_floats")}
     request = _validate(RunRequest, fields | from_query)
     if request.assertions.outputs is not None and request.assertions.outputs_file is not None:
         raise _wrong("`assert` has both `outputs` and `outputs_file`; keep one")
     return _with_one_source(request)
+
+
+def _fields_of(body: bytes, media_type: str, max_bytes: int) -> dict[str, Any]:
+    if media_type in (NPY, NPZ):
+        return {"inputs_file": base64.b64encode(body).decode()}
+    if media_type in TABLE_BODY_TYPES:
+        return {"inputs": table_body(body, media_type, max_bytes)}
+    if media_type.startswith("image/"):
+        return {"images": [body]}
+    return _object(parse_document(body)) if body.strip() else {}
 
 
 def parse_compare_request(body: bytes) -> CompareRequest:
@@ -61,7 +76,7 @@ def compared_refs(body: bytes) -> tuple[str, str]:
 
 def kept_kind(body: bytes, media_type: str, schema: type[Inputs]) -> KeptKind | None:
     """Returns which kept requests a run or a comparison names. Any other body is left to the sandbox."""
-    if media_type in (NPY, NPZ) or b'"kept"' not in body:
+    if is_binary(media_type) or b'"kept"' not in body:
         return None
     return _with_one_source(_validate(schema, _object(parse_document(body)))).kept
 
@@ -102,7 +117,7 @@ _Request = TypeVar("_Request", bound=Inputs)
 
 
 def _with_one_source(request: _Request) -> _Request:
-    given = [field for field in ("inputs", "turns", "inputs_file", "kept") if getattr(request, field) is not None]
+    given = [field for field in _SOURCES if getattr(request, field, None) is not None]
     if len(given) > 1:
         raise _wrong(f"the request has {listing(given)}; keep one of them")
     _limit_turns(len(request.turns or ()))

@@ -77,6 +77,8 @@ class Placed(_Strict):
 
 
 class RunRequest(Inputs, Placed):
+    text: Any = Field(None, description="In place of `inputs`: as for a prediction. Each text is a turn.")
+    images: Any = Field(None, description="In place of `inputs`: as for a prediction. Each image is a turn.")
     outputs: list[str] | None = Field(None, description="The outputs whose values the reply holds; all by default.")
     steps: bool = False
     profile: bool = False

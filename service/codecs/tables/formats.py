@@ -37,6 +37,12 @@ def require_pyarrow() -> None:
         raise Invalid("missing_extra", without_extra("tables need pyarrow", "tables"))
 
 
+def table_body(body: bytes, media_type: str, max_bytes: int) -> TableBody:
+    """`max_bytes` is the limit on bodies."""
+    require_pyarrow()
+    return TableBody(body, TABLE_BODY_TYPES[media_type], MOST_TABLE_GROWTH * max_bytes)
+
+
 def check_column_count(count: int) -> None:
     if count > MOST_TABLE_COLUMNS:
         raise TooLarge("shape_too_large", f"the table has over {MOST_TABLE_COLUMNS} columns; leave out some")

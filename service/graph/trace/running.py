@@ -15,6 +15,7 @@ from service.graph.trace.assertions import Judge
 from service.graph.trace.comparing import Comparing
 from service.graph.trace.engine import Engine, Values, running
 from service.graph.trace.feeding import Feeder, bound_sizes, check_symbols, given_turns
+from service.graph.trace.preparing import prepared_turns
 from service.graph.trace.profiling import Profiler
 from service.graph.trace.sanity import Finding, insane_floats, most_telling, unchecked_floats
 from service.graph.trace.summaries import Stepper, summarize, tensors_of
@@ -33,7 +34,8 @@ def perform(run: Run, context: Context[Outcome]) -> Outcome:
     body = (scratch / REQUEST_FILE).read_bytes()
     try:
         if len(run.subjects) == 1:
-            return Running(run, parse_run_request(body, run.media_type, run.query), caps, scratch).perform()
+            request = parse_run_request(body, run.media_type, run.query, caps.samples_bytes)
+            return Running(run, request, caps, scratch).perform()
         reply = Comparing(run, parse_compare_request(body), caps, scratch).perform()
     except MemoryError:
         raise out_of_memory(caps) from None
@@ -45,11 +47,14 @@ class Running:
     def __init__(self, run: Run, request: RunRequest, caps: Caps, scratch: Path) -> None:
         self._request = request
         self._scratch = scratch
-        self._given_warnings = run.warnings
         self._engine = engine = Engine(run.subjects[0], request, request.seed, scratch, request.assertions.sane_floats)
         check_symbols(request.symbols, engine.signature)
         file_bytes = max(caps.samples_bytes, caps.trace_bytes)
-        self._given = given_turns(request, engine.signature, engine.state, file_bytes)
+        prepared, warnings = prepared_turns(request, run.preparation, engine)
+        self._given = prepared or given_turns(request, engine.signature, engine.state, file_bytes)
+        self._given_warnings = [*run.warnings, *warnings]
+        if len(self._given) > 1 and not (engine.state or prepared):
+            self._given_warnings.append("the model has no `state`, so nothing is carried from one turn to the next")
         self._judge = Judge(request.assertions, engine, len(self._given), file_bytes)
         self._names = self._output_names()
 
@@ -167,8 +172,6 @@ class Running:
                 f"of {self._insane_count} values with a NaN or an infinity, only the first {_MOST_INSANE_VALUES} are "
                 "listed, counting first those where one began"
             )
-        if len(self._given) > 1 and not self._engine.state:
-            warnings.append("the model has no `state`, so nothing is carried from one turn to the next")
         return warnings
 
     def _output_names(self) -> tuple[str, ...]:

@@ -1,14 +1,14 @@
 """The predictions of /predict that carry texts or images."""
 
-import base64
 from dataclasses import replace
 
 import numpy as np
 
+from service.codecs.images import read_images
 from service.codecs.npy import NPZ
 from service.codecs.outputs import encode_json
 from service.codecs.predict_request import PredictRequest
-from service.codecs.texts import as_items, objects, read_texts, wrong_item
+from service.codecs.texts import objects, read_texts
 from service.core.errors import Invalid, NotAcceptable
 from service.core.tensors import Feeds, Signature
 from service.http.errors import JSON_TYPE, Reply
@@ -16,8 +16,6 @@ from service.models.tasks.text import COUNTS
 from service.protocols.native.predictions import NativePrediction
 from service.protocols.routes import HttpCall
 from service.scheduling.execution import Answer
-
-MOST_IMAGES = 256
 
 
 def task_prediction(call: HttpCall, request: PredictRequest, is_large: bool, reply: str) -> NativePrediction:
@@ -53,17 +51,4 @@ class _ImagePrediction(NativePrediction):
     tasks = ("classify_image",)
 
     def feeds(self, signature: Signature) -> Feeds:
-        images = as_items(self.request.inputs, "images", MOST_IMAGES)
-        return {"images": objects([_image_bytes(image, index) for index, image in enumerate(images)])}
-
-
-def _image_bytes(image: object, index: int) -> bytes:
-    if isinstance(image, bytes):
-        return image
-    if isinstance(image, str):
-        text = image.partition(",")[2] if image.startswith("data:") else image
-        try:
-            return base64.b64decode("".join(text.split()), validate=True)
-        except ValueError:
-            pass
-    raise wrong_item("images", index, "the file's bytes in base64, since the server fetches no URL")
+        return {"images": objects(read_images(self.request.inputs))}

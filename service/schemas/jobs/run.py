@@ -1,13 +1,15 @@
 """The job that runs a model or compares two."""
 
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from service.core.errors import DeadlinePassed, Invalid, ServiceError, TooLarge
 from service.schemas.jobs.job import Caps, Crash, Job, Source
+from service.schemas.tasks import TaskPlan
 
 # The request's raw body. The child parses it, since that would take the serving process too long.
 REQUEST_FILE = "request"
@@ -27,6 +29,15 @@ class Subject(Source):
     gpu: int | None = None
     gpu_memory_mb: int | None = None
     reduced_precision: bool = False
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What a version needs to make its inputs from texts, images or a table."""
+
+    plan: TaskPlan = field(default_factory=TaskPlan)
+    tokenizer: Path | None = None
+    columns: tuple[str, ...] = ()
 
 
 class Outcome(BaseModel):
@@ -55,6 +66,7 @@ class Run(Job[Outcome]):
     query: str = ""
     # About the inputs, for the reply.
     warnings: tuple[str, ...] = ()
+    preparation: Preparation = field(default_factory=Preparation)
 
     @property
     def model_bytes(self) -> int:
