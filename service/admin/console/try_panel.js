@@ -1,17 +1,18 @@
 import { answer } from "./answer.js";
-import { call, modelPath } from "./api.js";
+import { call, modelPath, send } from "./api.js";
 import { boxId } from "./diagram.js";
 import { notify } from "./dialogs.js";
-import { badge, button, code, download, field, fill, h, muted, row, showResult, table, warnings } from "./dom.js";
-import { count, head, number, tail, typeOf } from "./format.js";
+import { badge, button, clearResult, code, download, fill, h, muted, row, showResult, table, warnings } from "./dom.js";
+import { count, head, number, percent, tail, typeOf } from "./format.js";
+import { InputForm } from "./input_form.js";
+import { hasTextTask } from "./input_kinds.js";
 import { details, isNode, linkTo } from "./inspector.js";
 import { inline } from "./json.js";
-import { bodyWith, exampleInputs, snippets } from "./requests.js";
+import { encoded, snippets } from "./requests.js";
+import { reasonNote, unless, whyNoInspection } from "./rights.js";
 
 const SLOWEST_LISTED = 10;
-
-// By a model and its signature, so that one request can be tried on several versions.
-const typed = new Map();
+const NO_NODES = { message: "Only an ONNX model has nodes to trace or profile." };
 
 function snippet(title, text) {
   const block = h("pre", { "aria-label": title }, text);
@@ -34,13 +35,25 @@ function snippet(title, text) {
 function summary(value) {
   const range = value.min != null && value.min !== "NaN" && `from ${inline(value.min)} to ${inline(value.max)}`;
   const notes = [typeOf(value), range, value.non_finite > 0 && `${value.non_finite} not finite`].filter(Boolean);
-  return h("li", {}, code(value.name), muted(notes.join(", ")), h("pre", {}, head(inline(value.first), 300)));
+  const rest = value.elements - value.first.length;
+  const more = rest > 0 && ` and ${rest.toLocaleString("en")} more`;
+  return [muted(notes.join(", ")), h("pre", {}, head(inline(value.first), 300), more)];
+}
+
+/** What an edge held, from the steps that gave or read it. */
+function tracedValue(steps, { name, producer, consumers, scope, initializer }) {
+  if (initializer) return null;
+  if (scope.outer) return muted("A trace keeps no values from inside an If, a Loop or a Scan.");
+  const ports = [steps.get(producer)?.outputs, ...consumers.map((node) => steps.get(node)?.inputs)].flat();
+  const found = ports.find((value) => value?.name === name);
+  return found && summary(found);
 }
 
 export class TryPanel {
   overlay = null;
   #bench;
-  #inputs = h("textarea", { class: "growing", spellcheck: "false" });
+  #form;
+  #actions = h("div");
   #result = h("section", { "aria-label": "Result", "aria-live": "polite" });
   selection = h("section", { "aria-label": "Selection", class: "ruled" });
   #call = h("section", { "aria-label": "The same call", class: "ruled" });
@@ -50,42 +63,26 @@ export class TryPanel {
 
   constructor(bench) {
     this.#bench = bench;
-    const example = exampleInputs(bench.model.inputs);
-    const form = JSON.stringify([bench.model.name, bench.model.inputs]);
-    this.#inputs.value = typed.get(form) ?? example ?? "{}";
-    this.#inputs.addEventListener("input", () => {
-      typed.set(form, this.#inputs.value);
-      this.#showCall();
-    });
-    const signature = bench.model.inputs.map((input) => `${tail(input.name, 40)}: ${typeOf(input)}`).join("\n");
-    const hint =
-      head(signature, 400) +
-      (example ? "" : ". These are too large to fill in; Trace and Profile make up what is left out.");
-    const action = (label, doing, work, attributes) =>
-      button(label, () => showResult(this.#result, doing, work), attributes);
+    this.#form = new InputForm(bench.model, () => this.#onChange());
     this.element = h(
       "div",
-      {},
+      { class: "try" },
       h("h2", {}, "Try"),
-      field("Inputs", this.#inputs, hint),
-      row(
-        action("Predict", "Predicting…", (signal) => this.#predict(signal), { class: "primary" }),
-        bench.model.kind === "onnx" && [
-          action("Trace", "Running node by node…", (signal) => this.#trace(signal)),
-          action("Profile", "Timing each node…", (signal) => this.#profile(signal)),
-        ],
-      ),
+      this.#form.element,
+      this.#actions,
       this.#result,
       this.selection,
       this.#call,
     );
+    this.#showActions();
   }
 
   update() {
     const item = this.#bench.selected;
     const [step, time] = item && isNode(item) ? [this.#steps.get(item.name), this.#times.get(item.name)] : [];
+    const entry = (value) => h("li", {}, code(value.name), summary(value));
     const values = (title, list) =>
-      list.length > 0 && [h("h3", {}, title), h("ul", { class: "plain spaced" }, list.map(summary))];
+      list.length > 0 && [h("h3", {}, title), h("ul", { class: "plain spaced" }, list.map(entry))];
     const traced = step && [
       h("h2", {}, step.op_type),
       h("p", {}, code(step.node)),
@@ -100,13 +97,46 @@ export class TryPanel {
     this.#showCall();
   }
 
-  #showCall() {
-    const { curl, python, body, needsFile } = snippets(this.#bench.ref, this.#inputs.value);
+  /** Nothing that was said of other inputs stays, and a reply that is on its way is dropped. */
+  #onChange() {
+    clearResult(this.#result);
+    this.#showActions();
+    if (this.overlay) this.#paint(null);
+    else this.#showCall();
+  }
+
+  #showActions() {
+    const { model } = this.#bench;
+    const whyNoTrace = model.kind === "onnx" ? whyNoInspection() : NO_NODES;
+    const action = (label, doing, work, attributes) =>
+      button(label, () => showResult(this.#result, doing, work), { disabled: !this.#form.isReady, ...attributes });
     fill(
+      this.#actions,
+      row(
+        action("Predict", "Predicting…", (signal) => this.#predict(signal), { class: "primary" }),
+        unless(whyNoTrace, action("Trace", "Running node by node…", (signal) => this.#trace(signal))),
+        unless(whyNoTrace, action("Profile", "Timing each node…", (signal) => this.#profile(signal))),
+      ),
+      reasonNote(whyNoTrace),
+    );
+  }
+
+  #showCall() {
+    let request;
+    try {
+      request = this.#form.isReady && this.#form.request();
+    } catch {
+      // Text that is not JSON would be code in the Python snippet.
+      return fill(this.#call, muted("The call is shown as curl and Python once the inputs are JSON."));
+    }
+    if (!request) return fill(this.#call);
+    const { curl, python, toSave } = snippets(this.#bench.ref, request);
+    return fill(
       this.#call,
       snippet("curl", curl),
       snippet("Python", python),
-      needsFile && button("Save request.json", () => download("request.json", body)),
+      request.file && muted("Run them in the folder that has the file."),
+      toSave && button("Save request.json", () => download("request.json", toSave)),
     );
   }
 
@@ -117,19 +147,40 @@ export class TryPanel {
 
   async #predict(signal) {
     this.#paint(null);
-    const [body, started] = [bodyWith({ model: this.#bench.ref }, this.#inputs.value), performance.now()];
-    return answer(await call("POST", "/predict", { body, signal }), performance.now() - started);
+    const [{ model, ref }, { kind, texts }, request] = [this.#bench, this.#form, this.#form.request()];
+    const { query, body, headers } = await encoded(request, { model: ref });
+    const started = performance.now();
+    const reply = await call("POST", `/predict${query}`, { body, headers, signal });
+    const tookMs = performance.now() - started;
+    this.#form.accept();
+    // The server writes it, since it has every digit, and keeps text from being read as a formula.
+    const saveCsv = async () => {
+      const options = { body, headers: { ...headers, Accept: "text/csv" } };
+      const { responseText } = await send("POST", `/predict${query}`, options);
+      download(request.file.name.replace(/\.\w+$/, "-scored.csv"), responseText);
+    };
+    return answer(reply, tookMs, kind === "text" ? { kind, texts, task: model.task } : { kind, saveCsv });
   }
 
-  async #run(options, signal) {
+  async #run({ sane_floats, ...options }, signal) {
     this.#paint(null);
-    const [device = "cpu"] = this.#bench.model.devices;
-    const body = bodyWith({ outputs: [], device, ...options }, this.#inputs.value);
-    const reply = await call("POST", `${modelPath(this.#bench.ref)}/run`, { body, signal });
+    const [{ model, ref }, { kind, texts }] = [this.#bench, this.#form];
+    // Each text is a run of its own, and the graph can show one.
+    const hasOthers = kind === "text" && hasTextTask(model) && texts.length > 1;
+    const request = this.#form.request(hasOthers ? texts.slice(0, 1) : texts);
+    const asserted = sane_floats && (request.file ? { sane_floats } : { assert: { sane_floats } });
+    const fields = { outputs: [], device: model.devices[0] ?? "cpu", ...options, ...asserted };
+    const { query, body, headers } = await encoded(request, fields);
+    const reply = await call("POST", `${modelPath(ref)}/run${query}`, { body, headers, signal });
     await this.#bench.loaded;
     signal.throwIfAborted();
-    const madeUp = reply.generated.length ? [`These inputs were made up: ${reply.generated.join(", ")}.`] : [];
-    return { ...reply, cautions: warnings([...madeUp, ...reply.warnings]) };
+    this.#form.accept();
+    const cautions = [
+      reply.generated.length > 0 && `These inputs were made up: ${reply.generated.join(", ")}.`,
+      ...reply.warnings,
+    ];
+    const note = hasOthers && muted(`This is for the first ${model.task === "rerank" ? "document" : "text"} only.`);
+    return { ...reply, cautions: [note, warnings(cautions.filter(Boolean))] };
   }
 
   #nodeLink(name) {
@@ -156,8 +207,11 @@ export class TryPanel {
   }
 
   async #trace(signal) {
-    const { failures, steps, cautions } = await this.#run({ steps: true, assert: { sane_floats: true } }, signal);
+    const { failures, turns, cautions, ...ran } = await this.#run({ steps: true, sane_floats: true }, signal);
     const first = this.#origin(failures);
+    // An npz may hold several turns.
+    const turn = turns && (first?.turn ?? turns.length - 1);
+    const { steps } = turns ? turns[turn] : ran;
     const later = steps
       .filter(({ outputs }) => outputs.some((value) => value.non_finite))
       .flatMap(({ node }) => this.#boxesOf(node));
@@ -171,13 +225,14 @@ export class TryPanel {
           ["tainted", "not finite"],
         ]
       : [];
-    this.#paint({ marks, legend }, new Map(steps.map((step) => [step.node, step])));
+    const byNode = new Map(steps.map((step) => [step.node, step]));
+    this.#paint({ marks, legend, traced: (value) => tracedValue(byNode, value) }, byNode);
     const culprit = first?.node && this.#bench.stored?.nodeOfStep(first.node);
     if (culprit) this.#bench.choose(culprit);
     const verdict = first
       ? h("p", { class: "callout bad" }, first.message)
-      : h("p", {}, badge("all finite", "good"), ` in ${count(steps.length, "node")}. Pick one to see its values.`);
-    return [h("h3", {}, "Trace"), verdict, cautions];
+      : h("p", {}, badge("all finite", "good"), ` in ${count(steps.length, "node")}. Pick a node or an edge to see its values.`);
+    return [h("h3", {}, "Trace"), verdict, turns && muted(`The values are those of turn ${turn}.`), cautions];
   }
 
   async #profile(signal) {
@@ -203,7 +258,7 @@ export class TryPanel {
       .map(({ node, time_ms }) => [
         this.#nodeLink(node),
         number(time_ms),
-        `${Math.round((100 * time_ms) / (total || 1))}%`,
+        percent(time_ms / (total || 1)),
       ]);
     return [
       h("h3", {}, "Profile"),

@@ -16,9 +16,9 @@ KINDS = onnx_text("""g (string[N] s, bool[N,2] b, int64[N,S] i, float16 h, seq(f
 WIDE = onnx_text("g (float[N,3000] x) => (float[N,1] y) <int64[1] a = {1}> { y = ReduceSum (x, a) }")
 
 
-def answers_of_the_snippets(console, folder):
+def answers_of_the_snippets(console, folder, **variables):
     def run(*command):
-        return subprocess.check_output(command, cwd=folder, env=clean_environment(NO_PROXY="*"), text=True)
+        return subprocess.check_output(command, cwd=folder, env=clean_environment(NO_PROXY="*", **variables), text=True)
 
     curl, python = (console.page.get_by_label(name, exact=True).text_content() for name in ("curl", "Python"))
     return [
