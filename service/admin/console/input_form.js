@@ -138,7 +138,8 @@ export class InputForm {
   }
 
   #change(changes) {
-    Object.assign(this.#kept, changes);
+    // The kind is kept too, so that a version which does not take it says so.
+    Object.assign(this.#kept, { kind: this.kind }, changes);
     const isStored = storeInputs(this.#model.name);
     fill(this.#notes, this.#misfit(), !isStored && warnings(["These inputs are too long to be kept over a reload."]));
     this.#onChange();
