@@ -148,7 +148,7 @@ class Catalog:
         changes.require_writable(before := transitions.settle(await self.record(name)))
         after = changes.prune(_moved(before, alias, weights), self._manager.settings(before).keep_versions)
         await self._compatibility.require_canary(before, after, alias)
-        warnings = await self._compatibility.breakages(before, after, alias, {})
+        warnings = await self._compatibility.breakages(before, after, alias, {}, is_preview=True)
         if before.running_rollout and not after.running_rollout:
             warnings.append(f"the rollout of version {before.running_rollout.version} will be cancelled")
         for number in sorted(before.versions.keys() - after.versions.keys()):

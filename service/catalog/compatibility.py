@@ -95,7 +95,12 @@ class Compatibility:
         return warnings
 
     async def breakages(
-        self, before: ModelRecord, after: ModelRecord, alias: str, tried: Mapping[str, SampleResults] | None
+        self,
+        before: ModelRecord,
+        after: ModelRecord,
+        alias: str,
+        tried: Mapping[str, SampleResults] | None,
+        is_preview: bool = False,
     ) -> list[str]:
         """Lists what an alias's move breaks for its callers. Without `tried`, nothing is run."""
         if alias not in before.aliases:
@@ -106,9 +111,9 @@ class Compatibility:
         with contextlib.suppress(ServiceError, OSError):
             for number in numbers:
                 warnings += await self._differences(old, Version(after, number))
-            # Run only a promotion with samples or known results. Canaries have been run, and rollbacks are urgent.
+            # Canaries have been run, and rollbacks are urgent. A made-up input is worth a run only beforehand.
             is_promotion = len(numbers) == 1 and numbers[0] > old.number
-            if is_promotion and not warnings and tried is not None and (tried or old.content.samples):
+            if is_promotion and not warnings and tried is not None and (is_preview or tried or old.content.samples):
                 warnings = await self._failures(old, Version(after, numbers[0]), tried)
         return warnings
 

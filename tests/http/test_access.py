@@ -36,7 +36,7 @@ READS += [("GET", f"/v2/models{at}/stats") for at in ("", "/m", "/m/versions/1")
 READS += [("POST", "/v2/repository/index"), ("POST", "/v2/models/m/infer"), ("POST", "/v2/models/m/versions/1/infer")]
 OPENAI = [("POST", "/v1/embeddings"), ("GET", "/v1/models"), ("GET", "/v1/models/m")]
 RERANK = [("POST", "/v1/rerank"), ("POST", "/v2/rerank")]
-KEYLESS = ["/healthz", "/readyz", "/metrics", "/v2", "/v2/health/live", "/v2/health/ready"]
+KEYLESS = ["/access", "/healthz", "/readyz", "/metrics", "/v2", "/v2/health/live", "/v2/health/ready"]
 
 
 def bearer(key):
@@ -90,6 +90,24 @@ def test_every_key_may_predict_and_read(keyed, key):
 @pytest.mark.parametrize("path", [*KEYLESS, "/docs", "/openapi.json"])
 def test_health_metrics_and_docs_need_no_key(keyed, path):
     assert keyed.http.get(path).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("key", "kind"), [(None, "none"), ("calle", "wrong"), ("caller", "predict"), ("old-admin", "admin")]
+)
+def test_a_callers_rights_are_exactly_the_refusals_that_it_would_get(keyed, key, kind):
+    headers = bearer(key) if key else {}
+
+    def refusal_of(method, path):
+        reply = keyed.http.request(method, path, headers=headers)
+        return reply.json() if reply.status_code in (401, 403) else None
+
+    assert keyed.http.get("/access", headers=headers).json() == {
+        "key": kind,
+        "predict": refusal_of("GET", "/models"),
+        "inspect": refusal_of("GET", "/models/none/graph"),
+        "change": refusal_of("DELETE", "/models/none:1"),
+    }
 
 
 def test_these_tests_know_every_route_in_the_schema(keyed):

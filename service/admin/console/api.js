@@ -1,52 +1,45 @@
 // The public HTTP API, which is all that the console uses.
 
+import { forPage } from "./advice.js";
+import { exchange, unanswered } from "./exchange.js";
 import { parseReply } from "./json.js";
 import { askForKey, currentKey } from "./key.js";
 
-/** With the server's `root_path`. */
-export const ROOT = new URL("..", import.meta.url).href.replace(/\/$/, "");
+export { ROOT } from "./exchange.js";
 
 export const modelPath = (ref) => `/models/${encodeURIComponent(ref)}`;
 
-const unanswered = (code, message) => Object.assign(new Error(message), { code, isUnanswered: true });
+// These may hold what a Python model wrote, which is shown whole.
+const MODELS_OWN_WORDS = ["python_failed", "python_unavailable"];
 
-/** Not by fetch, which reports no progress of an upload. */
-function exchange(method, path, { body, headers = {}, onProgress, signal, timeout = 0 }) {
-  return new Promise((resolve, reject) => {
-    signal?.throwIfAborted();
-    const request = new XMLHttpRequest();
-    request.open(method, ROOT + path);
-    request.timeout = timeout;
-    if (currentKey()) request.setRequestHeader("Authorization", `Bearer ${currentKey()}`);
-    for (const [name, value] of Object.entries(headers)) request.setRequestHeader(name, value);
-    if (onProgress) request.upload.onprogress = ({ loaded, total }) => onProgress(loaded, total);
-    request.onload = () => resolve(request);
-    request.onerror = request.ontimeout = () =>
-      reject(unanswered("no_answer", "The server did not answer; check that it is running, and try again."));
-    request.onabort = () => reject(new DOMException("Cancelled.", "AbortError"));
-    signal?.addEventListener("abort", () => request.abort());
-    request.send(body);
-  });
-}
+const errorOf = ({ error, code }) =>
+  Object.assign(new Error(MODELS_OWN_WORDS.includes(code) ? error : forPage(error)), { code });
 
 function refusalIn(reply) {
   const refusal =
     reply.getResponseHeader("Content-Type") === "application/json" && JSON.parse(reply.responseText || "0");
-  if (typeof refusal?.error === "string") return refusal;
-  return { error: `A proxy answered ${reply.status} ${reply.statusText} in the server's place; see its log.` };
+  if (typeof refusal?.error === "string") return errorOf(refusal);
+  const message = `A proxy answered ${reply.status} ${reply.statusText} in the server's place; see its log.`;
+  return reply.status < 500 ? new Error(message) : unanswered("no_answer", message);
 }
 
-/** The successful reply. A refusal is thrown with the server's own message, unless a key can be had that ends it. */
+/** What to ask the user for, if another key would end this refusal. */
+function keyNeeded({ code, message }, key) {
+  if (code === "invalid_key")
+    return { reason: key ? "The server does not accept the key that this tab has." : "This server needs a key." };
+  return code === "admin_required" && key && { reason: message, isAdmin: true };
+}
+
+/** The successful reply. A refusal is thrown with the server's message, unless a key can be had that ends it. */
 export async function send(method, path, options = {}) {
   for (;;) {
     const key = currentKey();
-    const reply = await exchange(method, path, options);
+    const reply = await exchange(method, path, { ...options, key });
     if (reply.status < 300) return reply;
-    const { error, code } = refusalIn(reply);
-    const wantsKey = code === "invalid_key" || (code === "admin_required" && key);
+    const refusal = refusalIn(reply);
+    const need = keyNeeded(refusal, key);
     // Another call may have asked for one meanwhile.
-    if (!wantsKey || (key === currentKey() && !(await askForKey(error))))
-      throw Object.assign(new Error(error), { code });
+    if (!need || (key === currentKey() && !(await askForKey(need)))) throw refusal;
   }
 }
 

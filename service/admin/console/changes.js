@@ -14,18 +14,12 @@ export async function confirmed({ request, done, next, ...dialog }) {
   let wasSent = false;
   function submit() {
     wasSent = true;
-    return request().catch(withRemedy);
+    return request();
   }
   const reply = await ask({ ...dialog, submit });
   if (reply) notify(done(reply), reply.warnings);
   // After a refusal too, since somebody else may have changed the model.
   if (wasSent) onward(reply ? next : undefined);
-}
-
-function withRemedy(error) {
-  // The server's words are about headers, which a user of the console never sees.
-  if (error.code === "precondition_failed") error.message += ". Cancel to see the model as it is now.";
-  throw error;
 }
 
 const aliasPath = (model, alias) => `${modelPath(model.name)}/aliases/${encodeURIComponent(alias)}`;

@@ -1,5 +1,7 @@
 // Builds the page. Strings always become text nodes, so nothing that a model says can be markup.
 
+import { forPage } from "./advice.js";
+
 function filled(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") element.addEventListener(name.slice("on".length), value);
@@ -26,7 +28,7 @@ export const muted = (...children) => h("p", { class: "muted" }, children);
 export const badge = (text, kind = "") => h("span", { class: `badge ${kind}` }, text);
 export const row = (...children) => h("div", { class: "row" }, children);
 export const problem = (error) => h("p", { class: "callout bad", role: "alert" }, error.message);
-export const warnings = (texts) => texts.map((text) => h("p", { class: "callout warn" }, text));
+export const warnings = (texts) => texts.map((text) => h("p", { class: "callout warn" }, forPage(text)));
 export const waiting = (text) => h("p", { class: "muted waiting", role: "status" }, text);
 
 export const field = (label, control, hint) =>

@@ -1,6 +1,5 @@
 import { call, modelPath } from "./api.js";
-import { destination } from "./destination.js";
-import { ask, notify } from "./dialogs.js";
+import { notify } from "./dialogs.js";
 import { button, clearResult, code, download, fill, h, muted, row, showResult } from "./dom.js";
 import { overlayOf, report } from "./dry_run.js";
 import { EDITS, askForEdit, askForRename } from "./edit_forms.js";
@@ -8,8 +7,10 @@ import { count, head, shortest, tail, typeOf } from "./format.js";
 import { isBody } from "./graph.js";
 import { isNode } from "./inspector.js";
 import { inline } from "./json.js";
+import { askForVersion } from "./new_version.js";
 import { keepQueue, nameAfter, outputsAfter, queueOf } from "./queue.js";
 import { modelLink, wayOnward } from "./routes.js";
+import { change } from "./sending.js";
 import { toYaml } from "./yaml.js";
 
 const MOST_OFFERS = 8;
@@ -188,23 +189,20 @@ export class EditPanel {
   }
 
   async #save() {
-    const [edits, onward, target] = [this.#edits, wayOnward(), await destination(this.#bench.model.name)];
-    const saved = await ask({
+    const [edits, onward, { ref, model }] = [this.#edits, wayOnward(), this.#bench];
+    const saved = await askForVersion({
       title: `Save ${count(edits.length, "edit")} as a new version`,
-      body: target.fields,
       action: "Save",
-      submit: () => {
-        const { name, activate } = target.read();
-        return this.#send({ edits, save_as: name, activate });
-      },
+      done: "saved",
+      suggested: model.name,
+      send: (name) => change("POST", `${modelPath(ref)}/edit`, { json: { edits, save_as: name, activate: false } }),
+      doubts: ({ comparison: { ok, reason } }) =>
+        ok ? [] : [reason ? `Its answers were not compared: ${reason}.` : `Its answers differ from those of ${ref}.`],
     });
     if (!saved) return;
     // The user may have closed the dialog, and queued more meanwhile.
     const isAll = JSON.stringify(queueOf(this.#bench.model)) === JSON.stringify(edits);
     if (isAll) this.#replace([]);
-    const cautions = saved.comparison.ok === false ? [`Its answers differ from those of ${this.#bench.ref}.`] : [];
-    if (target.read().activate) cautions.push(...saved.warnings);
-    notify(`${saved.name} version ${saved.version} is saved.`, cautions);
     if (isAll) onward(modelLink(saved.name));
   }
 }

@@ -1,10 +1,11 @@
 import { describe } from "./api.js";
+import { closeDialogs } from "./dialogs.js";
 import { button, fill, h, problem, row } from "./dom.js";
 import { changeKey } from "./key.js";
 import { livePage } from "./live.js";
 import { modelHeader } from "./model_header.js";
 import { modelsPage } from "./models.js";
-import { loadRights } from "./rights.js";
+import { loadRights, whyNoChange } from "./rights.js";
 import { go } from "./routes.js";
 import { acceptDrops, chooseFiles } from "./upload.js";
 import { versionsPage } from "./versions.js";
@@ -15,12 +16,19 @@ let visit = new AbortController();
 // Kept from one tab of a version to the next, with its layout and its forms.
 let bench = null;
 let drawnHash = null;
+let drawnRights = null;
+
+async function applyRights(signal) {
+  const rights = await loadRights(signal);
+  if (rights === drawnRights) return;
+  bench?.close();
+  [bench, drawnRights] = [null, rights];
+  const why = whyNoChange();
+  Object.assign(document.getElementById("upload"), { disabled: Boolean(why), title: why?.message ?? "" });
+}
 
 async function page([section, name, version, tab = "graph"], signal) {
-  if (await loadRights(signal)) {
-    bench?.close();
-    bench = null;
-  }
+  await applyRights(signal);
   if (section === "live") return livePage(signal);
   if (section !== "models" || !name) return modelsPage();
   const model = await describe(version ? `${name}:${version}` : name);
@@ -64,7 +72,9 @@ async function draw() {
 }
 
 document.getElementById("upload").addEventListener("click", chooseFiles);
-document.getElementById("key").addEventListener("click", changeKey);
+document.getElementById("key").addEventListener("click", () => changeKey());
+// Only the browser's own event means that the user has left the page that a dialog was about.
+addEventListener("hashchange", (event) => event.isTrusted && closeDialogs());
 addEventListener("hashchange", draw);
 acceptDrops();
 draw();

@@ -41,8 +41,9 @@ export function change(method, path, options = {}) {
       for (const [other, { reply: awaited }] of unsettled) if (other === id || !awaited) unsettled.delete(other);
       return reply;
     } catch (error) {
-      if (error.isUnanswered)
-        error.message = "The server did not answer, so this may or may not be done. Try again: it is never done twice.";
+      if (error.isUnanswered) {
+        error.message = `${error.message.split("; ")[0]}, so this may or may not be done. Trying again will not do it twice.`;
+      }
       throw error;
     } finally {
       entry.reply = null;

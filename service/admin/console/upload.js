@@ -1,108 +1,124 @@
-import { call, modelPath } from "./api.js";
-import { destination } from "./destination.js";
-import { ask, notify } from "./dialogs.js";
-import { checkbox, fill, h, muted, table } from "./dom.js";
-import { number } from "./format.js";
-import { modelLink, wayOnward } from "./routes.js";
+import { modelPath } from "./api.js";
+import { notify } from "./dialogs.js";
+import { button, field, fill, h, muted, table } from "./dom.js";
+import { count, number } from "./format.js";
+import { filesIn, modelsAmong, partsOf, suggestedName } from "./model_files.js";
+import { askForVersion } from "./new_version.js";
+import { requireChange } from "./rights.js";
+import { modelLink, shownModel, wayOnward } from "./routes.js";
+import { change } from "./sending.js";
 
 const ROLES = { model: "The model", data: "External weights", samples: "Sample inputs" };
 
 const size = (bytes) => (bytes < 2 ** 20 ? `${Math.ceil(bytes / 2 ** 10)} KB` : `${number(bytes / 2 ** 20)} MB`);
 
-function roleOf(file, files) {
-  // A lone file goes as the model whatever its name, and the server says what it really is.
-  if (files.length === 1 || /\.(onnx|onnxtxt|onnxtext)$/i.test(file.name)) return "model";
-  return /\.npz$/i.test(file.name) ? "samples" : "data";
-}
-
-function suggestedName(file) {
-  const [, section, shown] = location.hash.split("/");
-  if (section === "models" && shown) return shown;
-  return file.name
-    .replace(/\.[^.]*$/, "")
-    .replace(/[^A-Za-z0-9._-]+/g, "-")
-    .replace(/^[._-]+/, "");
-}
-
-async function offer(files) {
-  const models = files.filter((file) => roleOf(file, files) === "model");
-  if (models.length !== 1) {
-    notify("Nothing was uploaded.", [
-      `${models.length} of these files end in .onnx; choose one model, with its weights and samples.`,
-    ]);
-    return;
-  }
-  const [target, status, onward] = [
-    await destination(suggestedName(models[0])),
-    h("div", { role: "status" }),
-    wayOnward(),
+function listing(parts, leftOut) {
+  const rows = Object.entries(Object.groupBy(parts, ({ part }) => part)).map(([part, group]) => [
+    group.length > 3
+      ? h("span", { title: group.map(({ name }) => name).join("\n") }, count(group.length, "file"))
+      : group.map(({ path }) => h("div", {}, path)),
+    ROLES[part] ?? "Tokenizer and configuration",
+    size(group.reduce((sum, { file }) => sum + file.size, 0)),
+  ]);
+  const folderInstead = ({ target }) => {
+    target.closest("dialog").close();
+    chooseFolder();
+  };
+  return [
+    table(["File", "Is", "Size"], rows, { class: "files ends-right" }),
+    leftOut > 0 && h("small", {}, `${count(leftOut, "other file")} will not be sent. `),
+    !parts.some(({ part }) => part === "assets") &&
+      h(
+        "small",
+        {},
+        "For text or images, a model needs its tokenizer or preprocessor. ",
+        button("Choose its folder", folderInstead, { class: "link prose" }),
+      ),
   ];
+}
 
-  // Offered once the server has refused the files as a breaking change, and only for that model.
-  const [insist, offered] = [h("input", { type: "checkbox" }), h("div")];
-  let refusedAs;
+async function upload(name, parts, status, closed) {
+  const [body, sending] = [new FormData(), new AbortController()];
+  let hasArrived = false;
+  // The server finishes an upload that has arrived, so from then on its reply is awaited.
+  closed.addEventListener("abort", () => hasArrived || sending.abort());
 
-  async function submit(closed) {
-    const [{ name, known, activate }, body, sending] = [target.read(), new FormData(), new AbortController()];
-    let hasArrived = false;
-    // The server finishes an upload that has arrived, so from then on its reply is awaited.
-    closed.addEventListener("abort", () => hasArrived || sending.abort());
-
-    function onProgress(sent, total) {
-      hasArrived = sent === total;
-      if (hasArrived)
-        fill(status, h("progress"), muted("Checking and warming the model. This goes on if you close the dialog."));
-      else
-        fill(
-          status,
-          h("progress", { value: sent, max: total }),
-          muted(`${size(sent)} of ${size(total)}. Close the dialog to stop.`),
-        );
-    }
-
-    for (const file of files) body.append(roleOf(file, files), file);
-    const options = { body, onProgress, signal: sending.signal };
-    const insists = insist.checked && name === refusedAs;
-    const query = activate && !insists ? "" : `?activate=${activate}`;
-    const reply = await call("POST", modelPath(name) + query, options)
-      .catch((error) => {
-        if (error.code !== "breaking_change") throw error;
-        [refusedAs, insist.checked] = [name, false];
-        fill(offered, checkbox(`Make it live even though that breaks the callers of ${name}`, insist));
-        // The server's remedy names a query and flags.
-        const cause = error.message.slice(0, error.message.lastIndexOf("; "));
-        throw new Error(`${cause}; say so above, or upload it without traffic`);
-      })
-      .finally(() => fill(status));
-    // Only this reply says what the move breaks for callers.
-    return { ...reply, isRepeat: known.includes(reply.version), cautions: activate ? reply.warnings : [] };
+  function onProgress(sent, total) {
+    hasArrived = sent === total;
+    if (hasArrived)
+      fill(status, h("progress"), muted("Checking and warming the model. This goes on if you close the dialog."));
+    else
+      fill(
+        status,
+        h("progress", { value: sent, max: total }),
+        muted(`${size(sent)} of ${size(total)}. Close the dialog to stop.`),
+      );
   }
 
-  const listed = table(
-    ["File", "Is", "Size"],
-    files.map((file) => [file.name, ROLES[roleOf(file, files)], size(file.size)]),
-  );
-  const uploaded = await ask({
-    title: "Upload",
-    body: [listed, target.fields, offered, status],
-    action: "Upload",
-    submit,
-  });
-  if (!uploaded) return;
-  const { name, version, isRepeat, cautions } = uploaded;
-  notify(
-    isRepeat ? `${name} already has these files, as version ${version}.` : `${name} version ${version} is ready.`,
-    cautions,
-  );
-  onward(modelLink(name));
+  // Again, since a browser sends the whole body before it reads a refusal.
+  await requireChange();
+  for (const { part, file, name } of parts) body.append(part, file, name);
+  const options = { body, onProgress, signal: sending.signal };
+  return change("POST", `${modelPath(name)}?activate=false`, options).finally(() => fill(status));
 }
 
-function receive(list) {
-  if (list.length) offer([...list]).catch((error) => notify("Nothing was uploaded.", [error.message]));
+async function offer(files, folder) {
+  await requireChange();
+  const models = modelsAmong(files, folder);
+  if (!models.length)
+    throw new Error(folder ? "It has no .onnx file, at its top or in onnx/." : "None of these files ends in .onnx.");
+  if (models.length > 1 && !folder)
+    throw new Error(`${models.length} of these files end in .onnx; choose one model, with its weights and samples.`);
+  const [listed, status, onward] = [h("div"), h("div", { role: "status" }), wayOnward()];
+  const picker = h(
+    "select",
+    { onchange: show },
+    models.map(({ path }) => h("option", {}, path)),
+  );
+  const parts = () => partsOf(models[picker.selectedIndex], files, folder);
+
+  function show() {
+    fill(listed, listing(parts(), files.length - parts().length));
+  }
+
+  show();
+  const uploaded = await askForVersion({
+    title: `Upload ${folder ?? models[0].path}`,
+    action: "Upload",
+    done: "ready",
+    suggested: suggestedName(models[0], folder),
+    shown: shownModel(),
+    above: [models.length > 1 && field("Model file", picker), listed],
+    below: status,
+    send: (name, closed) => upload(name, parts(), status, closed),
+  });
+  if (uploaded) onward(modelLink(uploaded.name));
 }
+
+async function receive(found, folder) {
+  let what = folder;
+  try {
+    const files = await found;
+    what ??= files.length === 1 ? files[0].path : `${files[0].path} and ${count(files.length - 1, "other file")}`;
+    await offer(files, folder);
+  } catch (error) {
+    notify(`Failed: Upload ${what}`, [error.message]);
+  }
+}
+
+const receiveFiles = (list) => list.length && receive([...list].map((file) => ({ file, path: file.name })));
 
 export function chooseFiles() {
-  const input = h("input", { type: "file", multiple: true, onchange: () => receive(input.files) });
+  const input = h("input", { type: "file", multiple: true, onchange: () => receiveFiles(input.files) });
+  input.click();
+}
+
+export function chooseFolder() {
+  function onchange() {
+    const files = [...input.files].map((file) => ({ file, path: file.webkitRelativePath.replace(/^[^/]*\//, "") }));
+    if (files.length) receive(files, files[0].file.webkitRelativePath.split("/")[0]);
+  }
+  const input = h("input", { type: "file", webkitdirectory: true, onchange });
   input.click();
 }
 
@@ -111,17 +127,21 @@ export function acceptDrops() {
   const isFree = () => !document.querySelector("dialog[open]");
   addEventListener("dragover", (event) => {
     if (!event.dataTransfer.types.includes("Files")) return;
+    highlight(isFree() && !event.defaultPrevented);
     event.preventDefault();
-    highlight(isFree());
   });
   addEventListener("dragleave", (event) => event.relatedTarget || highlight(false));
   addEventListener("drop", (event) => {
     if (!event.dataTransfer.types.includes("Files")) return;
+    // A part of the page may have taken the files for itself.
+    const isTaken = event.defaultPrevented;
     event.preventDefault();
     highlight(false);
-    if (!isFree()) return;
-    if ([...event.dataTransfer.items].some((item) => item.webkitGetAsEntry()?.isDirectory))
-      notify("Nothing was uploaded.", ["That is a folder; drop the model's files themselves."]);
-    else receive(event.dataTransfer.files);
+    if (isTaken || !isFree()) return;
+    const entries = [...event.dataTransfer.items].map((item) => item.webkitGetAsEntry());
+    const folder = entries.find((entry) => entry?.isDirectory);
+    if (!folder) receiveFiles(event.dataTransfer.files);
+    else if (entries.length === 1) receive(filesIn(folder), folder.name);
+    else notify(`Failed: Upload ${folder.name}`, ["Drop one model's folder by itself, or only files."]);
   });
 }

@@ -29,6 +29,7 @@ class Console:
         self.page.on("console", lambda line: line.type == "error" and self.errors.append(line.text))
         self.page.on("pageerror", lambda error: self.errors.append(str(error)))
         self.dialog = self.page.get_by_role("dialog")
+        self.notices = self.page.locator("#notices")
         self.side = self.page.get_by_role("complementary")
 
     def _note_request(self, request):
@@ -69,6 +70,13 @@ class Console:
         for event in ("dragover", "drop"):
             self.page.dispatch_event("main", event, {"dataTransfer": files})
 
+    def drop_folder(self, folder):
+        session, data = self.context.new_cdp_session(self.page), {"items": [], "files": [str(folder)]}
+        for step in ("dragEnter", "dragOver", "drop"):
+            session.send(
+                "Input.dispatchDragEvent", {"type": step, "x": 99, "y": 300, "data": data | {"dragOperationsMask": 1}}
+            )
+
     def saved_by(self, name):
         with self.page.expect_download() as download:
             self.press(name)
@@ -92,6 +100,19 @@ class Console:
         yield
         self.context.set_offline(False)
         self.errors[:] = [line for line in self.errors if "ERR_INTERNET_DISCONNECTED" not in line]
+
+    @contextlib.contextmanager
+    def losing_replies(self, pattern, times=None):
+        """The matching calls reach the server, but their replies do not come back."""
+
+        def lose(route):
+            route.fetch()
+            route.abort("connectionreset")
+
+        self.page.route(pattern, lose, times=times)
+        yield
+        self.page.unroute(pattern)
+        self.errors[:] = [line for line in self.errors if "ERR_CONNECTION_RESET" not in line]
 
     def expect_refusals(self, *statuses):
         """Chromium logs each refusal itself, and a page cannot prevent that."""

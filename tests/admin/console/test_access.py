@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -10,21 +12,38 @@ MARKUP = "<img src=x onerror=alert(1)>'&amp;"
 def test_it_asks_for_a_key_and_then_for_a_stronger_one(start_server, console_of):
     server = start_server(admin_key="the-admin-key", predict_key="the-predict-key", root_path="/ml")
     console = console_of(f"{server.url}/ml").open()
-    expect(console.dialog).to_contain_text("the key is missing or wrong")
+    uploads = []
+    console.page.on("request", lambda request: "/models/m?" in request.url and uploads.append(request))
+    expect(console.dialog).to_contain_text("This server needs a key")
+    console.confirm("Use this key", Key="the-predict-kye")
+    expect(console.dialog.get_by_role("alert")).to_contain_text("That key is wrong")
     console.confirm("Use this key", Key=" the-predict-key ")
     expect(console.page.get_by_text("Upload your first model")).to_be_visible()
-    # Long enough to be refused while it is still being sent.
-    console.drop("m.onnxtxt", adding(1) + " " * 2**24)
-    console.confirm("Upload")
-    expect(console.dialog.last).to_contain_text("this key may only predict")
+    expect(console.page.get_by_role("button", name="Upload a model")).to_be_disabled()
+    console.drop("m.onnxtxt", adding(1))
+    expect(console.dialog).to_contain_text("Changes need the admin key")
+    console.confirm("Use this key")
+    expect(console.dialog.get_by_role("alert")).to_contain_text("may only predict")
     # Typed, so that it must replace the key that the field holds.
     console.page.keyboard.type("the-admin-key\n")
+    console.confirm("Upload")
     console.follow("Try")
     console.press("Predict")
     expect(console.page.get_by_label("Outputs")).to_contain_text('"y": [1.5]')
     expect(console.box("x", "input")).to_be_visible()
     assert "the-admin-key" not in console.page.content()
-    console.expect_refusals(401, 403)
+    assert len(uploads) == 1
+    console.expect_refusals(401)
+
+
+def test_a_read_only_server_takes_no_file_and_says_why(start_server, console_of):
+    console = console_of(start_server(read_only=True).url).open()
+    upload = console.page.get_by_role("button", name="Upload a model")
+    expect(upload).to_be_disabled()
+    expect(upload).to_have_accessible_description(re.compile("read-only"))
+    console.drop("m.onnxtxt", adding(1))
+    expect(console.notices).to_contain_text(re.compile(r"Upload m\.onnxtxt.*read-only"))
+    expect(console.dialog).to_have_count(0)
 
 
 def test_what_a_model_says_stays_text(console, server):

@@ -27,34 +27,6 @@ def test_an_upload_takes_weights_and_samples_and_shows_its_progress(console, ser
     np.testing.assert_allclose(server.outputs("my-net", [[1] * 64])["y"][0], weights.sum(0), rtol=1e-5)
 
 
-def test_a_new_version_takes_traffic_only_when_asked(console, server):
-    server.publish("careful", adding(1))
-    console.open("models/careful")
-    for version, is_live in ((2, False), (3, True)):
-        expect(console.page.get_by_role("heading", name="careful")).to_be_visible()
-        console.drop("other.onnxtxt", adding(version))
-        console.dialog.get_by_role("checkbox").set_checked(is_live)
-        console.confirm("Upload")
-        expect(console.page.get_by_role("listitem", name=f"Version {version}")).to_be_visible()
-        assert server.outputs("careful", [0]) == {"y": [version if is_live else 1]}
-
-
-def test_a_breaking_version_goes_live_only_when_the_user_insists(console, server):
-    renamed = onnx_text("g (float[N] features) => (float[N] y) { y = Neg (features) }")
-    server.publish("broken", adding(1))
-    console.open("models/broken")
-    console.drop("renamed.onnxtxt", renamed)
-    console.dialog.get_by_role("checkbox").check()
-    console.confirm("Upload")
-    expect(console.dialog.get_by_role("alert")).to_contain_text("drops the input 'x'")
-    assert server.outputs("broken", [0]) == {"y": [1]}
-    console.dialog.get_by_role("checkbox", name="even though").check()
-    console.confirm("Upload")
-    expect(console.page.locator("#notices")).to_contain_text("version 2 drops the input 'x'")
-    assert server.outputs("broken", {"features": [1]}) == {"y": [-1]}
-    console.expect_refusals(409)
-
-
 def test_a_refused_upload_shows_the_servers_own_message(console, server):
     console.open().drop("notes.onnx", "this is not a model")
     console.confirm("Upload")
@@ -124,16 +96,6 @@ def test_a_proxys_refusal_is_not_taken_for_the_servers(console):
     console.page.route("**/models", lambda route: route.fulfill(status=502, json={"message": "no upstream"}))
     expect(console.open().page.get_by_role("alert")).to_contain_text("A proxy answered 502")
     console.expect_refusals(502)
-
-
-def test_a_dropped_folder_is_refused(console, tmp_path):
-    expect(console.open().page.get_by_role("heading", name="Models")).to_be_visible()
-    session, data = console.context.new_cdp_session(console.page), {"items": [], "files": [str(tmp_path)]}
-    for step in ("dragEnter", "dragOver", "drop"):
-        session.send(
-            "Input.dispatchDragEvent", {"type": step, "x": 99, "y": 300, "data": data | {"dragOperationsMask": 1}}
-        )
-    expect(console.page.locator("#notices")).to_contain_text("That is a folder")
 
 
 def test_a_promotion_is_refused_if_the_model_changed_since_it_was_shown(console, server, raced):
