@@ -198,11 +198,13 @@ class _Server:
             from service.admin.operations import operation_routes
             from service.admin.rollouts import rollout_routes
             from service.admin.runs import run_routes
+            from service.admin.weights import weight_routes
             from service.catalog.editor import Editor
             from service.catalog.kept_samples import KeptSamples
             from service.catalog.repeats import Repeats
             from service.catalog.rollouts.rollouts import Rollouts
             from service.catalog.runner import VersionRunner
+            from service.catalog.weight_reader import WeightReader
 
             repeats = Repeats(store, manager)
             rollouts = Rollouts(catalog, compatibility, reporting)
@@ -211,6 +213,7 @@ class _Server:
                 model_routes(catalog, publisher, access, mebibytes(config.max_upload_mb)),
                 edit_routes(Editor(store, sandbox, catalog, publisher, repeats, kept), access, body_limit),
                 run_routes(VersionRunner(store, sandbox, catalog, kept, analyses, manager), access, body_limit),
+                weight_routes(WeightReader(store, sandbox, catalog), access),
                 kept_request_routes(kept, access),
                 rollout_routes(rollouts, access),
                 operation_routes(whole_runtime, self._scrape, access, self._why_not_ready),

@@ -23,6 +23,7 @@ ROUTES = {
     "/models/{name}/aliases/{alias}": {"put", "delete"},
     "/models/{name}/aliases/{alias}/check": {"post"},
     "/models/{ref}/graph": {"get"},
+    "/models/{ref}/weight": {"get"},
     "/models/{ref}/edit": {"post"},
     "/models/{ref}/run": {"post"},
     "/compare": {"post"},

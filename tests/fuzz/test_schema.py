@@ -11,7 +11,7 @@ from tests.support.models import adding
 from tests.support.server import PATIENCE_SECONDS, own_error
 
 # A valid request to one of these starts a child process.
-COSTLY = ("/graph", "/edit", "/run", "/compare")
+COSTLY = ("/graph", "/weight", "/edit", "/run", "/compare")
 METHODS = {
     "/predict": "post",
     "/models": "get",
@@ -21,6 +21,7 @@ METHODS = {
     "/models/{name}/aliases/{alias}": "put delete",
     "/models/{name}/aliases/{alias}/check": "post",
     "/models/{ref}/graph": "get",
+    "/models/{ref}/weight": "get",
     "/models/{ref}/edit": "post",
     "/models/{ref}/run": "post",
     "/models/{name}/rollout": "post get delete",

@@ -27,7 +27,7 @@ CHANGES = [
     ("POST", "/v2/repository/models/m/unload"),
 ]
 ADMIN = [*CHANGES, ("GET", "/models/m/file"), ("GET", "/models/m/graph"), ("POST", "/models/m/edit")]
-ADMIN += [("POST", "/models/m/run"), ("POST", "/compare")]
+ADMIN += [("POST", "/models/m/run"), ("POST", "/compare"), ("GET", "/models/m/weight")]
 ADMIN += [("GET", "/models/m/requests"), ("DELETE", "/models/m/requests")]
 READS = [("POST", "/predict"), ("GET", "/models"), ("GET", "/models/m"), ("GET", "/devices")]
 READS += [("GET", f"/v2/models/m{at}{part}") for at in ("", "/versions/1") for part in ("", "/config", "/ready")]

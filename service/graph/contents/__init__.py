@@ -1,0 +1,1 @@
+"""What a weight holds: its statistics, and a page of its values."""
