@@ -88,6 +88,7 @@ class VersionRunner:
         return Subject(
             model=source.model,
             weights=source.weights,
+            samples=source.samples,
             name=record.name,
             version=number,
             state=settings.state,

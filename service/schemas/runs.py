@@ -92,6 +92,7 @@ class Side(Placed):
 class CompareRequest(Inputs, Tolerances):
     a: Side
     b: Side
+    samples: bool = Field(False, description="In place of `inputs`: the samples of `a`, or else of `b`, if any.")
 
 
 class Summary(BaseModel):
@@ -179,5 +180,7 @@ class CompareReply(BaseModel):
     atol: float
     outputs: dict[str, Difference] = Field(description="Under the names that `a` has, over all turns.")
     first_divergence: Divergence | None
+    turns: int = Field(description="How many times each side ran.")
+    samples_of: str | None = Field(description="The version whose samples were the inputs.")
     generated: list[str]
     warnings: list[str]

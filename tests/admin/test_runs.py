@@ -128,3 +128,15 @@ def test_minilm_is_traced_node_by_node(server):
     assert list(saved) == [node["name"] for node in nodes]
     np.testing.assert_allclose(saved[nodes[-1]["name"]], bare_session(Path(path)).run(None, inputs)[0], atol=1e-4)
     assert server.http.delete("/models/run-minilm?all=true").is_success
+
+
+def test_a_comparison_takes_the_samples_of_either_side_row_by_row_if_it_must(server):
+    np.savez(samples := io.BytesIO(), z=np.float32([[1], [2], [-3]]))
+    server.publish("run-one-row", onnx_text("g (float[1, 1] x) => (float[1, 1] y) { y = Abs (x) }"))
+    files = {"model": onnx_text("g (float[N, 1] z) => (float[N, 1] y) { y = Relu (z) }"), "samples": samples.getvalue()}
+    assert server.http.post("/models/run-sampled", files=files).status_code == 201
+    body = {"a": {"model": "run-one-row"}, "b": {"model": "run-sampled"}, "samples": True}
+    reply = server.http.post("/compare", json=body).json()
+    assert (reply["samples_of"], reply["turns"], reply["generated"]) == ("run-sampled:1", 3, [])
+    assert (reply["first_divergence"]["turn"], reply["outputs"]["y"]["max_abs_diff"]) == (2, 3)
+    refusal(server.http.post("/compare", json=body | {"inputs": {}}), 422, "invalid_request")

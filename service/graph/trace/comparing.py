@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from service.codecs.inputs import feeds_from_arrays
 from service.core.errors import Invalid, listing
 from service.core.tensors import Dimension, Feeds, Shape, Signature, Spec, Value, kind_of
+from service.graph.sources import read_samples
 from service.graph.trace.engine import Engine, Values, running
 from service.graph.trace.feeding import Feeder, check_symbols, decode, given_turns
 from service.graph.trace.summaries import dtype_name, shown
@@ -21,6 +23,8 @@ from service.schemas.runs import CompareReply, CompareRequest, Divergence, Ran
 
 # Exporters number their values like this, so two graphs may share such a name by chance.
 _NUMBERED = re.compile(r"[A-Za-z:]*[._]?[0-9]+")
+# A trace holds every value of a turn.
+_SAMPLE_ROWS = 16
 
 
 class Comparing:
@@ -37,7 +41,12 @@ class Comparing:
         paired = {*self._inputs, *self._inputs.values()}
         only_in_b = (replace(spec, has_default=True) for spec in b.signature.inputs if spec.name not in paired)
         either = Signature((*a.signature.inputs, *only_in_b), a.signature.outputs)
-        self._given = given_turns(request, either, a.state, max(caps.samples_bytes, caps.trace_bytes))
+        if request.samples and any(each is not None for each in (request.inputs, request.turns, request.inputs_file)):
+            raise Invalid("invalid_request", "the request has `samples` and other inputs; keep one of them")
+        self._samples_of: str | None = None
+        self._given = self._sample_turns(either, caps) or given_turns(
+            request, either, a.state, max(caps.samples_bytes, caps.trace_bytes)
+        )
         if a.draws_random_numbers or b.draws_random_numbers:
             self._warnings.append("random numbers are drawn, which differ between devices and between graphs")
 
@@ -77,9 +86,28 @@ class Comparing:
             atol=atol,
             outputs=outputs,
             first_divergence=divergence,
+            turns=len(self._given),
+            samples_of=self._samples_of,
             generated=list(feeder_a.generated | feeder_b.generated),
             warnings=self._warnings,
         )
+
+    def _sample_turns(self, either: Signature, caps: Caps) -> list[Feeds]:
+        """The samples under `a`'s names, a few rows in each turn. Empty if there are none to use."""
+        a, b = self._a, self._b
+        owner = a if a.subject.samples else b
+        if not self._request.samples or owner.subject.samples is None:
+            return []
+        self._samples_of = f"{owner.subject.name}:{owner.subject.version}"
+        try:
+            samples = feeds_from_arrays(read_samples(owner.subject.samples, caps.samples_bytes), owner.signature)
+            is_row_by_row = a.signature.fixed_at_one_row or b.signature.fixed_at_one_row
+            pieces = _in_pieces(samples, owner.signature, 1 if is_row_by_row else None if a.state else _SAMPLE_ROWS)
+            names = {} if owner is a else {theirs: ours for ours, theirs in self._inputs.items()}
+            renamed = ({names.get(name, name): array for name, array in piece.items()} for piece in pieces)
+            return [decode(piece, True, either, a.state) for piece in renamed]
+        except Invalid as error:
+            raise error.within(f"the samples of {self._samples_of} do not fit `a`:") from None
 
     def _pair(self, role: str, ours: Sequence[Spec], theirs: Sequence[Spec]) -> dict[str, str]:
         """Maps `a`'s inputs or outputs to `b`'s by name, and the rest by position if their counts match."""
@@ -145,6 +173,16 @@ class Comparing:
                     where = {"node": node.name, "op_type": node.op_type, "output": name, "node_in_b": in_b_node}
                     return Divergence(**dict(found), **where, turn=turn, position=position, a=in_a, b=in_b)
         return None
+
+
+def _in_pieces(samples: Feeds, signature: Signature, rows: int | None) -> list[Feeds]:
+    """Cuts the samples into requests of so many rows. They stay whole without a number, or if they have no rows."""
+    names = [spec.name for spec in signature.required] if signature.fixed_at_one_row else signature.row_inputs
+    counts = {len(samples[name]) for name in names}
+    if rows is None or len(counts) != 1:
+        return [samples]
+    starts = range(0, counts.pop() or 1, rows)
+    return [samples | {name: samples[name][start : start + rows] for name in names} for start in starts]
 
 
 def _counterpart(node: Node, index: int, producers: dict[str, Node], namesakes: dict[str, Node]) -> str:
