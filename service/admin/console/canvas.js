@@ -2,10 +2,12 @@
 
 import { LINE_HEIGHT } from "./diagram.js";
 import { fill, h, svg } from "./dom.js";
+import { outline } from "./outline.js";
 import { Viewport } from "./viewport.js";
 
 const READABLE_SCALE = 0.8;
 const TEXT_SCALE = 0.4;
+const OUTLINE_SCALE = 0.1;
 const PAN_PIXELS = 120;
 const DIRECTIONS = { ArrowUp: [0, -1], ArrowDown: [0, 1], ArrowLeft: [-1, 0], ArrowRight: [1, 0] };
 
@@ -67,7 +69,7 @@ export class Canvas {
   #worker = null;
   #isPlanned = false;
   #isFramed = true;
-  #layers = { arrows: svg("g"), boxes: svg("g") };
+  #layers = { arrows: svg("g"), boxes: svg("g"), outline: svg("g", { class: "outline" }) };
   #drawing;
   #onPick;
 
@@ -86,7 +88,7 @@ export class Canvas {
     };
     this.#drawing = svg(
       "svg",
-      { "aria-hidden": "true", onclick: ({ target }) => target === this.#drawing && onPick(null) },
+      { "aria-hidden": "true", onclick: (event) => event.target === this.#drawing && this.#onBackground(event) },
       svg("marker", head, svg("path", { d: "M0,1L8,4L0,7Z" })),
       Object.values(this.#layers),
     );
@@ -128,9 +130,16 @@ export class Canvas {
     this.#draw();
   }
 
-  #nearest(ids) {
-    const distance = ({ x, y }) => Math.hypot(x - this.viewport.x, y - this.viewport.y);
+  #nearest(ids, point = this.viewport) {
+    const distance = ({ x, y }) => Math.hypot(x - point.x, y - point.y);
     return [...this.#boxes.values()].filter(({ id }) => ids.has(id)).sort((a, b) => distance(a) - distance(b))[0];
+  }
+
+  /** An outline has nothing to pick, so a click there leads in. */
+  #onBackground({ clientX, clientY }) {
+    if (this.viewport.scale >= OUTLINE_SCALE) return this.#onPick(null);
+    const point = new DOMPoint(clientX, clientY).matrixTransform(this.#drawing.getScreenCTM().inverse());
+    this.reveal(this.#nearest(this.#boxes, point).id);
   }
 
   close() {
@@ -140,13 +149,13 @@ export class Canvas {
   /** Both are by a box's id: a class, and a share from 0 to 1. */
   paint(marks = new Map(), heat = new Map()) {
     [this.#marks, this.#heat] = [marks, heat];
-    this.#plan();
+    this.#restyle();
   }
 
   /** `box` is an id, and `value` the name that arrows carry. */
   select({ box, value }) {
     this.#selected = { box, value };
-    this.#plan();
+    this.#restyle();
   }
 
   /** Brings the first of these boxes that exists into view. */
@@ -163,6 +172,11 @@ export class Canvas {
     const boxes = [...this.#boxes.values()];
     if (boxes.length)
       this.viewport.frame(extent([...boxes, ...this.#arrows.flatMap(({ points }) => points)]), boxes[0].x, least);
+  }
+
+  #restyle() {
+    fill(this.#layers.outline);
+    this.#plan();
   }
 
   #plan() {
@@ -184,6 +198,9 @@ export class Canvas {
       [bounds.left, bounds.top, bounds.right - bounds.left, bounds.bottom - bounds.top].join(" "),
     );
     this.#drawing.classList.toggle("far", scale < TEXT_SCALE);
+    const isOutline = scale < OUTLINE_SCALE;
+    this.#drawing.classList.toggle("outlined", isOutline);
+    if (isOutline) return this.#drawOutline();
     for (const arrow of this.#arrows) {
       const isSelected = arrow.name === this.#selected.value || [arrow.from, arrow.to].includes(this.#selected.box);
       this.#update(arrow, bounds, this.#layers.arrows, arrowElement, ["arrow", isSelected && "selected"]);
@@ -202,6 +219,17 @@ export class Canvas {
         this.#heat.get(box.id) ?? 0,
       );
     }
+  }
+
+  #drawOutline() {
+    if (this.#layers.outline.hasChildNodes()) return;
+    const markOf = ({ id, kind, removed }) =>
+      this.#marks.get(id) ??
+      ((removed && "removed") ||
+        (id === this.#selected.box && "selected") ||
+        (this.#heat.get(id) > 0.5 && "hot") ||
+        (kind !== "node" && kind));
+    fill(this.#layers.outline, outline([...this.#boxes.values()], this.#arrows, markOf));
   }
 
   #update(item, bounds, layer, create, classes) {

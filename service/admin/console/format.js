@@ -21,6 +21,13 @@ export function percent(share) {
   return `${Number((100 * share).toFixed(decimals))}%`;
 }
 
+/** Four digits of a number of any size. What is no number, such as "Infinity", stays as it is. */
+export function figure(value) {
+  if (typeof value !== "number") return value.rawJSON ?? value;
+  const [rounded, size] = [Number(value.toPrecision(4)), Math.abs(value)];
+  return size && (size < 1e-3 || size >= 1e6) ? rounded.toExponential() : String(rounded);
+}
+
 export const count = (amount, noun) => `${amount.toLocaleString("en")} ${noun}${amount === 1 ? "" : "s"}`;
 
 /** Keeps the end, where exporters put what tells names apart. */

@@ -26,6 +26,11 @@ export class Graph {
     return scope;
   }
 
+  /** The nodes and values of all scopes. */
+  get items() {
+    return [...this.nodes.values(), ...this.#scopes.values().flatMap(({ values }) => values.values())];
+  }
+
   /** Whether a node or a value is this graph's own. */
   has({ scope }) {
     return this.#scopes.has(scope.body);

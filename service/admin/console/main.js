@@ -27,7 +27,7 @@ async function applyRights(signal) {
   Object.assign(document.getElementById("upload"), { disabled: Boolean(why), title: why?.message ?? "" });
 }
 
-async function page([section, name, version, tab = "graph"], signal) {
+async function page([section, name, version, tab = "graph", linked], signal) {
   await applyRights(signal);
   if (section === "live") return livePage(signal);
   if (section !== "models" || !name) return modelsPage();
@@ -40,7 +40,7 @@ async function page([section, name, version, tab = "graph"], signal) {
     bench = new Workbench(model);
   }
   bench.model = model;
-  return [modelHeader(model, tab), bench.open(tab)];
+  return [modelHeader(model, tab), bench.open(tab, linked)];
 }
 
 async function draw() {

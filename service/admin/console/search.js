@@ -1,14 +1,22 @@
 import { fill, h } from "./dom.js";
 import { count, tail, typeOf } from "./format.js";
+import { isNode } from "./inspector.js";
+import { matching } from "./ranking.js";
 
 const MOST_MATCHES = 50;
+
+function kindOf(item) {
+  if (isNode(item)) return item.op_type;
+  if (!item.initializer) return typeOf(item);
+  return `weight, ${typeOf(item)}${item.consumers.length ? `, of ${tail(item.consumers[0], 48)}` : ""}`;
+}
 
 /** A combobox over the nodes and values of `graph()`, bodies included. */
 export function searchBox(graph, onChoose) {
   const list = h("ul", { id: "matches", role: "listbox", "aria-label": "Matches", hidden: true, tabindex: -1 });
   const input = h("input", {
     type: "search",
-    placeholder: "Find a node or value",
+    placeholder: "Find a node, value or weight",
     "aria-label": "Find a node or value",
     spellcheck: "false",
     role: "combobox",
@@ -27,27 +35,15 @@ export function searchBox(graph, onChoose) {
   }
 
   function find() {
-    const words = input.value.trim().toLowerCase();
-    if (!words || !graph()) return open(false);
-    const all = [
-      ...graph()
-        .nodes.values()
-        .map((node) => ({ item: node, detail: node.op_type, isNode: true })),
-      ...graph()
-        .values.values()
-        .map((value) => ({ item: value, detail: typeOf(value), isNode: false })),
-    ];
-    const found = all.filter(({ item, detail, isNode }) =>
-      `${item.name} ${isNode ? detail : ""}`.toLowerCase().includes(words),
-    );
-    const isExact = ({ item }) => item.name.toLowerCase() === words;
-    matches = found.sort((a, b) => isExact(b) - isExact(a)).slice(0, MOST_MATCHES);
-    const option = ({ item, detail }, at) =>
+    if (!input.value.trim() || !graph()) return open(false);
+    const found = matching(graph(), input.value);
+    matches = found.slice(0, MOST_MATCHES);
+    const option = (item, at) =>
       h(
         "li",
-        { id: `match-${at}`, role: "option", onclick: () => choose(at) },
-        h("code", {}, tail(item.name, 44)),
-        h("small", {}, detail),
+        { id: `match-${at}`, role: "option", title: item.name, onclick: () => choose(at) },
+        h("code", {}, tail(item.name, 60)),
+        h("small", {}, kindOf(item)),
       );
     const rest = found.length - matches.length;
     const note = !found.length ? "Nothing matches" : rest ? `and ${count(rest, "other")}` : null;
@@ -65,7 +61,7 @@ export function searchBox(graph, onChoose) {
 
   function choose(at) {
     open(false);
-    if (matches[at]) onChoose(matches[at].item);
+    if (matches[at]) onChoose(matches[at]);
   }
 
   function onkeydown(event) {

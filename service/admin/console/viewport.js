@@ -2,13 +2,20 @@
 
 const LEAST_SCALE = 0.1;
 const MOST_SCALE = 2.5;
+const MARGIN = 40;
 const DRAG_PIXELS = 4;
+
+const distance = (a, b) => Math.hypot(a.clientX - b.clientX, a.clientY - b.clientY);
 
 export class Viewport {
   // The point of the drawing at the centre, so that a resize moves nothing.
   x = 0;
   y = 0;
   scale = 1;
+  // Lower for a drawing that would not fit otherwise.
+  #least = LEAST_SCALE;
+  // The last event of each pointer that is down.
+  #pointers = new Map();
   #element;
   #onChange;
 
@@ -25,7 +32,7 @@ export class Viewport {
   }
 
   moveTo(x, y, scale = this.scale) {
-    Object.assign(this, { x, y, scale: Math.min(MOST_SCALE, Math.max(LEAST_SCALE, scale)) });
+    Object.assign(this, { x, y, scale: Math.min(MOST_SCALE, Math.max(this.#least, scale)) });
     this.#onChange();
   }
 
@@ -41,14 +48,18 @@ export class Viewport {
     this.pan(-right, -down);
   }
 
+  #fitting({ left, right, top, bottom }) {
+    const room = (pixels) => Math.max(1, pixels - 2 * MARGIN);
+    const [width, height] = [room(this.#element.clientWidth), room(this.#element.clientHeight)];
+    return Math.min(1.15, width / (right - left), height / (bottom - top));
+  }
+
   /** All of the area if it fits at `least`, or else its top, about `x`. */
-  frame({ left, right, top, bottom }, x, least = LEAST_SCALE) {
-    const [width, height, margin] = [this.#element.clientWidth, this.#element.clientHeight, 40];
-    const scale = Math.max(
-      least,
-      Math.min(1.15, (width - 2 * margin) / (right - left), (height - 2 * margin) / (bottom - top)),
-    );
-    const y = Math.min((top + bottom) / 2, top + (height / 2 - margin) / scale);
+  frame(area, x, least = 0) {
+    const [{ left, right, top, bottom }, { clientWidth: width, clientHeight: height }] = [area, this.#element];
+    const scale = Math.max(least, this.#fitting(area));
+    this.#least = Math.min(LEAST_SCALE, this.#fitting(area));
+    const y = Math.min((top + bottom) / 2, top + (height / 2 - MARGIN) / scale);
     this.moveTo((right - left) * scale <= width ? (left + right) / 2 : x, y, scale);
   }
 
@@ -56,25 +67,34 @@ export class Viewport {
     event.preventDefault();
     // A pinch arrives as a wheel with Ctrl.
     if (!event.ctrlKey && !event.metaKey) return this.pan(event.deltaX, event.deltaY);
+    this.#zoomAt(event, Math.exp(-Math.max(-30, Math.min(30, event.deltaY)) / 100));
+  }
+
+  #zoomAt({ clientX, clientY }, factor) {
     const { x, y, width, height } = this.#element.getBoundingClientRect();
-    const factor = Math.exp(-Math.max(-30, Math.min(30, event.deltaY)) / 100);
-    this.zoom(factor, event.clientX - x - width / 2, event.clientY - y - height / 2);
+    this.zoom(factor, clientX - x - width / 2, clientY - y - height / 2);
   }
 
   #onPress(press) {
     if (press.button !== 0) return;
     const dragging = new AbortController();
     const listen = (type, listener) => addEventListener(type, listener, { signal: dragging.signal });
-    let last = press;
+    this.#pointers.set(press.pointerId, press);
     listen("pointermove", (move) => {
-      if (move.pointerId !== press.pointerId) return;
-      if (last === press && Math.hypot(move.clientX - press.clientX, move.clientY - press.clientY) < DRAG_PIXELS)
-        return;
+      const last = this.#pointers.get(press.pointerId);
+      if (move.pointerId !== press.pointerId || (last === press && distance(move, press) < DRAG_PIXELS)) return;
       // The click that ends a drag then lands on the element itself, and picks nothing.
       this.#element.setPointerCapture(press.pointerId);
-      this.pan(last.clientX - move.clientX, last.clientY - move.clientY);
-      last = move;
+      const other = this.#pointers.values().find((each) => each !== last);
+      if (other) this.#zoomAt(other, (distance(move, other) || 1) / (distance(last, other) || 1));
+      else this.pan(last.clientX - move.clientX, last.clientY - move.clientY);
+      this.#pointers.set(press.pointerId, move);
     });
-    for (const type of ["pointerup", "pointercancel"]) listen(type, () => dragging.abort());
+    for (const type of ["pointerup", "pointercancel"])
+      listen(type, ({ pointerId }) => {
+        if (pointerId !== press.pointerId) return;
+        this.#pointers.delete(pointerId);
+        dragging.abort();
+      });
   }
 }

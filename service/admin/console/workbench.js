@@ -2,12 +2,14 @@
 
 import { call, modelPath } from "./api.js";
 import { Canvas } from "./canvas.js";
+import { ComparePanel } from "./compare_panel.js";
 import { boxId, diagramOf, withRemoved } from "./diagram.js";
-import { button, fill, h, muted, problem, waiting } from "./dom.js";
+import { button, fill, h, problem, waiting } from "./dom.js";
 import { EditPanel } from "./edit_panel.js";
 import { tail } from "./format.js";
 import { Graph, valueIn } from "./graph.js";
 import { details, isNode } from "./inspector.js";
+import { reasonNote, whyNoInspection } from "./rights.js";
 import { searchBox } from "./search.js";
 import { TryPanel } from "./try_panel.js";
 
@@ -20,15 +22,16 @@ class GraphPanel {
   }
 
   update() {
-    if (this.bench.graph) fill(this.element, details(this.bench, this.bench.selected));
+    fill(this.element, this.bench.graph ? details(this.bench, this.bench.selected) : reasonNote(whyNoInspection()));
   }
 }
 
 const LEAST_SEEN_PIXELS = 160;
-const PANELS = { graph: GraphPanel, edit: EditPanel, try: TryPanel };
+const PANELS = { graph: GraphPanel, edit: EditPanel, try: TryPanel, compare: ComparePanel };
 
 /**
  * A panel has an `element`, the part of it that shows the `selection`, and `update()`.
+ * It may have `visit(linked)`, which is called each time it is opened, with the last part of the address.
  * It may have an `overlay` for the drawing: `marks` and `heat` by a box's id,
  * a `legend` of classes and their meanings, a `graph` to show in place of the version's own,
  * and `traced(value)`, which gives the elements that show what a value held in a run, or nothing.
@@ -70,16 +73,20 @@ export class Workbench {
       zoom("Fit", "Fit the graph", () => this.#canvas.fit()),
     );
     const stage = h("div", { class: "stage" }, this.#canvas.element, this.#status, this.#legend);
-    this.#element = h("div", { class: "bench" }, h("section", { "aria-label": "Graph" }, toolbar, stage), this.#side);
-    this.loaded = this.#load();
+    // Without a graph, the panel has the page to itself.
+    const hasGraph = model.kind === "onnx" && !whyNoInspection();
+    const drawing = hasGraph && h("section", { "aria-label": "Graph" }, toolbar, stage);
+    this.#element = h("div", { class: hasGraph ? "bench" : "bench alone" }, drawing, this.#side);
+    this.loaded = hasGraph ? this.#load() : Promise.resolve();
   }
 
-  open(tab) {
+  open(tab, linked) {
     if (!this.#panels.has(tab))
       this.#panels.set(tab, new (Object.hasOwn(PANELS, tab) ? PANELS[tab] : GraphPanel)(this));
     this.#panel = this.#panels.get(tab);
     fill(this.#side, this.#panel.element);
     this.refresh();
+    this.#panel.visit?.(linked);
     return this.#element;
   }
 
@@ -151,7 +158,6 @@ export class Workbench {
   }
 
   async #load() {
-    if (this.model.kind !== "onnx") return fill(this.#status, muted("Only an ONNX model has a graph to draw."));
     fill(this.#status, waiting("Reading the graph…"));
     try {
       this.stored = new Graph(await call("GET", `${modelPath(this.ref)}/graph`));

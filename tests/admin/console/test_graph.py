@@ -36,10 +36,8 @@ def test_an_int64_is_shown_exactly(console, branches):
 
 def test_a_long_attribute_is_folded_and_the_background_picks_nothing(console, branches):
     console.open(branches).box("list").click()
-    whole = console.side.get_by_text("498, 499]")
-    expect(whole).to_be_hidden()
     console.side.get_by_text("500 items").click()
-    expect(whole).to_be_visible()
+    expect(console.side).to_contain_text("0 to 499")
     console.page.get_by_role("application").click(position={"x": 5, "y": 5})
     expect(console.side).to_contain_text("Opsets")
 
@@ -96,3 +94,21 @@ def test_of_ten_thousand_nodes_only_those_in_view_are_drawn(console, server):
     console.find("n9999")
     expect(console.box("n9999")).to_be_in_viewport()
     assert console.page.locator("[data-node]").count() < 50
+    console.press("Fit the graph")
+    outline, canvas = console.page.locator(".outline"), console.page.get_by_role("application")
+    expect(outline).to_be_in_viewport(ratio=1)
+    assert canvas.locator("*").count() < 500
+    canvas.click(position={"x": 5, "y": 5})
+    expect(console.box("v0", "input")).to_be_in_viewport()
+
+
+def test_a_search_takes_words_in_any_order_and_finds_a_weight_by_its_reader(console, server):
+    graph = """g (float[N] x) => (float[N] y) <float w1 = {1}, float w2 = {2}> {
+        ["/layer.30/query/Mul"] a = Mul (x, w1)
+        ["/layer.3/key/Neg"] b = Neg (a)
+        ["/layer.3/query/Mul"] y = Mul (b, w2) }"""
+    server.publish("layers", onnx_text(graph))
+    expect(console.open("models/layers/1/graph").box("x", "input")).to_be_visible()
+    console.page.get_by_role("combobox", name="Find").fill("Query  layer.3")
+    found = console.page.get_by_role("listbox").locator("code")
+    expect(found).to_have_text(["/layer.3/query/Mul", "w2", "/layer.30/query/Mul", "w1"])
