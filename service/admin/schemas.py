@@ -64,6 +64,7 @@ class GraphNode(BaseModel):
     name: str
     op_type: str
     domain: str
+    module: str | None = Field(None, description="The PyTorch module that it came from, if the exporter noted that.")
     inputs: list[str] = Field(description="An optional input that is left out is empty.")
     outputs: list[str]
     attributes: dict[str, Any] = Field(description="A body has `inputs`, `outputs`, `nodes` and `values` of its own.")

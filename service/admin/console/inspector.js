@@ -60,7 +60,7 @@ function valueEntry(bench, scope, name) {
   return [
     linkTo(bench, value),
     " ",
-    h("span", { class: "muted" }, typeOf(value)),
+    h("span", { class: "muted type" }, typeOf(value)),
     " ",
     value.initializer && badge("weight"),
     contents(bench, value),
@@ -91,6 +91,7 @@ function nodeDetails(bench, node) {
   return [
     h("h2", {}, node.op_type, " ", node.domain && badge(node.domain)),
     h("p", {}, code(node.name)),
+    node.module && muted("In ", code(node.module)),
     attributes.length > 0 && [
       h("h3", {}, "Attributes"),
       facts(attributes.map(([name, held]) => [name, attribute(bench, node, name, held)])),

@@ -13,25 +13,30 @@ function hasWhole(text, word) {
   return false;
 }
 
-/** Exporters give a weight a name such as onnx::MatMul_812, so it is also known by its first reader's. */
-function textOf(item) {
-  const more = isNode(item) ? item.op_type : item.initializer ? `weight ${item.consumers[0] ?? ""}` : "";
-  return `${item.name} ${more}`.toLowerCase();
+const pathOf = (node) => `${node.name} ${node.module ?? ""}`;
+
+/** Exporters give a weight a name such as val_295, so it is also known by its first reader. */
+function textOf(graph, item) {
+  if (isNode(item)) return `${pathOf(item)} ${item.op_type}`;
+  const reader = graph.nodes.get(item.consumers[0]);
+  return item.initializer ? `${item.name} weight ${reader ? pathOf(reader) : ""}` : item.name;
 }
 
 /** Each has all of the words, in any order. */
 export function matching(graph, typed) {
   const phrase = typed.trim().toLowerCase();
   const words = phrase.split(/\s+/);
-  const rankOf = (item) => [
+  const rankOf = (item, text) => [
     item.name.toLowerCase() !== phrase,
-    words.filter((word) => !hasWhole(textOf(item), word)).length,
+    words.filter((word) => !hasWhole(text, word)).length,
+    // Nodes, then weights, then constants, then other values.
     isNode(item) ? 2 * (item.op_type === "Constant") : item.initializer ? 1 : 3,
   ];
   // The sort is stable, so equals stay in the graph's order.
   return graph.items
-    .filter((item) => words.every((word) => textOf(item).includes(word)))
-    .map((item) => ({ item, rank: rankOf(item) }))
+    .map((item) => ({ item, text: textOf(graph, item).toLowerCase() }))
+    .filter(({ text }) => words.every((word) => text.includes(word)))
+    .map(({ item, text }) => ({ item, rank: rankOf(item, text) }))
     .sort((a, b) => a.rank.map((part, at) => part - b.rank[at]).find(Boolean) ?? 0)
     .map(({ item }) => item);
 }

@@ -6,7 +6,7 @@ import { matching } from "./ranking.js";
 const MOST_MATCHES = 50;
 
 function kindOf(item) {
-  if (isNode(item)) return item.op_type;
+  if (isNode(item)) return item.op_type + (item.module ? ` in ${tail(item.module, 48)}` : "");
   if (!item.initializer) return typeOf(item);
   return `weight, ${typeOf(item)}${item.consumers.length ? `, of ${tail(item.consumers[0], 48)}` : ""}`;
 }

@@ -49,7 +49,7 @@ export class Viewport {
   }
 
   #fitting({ left, right, top, bottom }) {
-    const room = (pixels) => Math.max(1, pixels - 2 * MARGIN);
+    const room = (pixels) => Math.max(1, pixels - 2 * MARGIN, 0.85 * pixels);
     const [width, height] = [room(this.#element.clientWidth), room(this.#element.clientHeight)];
     return Math.min(1.15, width / (right - left), height / (bottom - top));
   }

@@ -1,6 +1,7 @@
 """A graph as JSON, under the names that edits accept."""
 
 import math
+import re
 from collections import Counter
 from typing import Any
 
@@ -13,6 +14,9 @@ from service.graph.draft.structure import bodies, nodes, own_values
 # Longer lists and larger tensors are weights, which the file holds.
 _MOST_ITEMS = 1024
 _MOST_WEIGHT_ITEMS = 16
+# PyTorch lists the modules around a node, from the outermost in, and then the node's own name.
+_TORCH_SCOPES = "pkg.torch.onnx.name_scopes"
+_INNERMOST_MODULE = re.compile(r"'([^']+)', '[^']*'\]$")
 _Kind = ir.AttributeType
 
 
@@ -49,6 +53,7 @@ def _graph(graph: ir.Graph, consumers: dict[ir.Value, dict[str | None, None]]) -
                 "name": node.name,
                 "op_type": node.op_type,
                 "domain": node.domain,
+                **_module(node),
                 "inputs": ["" if value is None else value.name for value in node.inputs],
                 "outputs": [value.name for value in node.outputs],
                 "attributes": {
@@ -60,6 +65,11 @@ def _graph(graph: ir.Graph, consumers: dict[ir.Value, dict[str | None, None]]) -
         ],
         "values": [_value(value) | {"consumers": list(consumers.get(value, ()))} for value in own_values(graph)],
     }
+
+
+def _module(node: ir.Node) -> dict[str, str]:
+    found = _INNERMOST_MODULE.search(node.metadata_props.get(_TORCH_SCOPES, ""))
+    return {"module": found[1]} if found else {}
 
 
 def _value(value: ir.Value) -> dict[str, Any]:

@@ -3,7 +3,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.models import onnx_text
+from tests.support.models import onnx_text, parse
 
 BRANCHES = onnx_text("""g (float[N] x, bool c) => (float[N] y, int64[1] far) {
     [double] d = Add (x, x)
@@ -106,9 +106,11 @@ def test_a_search_takes_words_in_any_order_and_finds_a_weight_by_its_reader(cons
     graph = """g (float[N] x) => (float[N] y) <float w1 = {1}, float w2 = {2}> {
         ["/layer.30/query/Mul"] a = Mul (x, w1)
         ["/layer.3/key/Neg"] b = Neg (a)
-        ["/layer.3/query/Mul"] y = Mul (b, w2) }"""
-    server.publish("layers", onnx_text(graph))
+        [node_7] y = Mul (b, w2) }"""
+    model = parse(graph)
+    model.graph.node[2].metadata_props.add(key="pkg.torch.onnx.name_scopes", value="['', 'm.layer.3.query', 'mul_7']")
+    server.publish("layers", model)
     expect(console.open("models/layers/1/graph").box("x", "input")).to_be_visible()
     console.page.get_by_role("combobox", name="Find").fill("Query  layer.3")
     found = console.page.get_by_role("listbox").locator("code")
-    expect(found).to_have_text(["/layer.3/query/Mul", "w2", "/layer.30/query/Mul", "w1"])
+    expect(found).to_have_text(["node_7", "w2", "/layer.30/query/Mul", "w1"])
