@@ -211,7 +211,7 @@ export class TryPanel {
     const first = this.#origin(failures);
     // An npz may hold several turns.
     const turn = turns && (first?.turn ?? turns.length - 1);
-    const { steps } = turns ? turns[turn] : ran;
+    const { steps, summary: ports } = turns ? turns[turn] : ran;
     const later = steps
       .filter(({ outputs }) => outputs.some((value) => value.non_finite))
       .flatMap(({ node }) => this.#boxesOf(node));
@@ -229,8 +229,12 @@ export class TryPanel {
     this.#paint({ marks, legend, traced: (value) => tracedValue(byNode, value) }, byNode);
     const culprit = first?.node && this.#bench.stored?.nodeOfStep(first.node);
     if (culprit) this.#bench.choose(culprit);
+    const mayBeMeant = first && !first.found.includes("NaN") && !ports.outputs.some((value) => value.non_finite);
     const verdict = first
-      ? h("p", { class: "callout bad" }, first.message)
+      ? [
+          h("p", { class: `callout ${mayBeMeant ? "warn" : "bad"}` }, first.message),
+          mayBeMeant && muted("No node gives a NaN and the outputs are finite, so this may be meant, as in a mask."),
+        ]
       : h("p", {}, badge("all finite", "good"), ` in ${count(steps.length, "node")}. Pick a node or an edge to see its values.`);
     return [h("h3", {}, "Trace"), verdict, turns && muted(`The values are those of turn ${turn}.`), cautions];
   }

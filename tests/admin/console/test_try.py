@@ -99,6 +99,13 @@ def test_a_trace_marks_the_first_nan_though_an_infinity_comes_before_it(console,
     expect(console.box("root")).not_to_have_class(re.compile("culprit"))
 
 
+def test_an_infinity_that_reaches_no_output_may_be_meant(console, server):
+    server.publish("masked", onnx_text("g (float[N] x) => (float[N] y) { l = Log (x) y = Exp (l) }"))
+    console.open("models/masked/1/try").page.get_by_label("Inputs").fill("[0]")
+    console.press("Trace")
+    expect(console.region("Result")).to_contain_text(re.compile("gives -Infinity.*this may be meant"))
+
+
 def test_a_profile_colours_each_node_by_its_share_of_the_slowest(console, server):
     graph = "g (float[N,400] x) => (float[400,400] y) { [flip] t = Transpose (x) [product] y = MatMul (t, x) }"
     server.publish("timed", onnx_text(graph))
