@@ -8,6 +8,9 @@ export function shares(target) {
   return weights.map(([version, weight]) => [Number(version), weight / total]).sort((a, b) => b[1] - a[1]);
 }
 
+/** The versions that any alias names. */
+export const aliased = (aliases) => Object.values(aliases).flatMap((target) => shares(target).map(([version]) => version));
+
 export const trafficOf = (target) =>
   shares(target)
     .map(([version, share]) => `version ${version}${share < 1 ? ` (${percent(share)})` : ""}`)

@@ -5,6 +5,7 @@ import { modelPath } from "./api.js";
 import { ask, notify } from "./dialogs.js";
 import { field, fill, h, nameInput, warnings } from "./dom.js";
 import { count } from "./format.js";
+import { Preview, aliasPath } from "./preview.js";
 import { wayOnward } from "./routes.js";
 import { change } from "./sending.js";
 
@@ -22,17 +23,10 @@ export async function confirmed({ request, done, next, ...dialog }) {
   if (wasSent) onward(reply ? next : undefined);
 }
 
-const aliasPath = (model, alias) => `${modelPath(model.name)}/aliases/${encodeURIComponent(alias)}`;
 // So that what the user confirmed is what the page showed.
 const unchanged = (model) => ({ "If-Match": model.etag });
 const setAlias = (model, alias, json) => change("PUT", aliasPath(model, alias), { json, headers: unchanged(model) });
 const nowLive = ({ name, aliases }) => `${name} now answers from ${trafficOf(aliases.live)}.`;
-
-function signatureWarning(live, other) {
-  const differs = ["inputs", "outputs"].filter((side) => JSON.stringify(live[side]) !== JSON.stringify(other[side]));
-  const text = `Its ${differs.join(" and ")} differ from those of version ${live.version}, which may break callers.`;
-  return warnings(differs.length ? [text] : []);
-}
 
 // Giving all the traffic to the oldest version of a canary ends it.
 const precedesLive = (live, version) => shares(live.aliases.live).every(([other]) => version <= other);
@@ -40,7 +34,8 @@ const precedesLive = (live, version) => shares(live.aliases.live).every(([other]
 export const moveVerb = (live, { version }) => (precedesLive(live, version) ? "Roll back" : "Promote");
 
 export function makeLive(live, target) {
-  const action = moveVerb(live, target);
+  const [action, preview] = [moveVerb(live, target), new Preview(live)];
+  preview.show("live", { version: target.version });
   return confirmed({
     title: `${action} to version ${target.version}?`,
     body: [
@@ -49,7 +44,7 @@ export function makeLive(live, target) {
         {},
         `All requests for ${live.name} will go to version ${target.version}, instead of ${trafficOf(live.aliases.live)}.`,
       ),
-      signatureWarning(live, target),
+      preview.element,
     ],
     action,
     request: () => setAlias(live, "live", { version: target.version }),
@@ -65,36 +60,39 @@ export function canary(live, target) {
   const current = new Map(shares(live.aliases.live)).get(target.version);
   const value = current ? Number((100 * current).toFixed(2)) : 10;
   const share = h("input", { type: "number", min: 0.01, max: 99.99, step: 0.01, required: true, value });
+  const split = (percent) => ({ weights: { [baseline]: 100 - percent, [target.version]: percent } });
+  const preview = new Preview(live);
+  // What breaks does not depend on the share.
+  preview.show("live", split(10));
   return confirmed({
     title: `Canary of version ${target.version}`,
     body: [
       h("p", {}, `Requests for ${live.name} now go to ${trafficOf(live.aliases.live)}.`),
       field("Percent of requests", share, `Version ${baseline} answers the rest.`),
-      signatureWarning(live, target),
+      preview.element,
     ],
     action: "Set the weight",
-    request: () =>
-      setAlias(live, "live", {
-        weights: { [baseline]: 100 - share.valueAsNumber, [target.version]: share.valueAsNumber },
-      }),
+    request: () => setAlias(live, "live", split(share.valueAsNumber)),
     done: nowLive,
   });
 }
 
 export function addAlias(model, target) {
-  const [{ version }, effect] = [target, h("div")];
+  const [{ version }, effect, preview] = [target, h("div"), new Preview(model)];
   const alias = nameInput({ placeholder: "staging", title: "A name, such as staging", oninput: explain });
 
   function explain() {
     const name = alias.value.trim();
+    preview.clear();
     if (!Object.hasOwn(model.aliases, name)) return fill(effect);
     const move = `Requests for ${model.name}:${name} will go to version ${version}, instead of ${trafficOf(model.aliases[name])}.`;
-    fill(effect, warnings([move]), name === "live" && signatureWarning(model, target));
+    fill(effect, warnings([move]));
+    preview.show(name, { version });
   }
 
   return confirmed({
     title: `Name version ${version}`,
-    body: [field("Alias", alias, `Callers reach it as ${model.name}:ALIAS.`), effect],
+    body: [field("Alias", alias, `Callers reach it as ${model.name}:ALIAS.`), effect, preview.element],
     action: "Set the alias",
     request: () => setAlias(model, alias.value.trim(), { version }),
     done: () => `${model.name}:${alias.value.trim()} is version ${version}.`,

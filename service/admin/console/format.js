@@ -28,6 +28,14 @@ export function figure(value) {
   return size && (size < 1e-3 || size >= 1e6) ? rounded.toExponential() : String(rounded);
 }
 
+export function bytes(size) {
+  const power = [1, 2, 3].filter((each) => size >= 1024 ** each).length;
+  return `${number(size / 1024 ** power)} ${["B", "KB", "MB", "GB"][power]}`;
+}
+
+/** A dash for what has not been measured. */
+export const measured = (value, format = number) => (value === null ? "–" : format(value));
+
 export const count = (amount, noun) => `${amount.toLocaleString("en")} ${noun}${amount === 1 ? "" : "s"}`;
 
 /** Keeps the end, where exporters put what tells names apart. */

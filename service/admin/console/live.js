@@ -1,130 +1,105 @@
-import { listModels, send } from "./api.js";
-import { fill, h, muted, problem, svg, waiting } from "./dom.js";
-import { count, number } from "./format.js";
-import { figures, parseMetrics } from "./metrics.js";
-import { modelLink } from "./routes.js";
+// The Live page: it polls the server, and keeps two minutes of each model's traffic.
+
+import { call, listModels, modelPath, send } from "./api.js";
+import { button, h, muted, problem, waiting } from "./dom.js";
+import { count } from "./format.js";
+import { liveCard } from "./live_card.js";
+import { interval, parseMetrics, rolloutState } from "./metrics.js";
+import { patch } from "./patch.js";
+import { reasonNote, whyNoChange } from "./rights.js";
+import { go, liveLink } from "./routes.js";
+import { Traffic } from "./traffic.js";
 
 const INTERVAL_MS = 2000;
 const TIMEOUT_MS = 10_000;
-const POINTS = 60;
 const MOST_MODELS = 50;
+const NO_MODEL = { name: "", versions: [], aliases: {} };
 
-const shown = (value) => (value === null ? "–" : number(value));
+// These outlive the page, which is drawn afresh after each change.
+let traffic = new Map();
+let last = null;
+const seenRunning = new Set();
 
-const TILES = [
-  { key: "rate", title: "Requests a second", note: ({ failures }) => failures > 0 && `${number(failures)} failing` },
-  { key: "p50", title: "Median latency, ms", note: ({ p99 }) => p99 !== null && `p99 ${number(p99)}` },
-  { key: "batch", title: "Rows in a batch" },
-  { key: "queue", title: "Rows queued" },
-];
-
-const UNKNOWN = { rate: null, failures: null, p50: null, p99: null, batch: null, queue: null };
-
-function sparkline(values) {
-  const most = Math.max(...values) || 1;
-  const step = (value, at) => {
-    const place = `${POINTS - values.length + at},${21 - (20 * value) / most}`;
-    return value === null ? "" : at && values[at - 1] !== null ? `L${place}` : `M${place}h0`;
-  };
-  const attributes = {
-    class: "sparkline",
-    viewBox: `0 0 ${POINTS} 22`,
-    preserveAspectRatio: "none",
-    "aria-hidden": "true",
-  };
-  return svg("svg", attributes, svg("path", { d: values.map(step).join("") }));
+/** Without `series`, it records a gap. A model that is not among `models` is forgotten. */
+function record(models, series) {
+  const [before, at] = [last, performance.now()];
+  last = series && { series, at };
+  traffic = new Map(models.map(({ name }) => [name, traffic.get(name) ?? new Traffic()]));
+  for (const [name, each] of traffic)
+    each.add(series && before && interval(series.get(name), before.series.get(name), (at - before.at) / 1000));
 }
 
-function tile({ key, title, note }, history) {
-  const latest = history.at(-1);
-  const figure = h("p", {}, h("strong", {}, shown(latest[key])), " ", note && h("small", {}, note(latest)));
-  return h(
-    "div",
-    { role: "group", "aria-label": title },
-    h("small", {}, title),
-    figure,
-    sparkline(history.map((each) => each[key])),
-  );
+/** The models to show, each with its rollout's `state`, and how many are left out. */
+function choose(models, series, only) {
+  const wanted = models
+    .filter(({ name }) => (only ? name === only : name || traffic.get(name).isBusy))
+    .map((model) => ({ ...model, state: rolloutState(series.get(model.name)) }));
+  const interest = ({ name, state }) => 2 * (state === "running" || seenRunning.has(name)) + traffic.get(name).isBusy;
+  return [wanted.sort((a, b) => interest(b) - interest(a)).slice(0, MOST_MODELS), wanted.length - MOST_MODELS];
 }
 
-function newCard(name) {
-  const tiles = h("div", { class: "tiles" });
-  const heading = h("h2", {}, name ? h("a", { href: modelLink(name) }, name) : "Requests that reached no model");
-  return {
-    tiles,
-    history: [],
-    element: h("section", { class: "card", "aria-label": name || "No model" }, heading, tiles),
-  };
+/** Among all models, an ended rollout shows in full only to those who saw it run. */
+async function withRollout(model, only, options) {
+  if (model.state === "running") seenRunning.add(model.name);
+  if (!model.state || !(only || seenRunning.has(model.name))) return model;
+  const rollout = await call("GET", `${modelPath(model.name)}/rollout`, options).catch((error) => {
+    // The model has just been deleted, or the store is down. Its traffic is still worth seeing.
+    if (error.isUnanswered || !error.code) throw error;
+  });
+  return { ...model, rollout };
 }
 
-function record(card, latest) {
-  card.history = [...card.history, latest].slice(-POINTS);
-  card.isBusy = card.history.some(({ rate, queue }) => rate || queue);
-}
+/** Of all models, or `only` of the one with that name. */
+export async function livePage(signal, only) {
+  const [list, status] = [h("div"), h("div")];
+  const options = { timeout: TIMEOUT_MS, signal };
+  let shown = [];
+  if (last && performance.now() - last.at > TIMEOUT_MS) [traffic, last] = [new Map(), null];
 
-async function read() {
-  const { responseText } = await send("GET", "/metrics", { timeout: TIMEOUT_MS });
-  return { models: parseMetrics(responseText), at: performance.now() };
-}
-
-export async function livePage(signal) {
-  const cards = new Map((await listModels()).map(({ name }) => [name, newCard(name)]));
-  const [list, status] = [h("div"), h("div", {}, waiting("Measuring…"))];
-  let last = await read();
-
-  function fail(error) {
-    // The last figures would pass for the present ones.
-    for (const card of cards.values()) record(card, UNKNOWN);
-    showCards();
-    fill(status, problem(error));
-    last = null;
-  }
-
-  function show(now) {
-    const before = last;
-    last = now;
-    if (!before) return fill(status, waiting("Measuring…"));
-    for (const name of now.models.keys()) if (!cards.has(name)) cards.set(name, newCard(name));
-    for (const [name, card] of cards)
-      record(card, figures(now.models.get(name), before.models.get(name), (now.at - before.at) / 1000));
-    showCards();
-  }
-
-  function showCards() {
-    const wanted = [...cards].filter(([name, { isBusy }]) => name || isBusy).map(([, card]) => card);
-    const kept = wanted.sort((a, b) => b.isBusy - a.isBusy).slice(0, MOST_MODELS);
-    for (const { tiles, history } of kept)
-      fill(
-        tiles,
-        TILES.map((each) => tile(each, history)),
-      );
-    // Only when the order changes, since a link would lose its focus.
-    if (kept.length !== list.children.length || kept.some(({ element }, at) => list.children[at] !== element)) {
-      fill(
-        list,
-        kept.map(({ element }) => element),
-      );
-    }
-    const rest = wanted.length - kept.length;
-    fill(
-      status,
-      !wanted.length && muted("There are no models yet."),
-      rest > 0 && muted(`${count(rest, "more model")} not shown; those with traffic come first.`),
+  function draw(...remarks) {
+    patch(status, remarks);
+    patch(
+      list,
+      shown.map((model) => liveCard(model, traffic.get(model.name))),
     );
+  }
+
+  async function refresh() {
+    const [listed, metrics] = await Promise.all([listModels(options), send("GET", "/metrics", options)]);
+    const [models, series, isFirst] = [[...listed, NO_MODEL], parseMetrics(metrics.responseText), !last];
+    record(models, series);
+    const [chosen, rest] = choose(models, series, only);
+    shown = await Promise.all(chosen.map((model) => withRollout(model, only, options)));
+    draw(
+      !shown.length && muted(only ? `There is no model ${only}.` : "There are no models yet."),
+      rest > 0 && muted(`${count(rest, "more model")} not shown; those with a rollout or traffic come first.`),
+    );
+    return isFirst;
   }
 
   async function poll() {
     if (signal.aborted) return;
-    await read().then(show, fail);
+    try {
+      await refresh();
+    } catch (error) {
+      if (signal.aborted) return;
+      // The last figures would pass for the present ones.
+      shown = shown.filter(({ name }) => traffic.has(name)).map(({ rollout, ...model }) => model);
+      record(shown, null);
+      // Another try would only bring back the prompt that the user has dismissed.
+      if (error.code === "invalid_key") return draw(problem(error), button("Try again", () => go()));
+      draw(problem(error), waiting("Trying again…"));
+    }
     setTimeout(poll, INTERVAL_MS);
   }
 
-  setTimeout(poll, INTERVAL_MS / 4);
+  setTimeout(poll, (await refresh()) ? INTERVAL_MS / 4 : INTERVAL_MS);
   return h(
     "div",
-    { class: "page" },
-    h("h1", {}, "Live"),
-    muted("This replica, every two seconds. The lines show up to two minutes."),
+    { class: "page live" },
+    h("div", { class: "row spread" }, h("h1", {}, "Live"), only && h("a", { href: liveLink() }, "All models")),
+    muted("Traffic on this replica over the last ten seconds. The lines show up to two minutes."),
+    reasonNote(whyNoChange()),
     status,
     list,
   );

@@ -29,7 +29,7 @@ async function applyRights(signal) {
 
 async function page([section, name, version, tab = "graph", linked], signal) {
   await applyRights(signal);
-  if (section === "live") return livePage(signal);
+  if (section === "live") return livePage(signal, name);
   if (section !== "models" || !name) return modelsPage();
   const model = await describe(version ? `${name}:${version}` : name);
   if (!version) return [modelHeader(model, "versions"), await versionsPage(model)];

@@ -1,8 +1,9 @@
-// Reads /metrics, and turns two readings into rates.
+// Reads /metrics, and turns readings into rates.
 
 const SAMPLE =
-  /^ortserve_(requests_total|request_duration_seconds_bucket|batch_rows_sum|batch_rows_count|queue_rows)\{(.*)\} (\S+)$/gm;
+  /^ortserve_(requests_total|request_duration_seconds_bucket|batch_rows_(?:sum|count)|queue_rows|rollout_state)\{(.*)\} (\S+)$/gm;
 const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/g;
+const GAUGES = ["queue_rows", "rollout_state"];
 
 /** For each model, each of its series by name and labels. */
 export function parseMetrics(text) {
@@ -15,6 +16,21 @@ export function parseMetrics(text) {
   return models;
 }
 
+/** The state of a model's latest rollout, if it has had one. */
+export const rolloutState = (series = new Map()) =>
+  series.values().find(({ name, value }) => name === "rollout_state" && value)?.labels.state;
+
+/**
+ * One model between two readings: what each counter gained, and the gauges as they are now.
+ * It is null if a count fell, as after a restart, since nobody knows what was counted before that.
+ */
+export function interval(now = new Map(), before = new Map(), seconds) {
+  const samples = [...now].map(([key, sample]) =>
+    GAUGES.includes(sample.name) ? sample : { ...sample, value: sample.value - (before.get(key)?.value ?? 0) },
+  );
+  return samples.some(({ value }) => value < 0) ? null : { samples, seconds };
+}
+
 /** As Prometheus's histogram_quantile. `buckets` are upper bounds with cumulative counts, in order. */
 function quantile(share, buckets) {
   const rank = share * (buckets.at(-1)?.[1] ?? 0);
@@ -24,26 +40,30 @@ function quantile(share, buckets) {
   return high === Infinity ? low : low + ((high - low) * (rank - before)) / (upTo - before);
 }
 
-/** Of one model, between two readings that are `seconds` apart. */
-export function figures(now = new Map(), before = new Map(), seconds) {
-  const series = [...now].map(([key, sample]) => {
-    const earlier = before.get(key)?.value ?? 0;
-    // A count that fell has begun again.
-    return { ...sample, rise: sample.value >= earlier ? sample.value - earlier : sample.value };
-  });
-  const named = (wanted) => series.filter(({ name }) => name === wanted);
-  const sum = (samples, field = "rise") => samples.reduce((total, sample) => total + sample[field], 0);
+const sum = (items, field = "value") => items.reduce((total, item) => total + item[field], 0);
+
+/** Over some intervals, of one version or else of all. What was not measured is null. */
+export function figures(intervals, version) {
+  const named = (wanted, within = intervals) =>
+    within.flatMap(({ samples }) =>
+      samples.filter(({ name, labels }) => name === wanted && (!version || Number(labels.version) === version)),
+    );
   const byBound = Map.groupBy(named("request_duration_seconds_bucket"), ({ labels: { le } }) =>
     le === "+Inf" ? Infinity : Number(le),
   );
   const buckets = [...byBound].map(([bound, samples]) => [1000 * bound, sum(samples)]).sort((a, b) => a[0] - b[0]);
-  const [requests, runs] = [named("requests_total"), sum(named("batch_rows_count"))];
+  const [answers, runs] = [named("requests_total"), sum(named("batch_rows_count"))];
+  const failed = answers.filter(({ labels, value }) => value && labels.status !== "200");
+  const [requests, failures] = [sum(answers), sum(failed)];
   return {
-    rate: sum(requests) / seconds,
-    failures: sum(requests.filter(({ labels }) => labels.status !== "200")) / seconds,
+    requests,
+    failures,
+    statuses: [...new Set(failed.map(({ labels }) => labels.status))].sort(),
+    rate: intervals.length ? requests / sum(intervals, "seconds") : null,
+    errors: requests ? failures / requests : null,
     p50: quantile(0.5, buckets),
     p99: quantile(0.99, buckets),
     batch: runs ? sum(named("batch_rows_sum")) / runs : null,
-    queue: sum(named("queue_rows"), "value"),
+    queue: intervals.length ? sum(named("queue_rows", intervals.slice(-1))) : null,
   };
 }

@@ -1,6 +1,11 @@
 export const modelLink = (name, version, tab = "graph") =>
   `#/models/${encodeURIComponent(name)}${version ? `/${version}/${tab}` : ""}`;
 
+export const compareLink = (name, version, other) =>
+  `${modelLink(name, version, "compare")}/${encodeURIComponent(`${name}:${other}`)}`;
+
+export const liveLink = (name) => `#/live${name ? `/${encodeURIComponent(name)}` : ""}`;
+
 export function shownModel() {
   const [, section, name] = location.hash.split("/");
   return section === "models" ? name : undefined;

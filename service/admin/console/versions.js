@@ -1,4 +1,4 @@
-import { aliasBadges, shares, trafficOf } from "./aliases.js";
+import { aliasBadges, aliased, shares, trafficOf } from "./aliases.js";
 import { describe } from "./api.js";
 import {
   addAlias,
@@ -11,9 +11,13 @@ import {
   moveVerb,
 } from "./changes.js";
 import { badge, button, code, facts, fill, h, muted, row, showResult, table, warnings } from "./dom.js";
-import { count, head, moment, typeOf } from "./format.js";
+import { bytes, count, head, moment, typeOf } from "./format.js";
+import { stepLink } from "./model_header.js";
 import { queueOf } from "./queue.js";
-import { modelLink } from "./routes.js";
+import { reasonNote, unless, whyNoChange } from "./rights.js";
+import { rolloutNote } from "./rollout.js";
+import { startButton } from "./rollout_start.js";
+import { compareLink, liveLink, modelLink } from "./routes.js";
 
 const VERSIONS_AT_ONCE = 20;
 
@@ -31,11 +35,11 @@ function verdict({ merging, mergeable, paddable }) {
 const devices = (model) =>
   model.devices.length ? model.devices.map((device) => badge(device)) : badge("no device", "bad");
 
-const step = ({ model, version, inputs, outputs }) =>
+const step = ({ inputs, outputs, ...target }) =>
   h(
     "div",
     {},
-    h("a", { href: modelLink(model) }, version ? `${model}:${version}` : model),
+    stepLink(target),
     " ",
     h("span", { class: "muted" }, `${Object.values(inputs).join(", ")} → ${Object.values(outputs).join(", ")}`),
   );
@@ -69,20 +73,34 @@ function lineage({ name, kind, in_repository, parent, edits, versions }) {
   ];
 }
 
+const inRollout = ({ rollout }) => (rollout?.state === "running" ? [rollout.version, rollout.baseline] : []);
+
+/** The versions that get traffic, or may at any moment. */
+const inUse = (live) => [...aliased(live.aliases), ...inRollout(live)];
+
 function actions(live, model) {
   const action = (label, change, kind) =>
-    button(label, change, {
-      class: kind,
-      id: `${label} ${model.version}`,
-      "aria-label": `${label}: version ${model.version}`,
-    });
-  const isAliased = aliasBadges(live.aliases, model.version).length > 0;
+    unless(
+      whyNoChange(live),
+      button(label, change, {
+        class: kind,
+        id: `${label} ${model.version}`,
+        "aria-label": `${label}: version ${model.version}`,
+      }),
+    );
   return row(
+    !inRollout(live).length && live.version !== model.version && startButton(live, model.version),
     live.aliases.live.version !== model.version && action(moveVerb(live, model), () => makeLive(live, model)),
     baselineFor(live, model) && action("Canary", () => canary(live, model)),
     action("Alias", () => addAlias(live, model)),
-    !isAliased && action("Delete", () => deleteVersion(model), "risky"),
+    !inUse(live).includes(model.version) && action("Delete", () => deleteVersion(model), "risky"),
   );
+}
+
+function comparison(live, { name, kind, version }) {
+  const other = baselineFor(live, { version });
+  const link = h("a", { href: compareLink(name, version, other) }, `Compare with version ${other}`);
+  return kind === "onnx" && other && [" · ", link];
 }
 
 function queued(model) {
@@ -100,14 +118,17 @@ const versionCard = (live, model) =>
       row(
         h("h3", {}, h("a", { href: modelLink(model.name, model.version) }, `Version ${model.version}`)),
         aliasBadges(live.aliases, model.version),
+        inRollout(live)[0] === model.version && badge("candidate", "busy"),
         queued(model),
       ),
-      !model.in_repository && actions(live, model),
+      actions(live, model),
     ),
     muted(
       lineage(model),
+      model.size_bytes !== null && ` · ${bytes(model.size_bytes)}`,
       ` · ${moment(model.created)} · `,
       h("code", { title: `SHA-256 ${model.sha256}` }, model.sha256.slice(0, 10)),
+      comparison(live, model),
     ),
     h(
       "details",
@@ -117,20 +138,27 @@ const versionCard = (live, model) =>
     ),
   );
 
-/** The newest first, and then the older ones on request. */
-async function versionList(live, numbers) {
-  const shown = await Promise.all(numbers.slice(0, VERSIONS_AT_ONCE).map((each) => describe(`${live.name}:${each}`)));
-  const [rest, more] = [numbers.slice(VERSIONS_AT_ONCE), h("div")];
-  const showMore = () => showResult(more, "Loading…", () => versionList(live, rest));
-  if (rest.length) fill(more, button(`Show older (${count(rest.length, "version")})`, showMore));
-  return [
-    h(
-      "ol",
-      { class: "plain" },
-      shown.map((model) => versionCard(live, model)),
-    ),
-    more,
-  ];
+/** The newest and those in use, and the others on request. */
+async function versionList(live) {
+  const [list, more, cards] = [h("ol", { class: "plain" }), h("div"), new Map()];
+  const newestFirst = live.versions.toReversed();
+  const hidden = () => newestFirst.filter((each) => !cards.has(each));
+
+  /** Resolves to the button for the rest. */
+  async function add(also = []) {
+    const numbers = new Set([...hidden().slice(0, VERSIONS_AT_ONCE), ...also]);
+    const models = await Promise.all(numbers.values().map((each) => describe(`${live.name}:${each}`)));
+    for (const model of models) cards.set(model.version, versionCard(live, model));
+    fill(
+      list,
+      newestFirst.map((each) => cards.get(each)),
+    );
+    const { length } = hidden();
+    const showMore = () => showResult(more, "Loading…", () => add());
+    return length > 0 && button(`Show older (${count(length, "version")})`, showMore);
+  }
+
+  return [list, fill(more, await add(inUse(live)))];
 }
 
 function aliasTable(model) {
@@ -138,7 +166,10 @@ function aliasTable(model) {
     code(`${model.name}:${alias}`),
     h("a", { href: modelLink(model.name, shares(target)[0][0]) }, trafficOf(target)),
     alias !== "live" &&
-      button("Delete", () => deleteAlias(model, alias), { class: "risky", "aria-label": `Delete: alias ${alias}` }),
+      unless(
+        whyNoChange(model),
+        button("Delete", () => deleteAlias(model, alias), { class: "risky", "aria-label": `Delete: alias ${alias}` }),
+      ),
   ]);
   return h(
     "div",
@@ -151,14 +182,11 @@ export const versionsPage = async (live) =>
   h(
     "div",
     { class: "page" },
-    h("h2", {}, "Traffic"),
+    reasonNote(whyNoChange(live)),
+    h("div", { class: "row spread" }, h("h2", {}, "Traffic"), h("a", { href: liveLink(live.name) }, "Watch the traffic")),
+    rolloutNote(live),
     aliasTable(live),
     h("h2", {}, "Versions"),
-    await versionList(live, live.versions.toReversed()),
-    !live.in_repository &&
-      h(
-        "p",
-        {},
-        button("Delete this model", () => deleteModel(live), { class: "risky" }),
-      ),
+    await versionList(live),
+    h("p", {}, unless(whyNoChange(live), button("Delete this model", () => deleteModel(live), { class: "risky" }))),
   );

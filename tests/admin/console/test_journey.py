@@ -68,13 +68,13 @@ def test_from_an_empty_server_through_an_edit_to_a_rollback(start_server, consol
 
     console.follow("Versions")
     console.press("Canary: version 2")
-    console.confirm("Set the weight", Percent="25")
     expect(console.dialog.get_by_role("alert")).to_contain_text("would not answer the same requests")
+    expect(console.dialog.get_by_role("button", name="Set the weight")).to_be_disabled()
     console.expect_refusals(409)
     console.confirm("Cancel")
 
     console.press("Promote: version 2")
-    expect(console.dialog).to_contain_text("outputs differ")
+    expect(console.dialog).to_contain_text("version 2 drops the output 'probabilities'")
     console.confirm("Cancel")
     assert live() == {"version": 1}
     console.press("Promote: version 2")

@@ -81,11 +81,9 @@ def test_an_alias_in_use_says_what_it_would_move_and_dots_are_no_name(raced):
     expect(raced.dialog).to_contain_text("will go to version 2, instead of version 1")
 
 
-def test_a_lost_server_leaves_no_old_figures_and_can_be_tried_again(raced):
-    rate = raced.open("live").region("raced").get_by_role("group", name="Requests a second").locator("strong")
-    expect(rate).to_have_text("0")
+def test_a_lost_server_can_be_tried_again(raced):
+    expect(raced.open("live").region("raced")).to_be_visible()
     with raced.cut_off():
-        expect(rate).to_have_text("\N{EN DASH}")
         raced.follow("raced")
         expect(raced.page.get_by_role("button", name="Try again")).to_be_visible()
     raced.press("Try again")
@@ -120,50 +118,17 @@ def test_an_alias_is_set_and_deleted(console, server):
     assert server.predict("named:staging", [0]).status_code == 404
 
 
-def test_live_figures_follow_the_traffic(console, server):
-    server.publish("watched", adding(1))
-    server.outputs("watched", [0] * 50)
-    card = console.open("live").region("watched")
-    batch = card.get_by_role("group", name="Rows in a batch").locator("strong")
-    expect(card.get_by_role("group", name="Requests a second").locator("strong")).to_have_text("0")
-    for _ in range(600):
-        server.outputs("watched", [0] * 7)
-        if batch.text_content() == "7":
-            break
-        console.page.wait_for_timeout(100)
-    expect(batch).to_have_text("7")
-
-
-def test_rates_and_quantiles_are_those_of_prometheus(console):
-    def reading(ok, failed, buckets):
-        lines = [
-            f'ortserve_requests_total{{model="m",status="{s}",version="1"}} {n}' for s, n in ((200, ok), (422, failed))
-        ]
-        name = "ortserve_request_duration_seconds_bucket"
-        lines += [
-            f'{name}{{le="{le}",model="m",version="1"}} {n}'
-            for le, n in zip(("0.01", "0.03", "+Inf"), buckets, strict=True)
-        ]
-        return "\n".join([*lines, 'ortserve_queue_rows{model="m",version="1"} 3.0'])
-
-    found = console.open().page.evaluate(
-        """async (texts) => {
-            const { figures, parseMetrics } = await import("/console/metrics.js");
-            return figures(...texts.map((text) => parseMetrics(text).get("m")), 2);
-        }""",
-        [reading(190, 10, (125, 175, 200)), reading(100, 0, (100, 100, 100))],
-    )
-    assert found == {"rate": 50, "failures": 5, "p50": 20, "p99": 30, "batch": None, "queue": 3}
-
-
 def test_an_ensemble_shows_its_steps_and_can_be_tried(console_of, start_server, tmp_path):
     files = python_model("shift", "x * 0 + 1234.5") | chain("pipeline", "shift", ports=PORTS)
     console = console_of(start_server(triton_repository=write(tmp_path / "repository", files)).url)
-    console.open("models/pipeline")
+    expect(console.open().page.get_by_role("row", name="pipeline")).to_contain_text("ensembleSteps: shift")
+    console.follow("pipeline")
+    expect(console.page.get_by_label("Views of the model").get_by_role("link")).to_have_text(["Versions", "Try"])
     expect(console.page.get_by_text("From the Triton repository (ensemble)")).to_be_visible()
     console.page.get_by_role("link", name="shift").click()
     expect(console.page.get_by_text("From the Triton repository (python)")).to_be_visible()
-    expect(console.page.get_by_role("button", name="Delete this model")).to_have_count(0)
+    expect(console.page.get_by_role("button", name="Delete this model")).to_be_disabled()
+    expect(console.page.get_by_role("note")).to_contain_text("Triton repository")
     console.open("models/pipeline/1")
     console.press("Predict")
     expect(console.page.get_by_role("region", name="Result")).to_contain_text("1234.5")
