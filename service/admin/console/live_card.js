@@ -3,7 +3,7 @@
 import { aliasBadges, aliased } from "./aliases.js";
 import { badge, h, row, svg } from "./dom.js";
 import { figureTable } from "./figure_table.js";
-import { count, measured, number, percent } from "./format.js";
+import { measured, number, percent } from "./format.js";
 import { kindBadge } from "./model_header.js";
 import { rolloutPanel, stateBadge } from "./rollout.js";
 import { startButton } from "./rollout_start.js";
@@ -48,7 +48,7 @@ function tile({ key, title, note }, history) {
 
 function alarm({ version, requests, failures, statuses }) {
   const part = failures === requests ? "every request" : "many requests";
-  const text = `: ${number(failures)} of its last ${count(requests, "request")}, with status ${statuses.join(", ")}.`;
+  const text = `: ${number(failures)} of ${number(requests)} in the last ten seconds, with status ${statuses.join(", ")}.`;
   return h("p", { class: "callout bad" }, h("strong", {}, `Version ${version} fails ${part}`), text);
 }
 

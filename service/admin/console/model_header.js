@@ -33,6 +33,7 @@ export function modelHeader(model, current) {
     h("h1", { title: name }, name),
     kindBadge(model),
     h("nav", { "aria-label": "Views of the model" }, tabs),
-    current !== "versions" && h("div", { class: "row" }, stepLinks(model), aliasBadges(aliases, version), picker),
+    stepLinks(model),
+    current !== "versions" && h("div", { class: "row" }, aliasBadges(aliases, version), picker),
   );
 }

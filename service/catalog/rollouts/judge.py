@@ -133,4 +133,6 @@ def _lack_of_requests(rollout: RolloutRecord, tally: Tally) -> str:
 
 
 def _part(count: int, total: int) -> str:
-    return f"{count} of {total} requests ({count / max(total, 1):.1%})"
+    # More decimals where one could round a few requests to 0.0%, or all but a few to 100.0%.
+    decimals = len(str(total)) - 2 if 0 < 1000 * min(count, total - count) < total else 1
+    return f"{count} of {total} requests ({count / max(total, 1):.{decimals}%})"

@@ -8,8 +8,10 @@ from tests.support.models import adding, onnx_text
 from tests.support.server import wait_until
 
 CASTING = onnx_text("g (int64[N] x) => (float[N] y) { y = Cast <to = 1> (x) }")
-# It agrees with CASTING at 0 and 1, differs at 2, and fails from 3 on.
-LOOKING_UP = onnx_text("g (int64[N] x) => (float[N] y) <float[3] table = {0, 1, 7}> { y = Gather (table, x) }")
+# It agrees with CASTING below 1000, differs from there, and fails from 2000 on.
+SCALING = onnx_text("""g (int64[N] x) => (float[N] y) <float[2] factors = {1, 2}, int64 thousand = {1000}> {
+    index = Div (x, thousand)  factor = Gather (factors, index)  plain = Cast <to = 1> (x)  y = Mul (plain, factor)
+}""")
 
 
 def hurried(console):
@@ -33,23 +35,24 @@ def cells(card, table, version):
 
 
 @pytest.mark.parametrize("key", [None, "the-admin-key"])
-def test_a_canary_is_watched_and_a_rollout_is_followed_to_each_end(console_of, server, start_server, key):
+def test_a_canary_is_watched_and_a_rollout_is_followed_to_each_end(server, start_server, console_of, key):
     if key:
         server = start_server(admin_key=key, predict_key="the-predict-key", root_path="/ml")
         server.http.headers["Authorization"] = f"Bearer {key}"
     server.publish("m", CASTING)
-    server.publish("m", LOOKING_UP, activate=False)
-    console = hurried(console_of(server.url + ("/ml" if key else ""))).open("models/m")
+    server.publish("m", SCALING, activate=False)
+    console = hurried(console_of(server.url + ("/ml" if key else ""))).open()
     if key:
         console.confirm("Use this key", Key=key)
+    console.follow("m")
     card, rollout = console.region("m"), console.region("Rollout of m")
 
     console.press("Canary: version 2")
     console.confirm("Set the weight", Percent="25")
     expect(console.dialog).to_have_count(0)
     console.follow("Watch the traffic")
-    until_shown(card.get_by_text("Version 2 fails every request"), lambda: server.predict("m", [9]))
-    until_shown(cells(card, "Versions", 1).nth(3).get_by_text("0%", exact=True), lambda: server.predict("m", [9]))
+    until_shown(card.get_by_text("Version 2 fails every request"), lambda: server.predict("m", [9000]))
+    until_shown(cells(card, "Versions", 1).nth(3).get_by_text("0%", exact=True), lambda: server.predict("m", [9000]))
     expect(cells(card, "Versions", 2).first).to_contain_text("live 25%")
     expect(cells(card, "Versions", 2).nth(3)).to_have_text("100%")
     server.http.put("/models/m/aliases/live", json={"version": 1}).raise_for_status()
@@ -61,7 +64,7 @@ def test_a_canary_is_watched_and_a_rollout_is_followed_to_each_end(console_of, s
     expect(rollout.get_by_role("listitem")).to_have_text([re.compile(f"^{s}") for s in ("Shadow", "7%", "100%")])
     started = status(server, "m")
     assert (started["steps"], started["step_requests"], started["max_error_rate"]) == ([0, 0.07, 1], 200, 0.01)
-    for value in (0, 1, 1, 2):
+    for value in (0, 1, 2, 1000):
         server.outputs("m", [value])
     expect(rollout).to_contain_text("25% (1 of 4 copied requests")
     expect(rollout.locator("[aria-current]")).to_contain_text("4 of 200 requests")
@@ -75,7 +78,7 @@ def test_a_canary_is_watched_and_a_rollout_is_followed_to_each_end(console_of, s
     if not key:
         console.press("Start a rollout")
         console.confirm("Start")
-        until_shown(rollout.get_by_text("In the shadow, version 2 failed"), lambda: server.predict("m", [9]))
+        until_shown(rollout.get_by_text("In the shadow, version 2 failed"), lambda: server.predict("m", [9000]))
         expect(rollout).to_contain_text(status(server, "m")["reason"][1:])
         console.press("Start a rollout")
         console.confirm("Start", Steps="100", Requests_in="10", Seconds="0", Most_slowdown="1000000")
@@ -84,7 +87,7 @@ def test_a_canary_is_watched_and_a_rollout_is_followed_to_each_end(console_of, s
     console.errors[:] = [line for line in console.errors if not (key and "a status of 401" in line)]
 
 
-def test_a_read_only_server_shows_a_rollout_and_says_why_nothing_can_be_changed(console_of, server, start_server):
+def test_a_read_only_server_shows_a_rollout_and_says_why_nothing_can_be_changed(server, start_server, console_of):
     with_candidate(server, "shared")
     console = hurried(console_of(start_server(store=server.store, read_only=True).url)).open("live/shared")
     expect(console.page.get_by_role("button", name="Start a rollout")).to_be_disabled()
@@ -113,7 +116,8 @@ def test_figures_follow_the_traffic_and_go_with_their_version_model_or_server(co
     expect(card.get_by_role("link", name="Version 1")).to_be_focused()
     with console.cut_off():
         expect(rate).to_have_text("\N{EN DASH}")
-    expect(rate).to_have_text("0")
+        console.context.set_offline(False)
+        expect(rate).to_have_text("0")
     server.http.delete("/models/watched", params={"all": True}).raise_for_status()
     expect(card).to_have_count(0)
 
