@@ -65,7 +65,7 @@ export async function livePage(signal, only) {
   }
 
   async function refresh() {
-    const [listed, metrics] = await Promise.all([listModels(options), send("GET", "/metrics", options)]);
+    const [listed, metrics] = await Promise.all([listModels(), send("GET", "/metrics", options)]);
     const [models, series, isFirst] = [[...listed, NO_MODEL], parseMetrics(metrics.responseText), !last];
     record(models, series);
     const [chosen, rest] = choose(models, series, only);

@@ -6,7 +6,7 @@ import { count } from "./format.js";
 import { kindBadge, stepLinks } from "./model_header.js";
 import { reasonNote, unless, whyNoChange } from "./rights.js";
 import { modelLink } from "./routes.js";
-import { chooseFiles } from "./upload.js";
+import { chooseFiles, chooseFolder } from "./upload.js";
 
 const firstSteps = () =>
   h(
@@ -15,6 +15,8 @@ const firstSteps = () =>
     h("h2", {}, "Upload your first model"),
     muted("Drop an ONNX file anywhere on this page, with its external weights if it has any."),
     unless(whyNoChange(), button("Choose files", chooseFiles, { class: "primary" })),
+    " ",
+    unless(whyNoChange(), button("Choose a folder", chooseFolder)),
     muted("Or from a terminal:"),
     h("pre", {}, `curl --data-binary @model.onnx ${ROOT}/models/my-model`),
   );
@@ -49,6 +51,7 @@ export async function modelsPage() {
 
   show();
   const hint = muted(`${count(models.length, "model")}.`, !why && " Drop an ONNX file on this page to add a model or a version.");
-  const heading = h("div", { class: "row spread" }, h("h1", {}, "Models"), filter);
+  const folder = unless(why, button("Upload a folder", chooseFolder));
+  const heading = h("div", { class: "row spread" }, h("h1", {}, "Models"), row(filter, folder));
   return h("div", { class: "page" }, heading, reasonNote(why), list, hint);
 }

@@ -1,10 +1,11 @@
 // A rollout's status: its steps, how far the current one is, and how the two versions compare.
 
+import { forPage } from "./advice.js";
 import { modelPath } from "./api.js";
 import { confirmed } from "./changes.js";
 import { badge, button, facts, h, muted, row, warnings } from "./dom.js";
 import { figureTable } from "./figure_table.js";
-import { count, measured, number, percent } from "./format.js";
+import { count, figure, measured, number, percent } from "./format.js";
 import { unless, whyNoChange } from "./rights.js";
 import { compareLink, liveLink } from "./routes.js";
 import { change } from "./sending.js";
@@ -14,7 +15,7 @@ const TONES = { running: "busy", promoted: "good", rolled_back: "bad", cancelled
 export const stateBadge = (state, prefix = "") => badge(prefix + state.replace("_", " "), TONES[state]);
 
 const stepName = (share) => (share ? percent(share) : "Shadow");
-const sentence = (text) => `${text.replace(/^./, (first) => first.toUpperCase())}.`;
+const sentence = (text) => `${forPage(text).replace(/^./, (first) => first.toUpperCase())}.`;
 const part = (some, all) => (all ? `${percent(some / all)} (${number(some)})` : "–");
 
 /** One line, for a page that does not follow the rollout. `rollout` is from the model's description. */
@@ -96,7 +97,7 @@ function disagreement({ comparison, steps, max_disagreement }) {
     ],
     ["Changed labels", part(changed_labels, requests)],
     ["New NaNs", part(new_nans, requests)],
-    ["Largest difference", String(Number(max_abs_diff.toPrecision(3)))],
+    ["Largest difference", figure(max_abs_diff)],
     dropped > 0 && ["Copies dropped under load", number(dropped)],
   ]);
 }

@@ -1,3 +1,4 @@
+import { forPage } from "./advice.js";
 import { aliasBadges, aliased, shares, trafficOf } from "./aliases.js";
 import { describe } from "./api.js";
 import {
@@ -55,7 +56,7 @@ const serving = (model) => [
       !model.loaded && badge("not loaded"),
       model.fallback_reason && muted(model.fallback_reason),
     ],
-    ["Batching", verdict(model.batching), muted(model.batching.reason)],
+    ["Batching", verdict(model.batching), muted(forPage(model.batching.reason))],
   ]),
   warnings(model.warnings),
 ];

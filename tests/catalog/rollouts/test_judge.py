@@ -94,6 +94,11 @@ def test_a_clear_breach_does_not_wait_for_the_step_and_gives_the_figures():
     )
 
 
+def test_a_rare_failure_is_not_rounded_away_in_the_reason():
+    tally = Tally(candidate=outcomes(9999, failed=1), baseline=outcomes(10_000))
+    assert "failed 1 of 10000 requests (0.010%)" in judge(rollout(max_error_rate=0), tally, 0).reason
+
+
 def test_a_step_needs_both_its_requests_and_its_time():
     step, full = rollout(step_s=60), Tally(outcomes(200), outcomes(200))
     assert judge(step, Tally(), 1e6) == (
