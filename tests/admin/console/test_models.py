@@ -31,7 +31,7 @@ def test_a_refused_upload_shows_the_servers_own_message(console, server):
     console.open().drop("notes.onnx", "this is not a model")
     console.confirm("Upload")
     message = console.dialog.get_by_role("alert").text_content()
-    assert message == server.upload("notes", "this is not a model").json()["error"]
+    assert message == server.upload("notes", "this is not a model").json()["error"].partition(" (with curl")[0]
     console.expect_refusals(422)
 
 
