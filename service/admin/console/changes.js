@@ -2,7 +2,7 @@
 
 import { shares, trafficOf } from "./aliases.js";
 import { modelPath } from "./api.js";
-import { ask, notify } from "./dialogs.js";
+import { ask, notifyDone } from "./dialogs.js";
 import { field, fill, h, nameInput, warnings } from "./dom.js";
 import { count } from "./format.js";
 import { Preview, aliasPath } from "./preview.js";
@@ -18,7 +18,7 @@ export async function confirmed({ request, done, next, ...dialog }) {
     return request();
   }
   const reply = await ask({ ...dialog, submit });
-  if (reply) notify(done(reply), reply.warnings);
+  if (reply) notifyDone(done(reply), reply.warnings);
   // After a refusal too, since somebody else may have changed the model.
   if (wasSent) onward(reply ? next : undefined);
 }

@@ -27,7 +27,7 @@ function deletionWarning({ name, settings }, doomed) {
  */
 export async function destination(suggested, shown) {
   const existing = new Map((await listModels()).map((model) => [model.name, model]));
-  const input = nameInput({ value: suggested, list: "model-names", autocomplete: "off", oninput: explain });
+  const input = nameInput({ value: suggested, list: "model-names", autocomplete: "off", autofocus: true, oninput: explain });
   const names = h(
     "datalist",
     { id: "model-names" },

@@ -63,15 +63,19 @@ export function closeDialogs() {
   for (const dialog of openDialogs()) dialog.close();
 }
 
-/** One with cautions stays until it is dismissed. One without fades, or gives way to the next. */
-export function notify(text, cautions = []) {
+function show(kind, text, cautions) {
   const [notices, dismiss] = [document.getElementById("notices"), () => notice.remove()];
   const close = button("×", dismiss, { class: "quiet", "aria-label": "Dismiss" });
-  const kind = cautions.length ? "notice lasting" : "notice";
-  const notice = h("div", { class: kind }, h("div", {}, h("p", {}, text), warnings(cautions)), close);
+  const notice = h("div", { class: `notice ${kind}` }, h("div", {}, h("p", {}, text), warnings(cautions)), close);
   for (const old of [...notices.children])
-    if (!old.matches(".lasting") || old.textContent === notice.textContent) old.remove();
+    if (old.matches(".done") || old.textContent === notice.textContent) old.remove();
   notices.append(notice);
   notices.scrollTop = notices.scrollHeight;
   if (!cautions.length) setTimeout(dismiss, NOTICE_MS);
 }
+
+/** Of what has succeeded. It gives way to the next notice, and fades by itself unless it has cautions. */
+export const notifyDone = (text, cautions = []) => show("done", text, cautions);
+
+/** Of what has gone wrong. With its `reasons`, it stays until it is dismissed. */
+export const notify = (text, reasons = []) => show("failed", text, reasons);

@@ -4,7 +4,7 @@
 import { shares, trafficOf } from "./aliases.js";
 import { call, describe, modelPath } from "./api.js";
 import { destination } from "./destination.js";
-import { ask, notify } from "./dialogs.js";
+import { ask, notify, notifyDone } from "./dialogs.js";
 import { h, warnings } from "./dom.js";
 import { change } from "./sending.js";
 
@@ -61,7 +61,7 @@ async function deliver({ name, known, activate, doomed }, { send, doubts }, clos
     return { ...outcome, moved: await makeLive(model) };
   } catch (error) {
     // The version exists, so the dialog must not offer to send it again.
-    return { ...outcome, failure: error, cautions: [...outcome.cautions, error.message] };
+    return { ...outcome, failure: error };
   }
 }
 
@@ -72,7 +72,8 @@ function report({ reply, isRepeat, moved, failure, cautions }, done) {
     : `${name} version ${version} is ${done}.`;
   let traffic = isLive(reply) ? "It is live." : `Requests still go to ${trafficOf(aliases.live)}.`;
   if (moved) traffic = `It is live now, instead of ${trafficOf(aliases.live)}.`;
-  notify(failure ? stored : `${stored} ${traffic}`, cautions);
+  if (failure) notify(`${stored} See Versions for where the traffic goes.`, [...cautions, failure.message]);
+  else notifyDone(`${stored} ${traffic}`, cautions);
 }
 
 /**

@@ -1,7 +1,7 @@
 import { answer } from "./answer.js";
 import { call, modelPath, send } from "./api.js";
 import { boxId } from "./diagram.js";
-import { notify } from "./dialogs.js";
+import { notifyDone } from "./dialogs.js";
 import { badge, button, clearResult, code, download, fill, h, muted, row, showResult, table, warnings } from "./dom.js";
 import { count, head, number, percent, tail, typeOf } from "./format.js";
 import { InputForm } from "./input_form.js";
@@ -19,7 +19,7 @@ function snippet(title, text) {
   // The clipboard is only for HTTPS and localhost, and a selection serves elsewhere.
   const copy = () =>
     navigator.clipboard
-      ? navigator.clipboard.writeText(text).then(() => notify("Copied."))
+      ? navigator.clipboard.writeText(text).then(() => notifyDone("Copied."))
       : getSelection().selectAllChildren(block);
   return [
     h(
