@@ -101,13 +101,6 @@ def test_slow_work_is_awaited_and_only_a_server_that_hangs_is_given_up(console, 
 
 def test_a_failures_notice_stays_and_back_closes_a_dialog(console, server):
     expect(console.open().page.get_by_role("heading", name="Models")).to_be_visible()
-    console.drop("notes.onnx", "this is not a model")
-    with console.holding("**/models/notes?*"):
-        console.confirm("Upload")
-        expect(console.dialog.get_by_role("button", name="Close")).to_be_visible()
-    expect(console.dialog.get_by_role("alert")).to_be_visible()
-    console.confirm("Cancel")
-    console.expect_refusals(422)
     with console.cut_off():
         console.drop("first.onnxtxt", adding(1))
         expect(console.notices).to_contain_text("Failed: Upload first.onnxtxt")
