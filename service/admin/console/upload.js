@@ -1,7 +1,7 @@
 import { modelPath } from "./api.js";
 import { notify } from "./dialogs.js";
 import { button, field, fill, h, muted, table } from "./dom.js";
-import { count, number } from "./format.js";
+import { bytes, count } from "./format.js";
 import { filesIn, modelsAmong, partsOf, suggestedName } from "./model_files.js";
 import { askForVersion } from "./new_version.js";
 import { requireChange } from "./rights.js";
@@ -10,15 +10,13 @@ import { change } from "./sending.js";
 
 const ROLES = { model: "The model", data: "External weights", samples: "Sample inputs" };
 
-const size = (bytes) => (bytes < 2 ** 20 ? `${Math.ceil(bytes / 2 ** 10)} KB` : `${number(bytes / 2 ** 20)} MB`);
-
 function listing(parts, leftOut) {
   const rows = Object.entries(Object.groupBy(parts, ({ part }) => part)).map(([part, group]) => [
     group.length > 3
       ? h("span", { title: group.map(({ name }) => name).join("\n") }, count(group.length, "file"))
       : group.map(({ path }) => h("div", {}, path)),
     ROLES[part] ?? "Tokenizer and configuration",
-    size(group.reduce((sum, { file }) => sum + file.size, 0)),
+    bytes(group.reduce((sum, { file }) => sum + file.size, 0)),
   ]);
   const folderInstead = ({ target }) => {
     target.closest("dialog").close();
@@ -51,7 +49,7 @@ async function upload(name, parts, status, closed) {
       fill(
         status,
         h("progress", { value: sent, max: total }),
-        muted(`${size(sent)} of ${size(total)}. Close the dialog to stop.`),
+        muted(`${bytes(sent)} of ${bytes(total)}. Close the dialog to stop.`),
       );
   }
 

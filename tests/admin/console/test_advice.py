@@ -10,8 +10,8 @@ from tests.support.server import ROOT
 # The packages whose messages no call of the console can get.
 ELSEWHERE = ("cli", "client", "protocols", "transport", "workers")
 FOR_CALLERS = re.compile(
-    r"curl|-F |(?<![\w-])--\w|If-Match|ETag|multipart|`data` (part|file)|part `|\?\w+=|=(true|false|inherit)|the query|no route"
-    r"|/docs|PATCH|POST|GET |DELETE|`ortserve |Bearer|Idempotency|Content-Type"
+    r"curl|-F |(?<![\w-])--\w|If-Match|ETag|multipart|`data` (part|file)|part `|\?\w+=|=(true|false|inherit)"
+    r"|the query|no route|/docs|PATCH|POST|GET |DELETE|`ortserve |Bearer|Idempotency|Content-Type"
 )
 REWORDED = {
     "there is no route GET '/models/'; /docs lists them all": (
