@@ -1,10 +1,13 @@
 // What a dry run found: as an overlay for the graph, and as a report.
 
+import { forPage } from "./advice.js";
 import { boxId } from "./diagram.js";
-import { badge, code, facts, h, muted, table, warnings } from "./dom.js";
-import { count, number } from "./format.js";
-import { Graph } from "./graph.js";
+import { badge, button, code, facts, h, muted, table, warnings } from "./dom.js";
+import { bytes, count, number, percent, typeOf } from "./format.js";
+import { Graph, valueIn } from "./graph.js";
 import { linkTo } from "./inspector.js";
+import { nameAfter } from "./queue.js";
+import { gapsIn, needsDynamicBatch, verdictOn } from "./verdict.js";
 
 const KINDS = ["added", "changed", "removed"];
 const MOST_NAMES = 12;
@@ -24,7 +27,7 @@ export function overlayOf(reply) {
   for (const name of [...readers, ...diff.nodes.added, ...diff.nodes.changed]) {
     const node = graph.nodes.get(name);
     // A constant has no box, so its readers show the change.
-    const shown = node?.op_type === "Constant" ? (graph.values.get(node.outputs[0])?.consumers ?? []) : [];
+    const shown = node?.op_type === "Constant" ? (valueIn(node.scope, node.outputs[0])?.consumers ?? []) : [];
     for (const each of [...shown, ...(node ? graph.enclosing(node) : [])]) marks.set(boxId("node", each), "changed");
   }
   for (const [kind, changes] of [
@@ -37,8 +40,8 @@ export function overlayOf(reply) {
   return { graph, diff, marks, legend: KINDS.map((kind) => [kind, kind]) };
 }
 
-function changeList(bench, graph, diff) {
-  const entries = Object.entries(diff).flatMap(([part, changes]) =>
+function changeList(bench, graph, { nodes, weights, opsets }) {
+  const entries = Object.entries({ nodes, weights, opsets }).flatMap(([part, changes]) =>
     KINDS.filter((kind) => changes[kind].length).map((kind) => {
       const source = kind === "removed" ? bench.stored : graph;
       const known = part === "opsets" ? null : part === "nodes" ? source?.nodes : source?.values;
@@ -58,51 +61,104 @@ function changeList(bench, graph, diff) {
       ];
     }),
   );
-  return entries.length ? facts(entries) : muted("Nothing changes.");
+  return entries.length ? facts(entries) : muted("No node or weight changes.");
 }
 
-function comparisonTable({ ok, inputs, outputs, reason }) {
-  if (ok === null) return h("p", {}, badge("not compared"), " ", reason);
-  const gap = (value) =>
-    typeof value === "number" ? (value && value < 0.001 ? value.toExponential(1) : number(value)) : (value ?? "");
-  const rows = Object.entries(outputs).map(([name, found]) => [
-    code(name),
-    found.reason ?? `${found.mismatches} of ${found.elements}`,
-    found.labels ? `${found.labels.changed} of ${found.labels.total}` : "",
-    found.cosine?.min.toFixed(5) ?? "",
-    gap(found.max_abs_diff),
-  ]);
-  return [
-    h(
-      "p",
-      {},
-      ok ? badge("same answers", "good") : badge("answers differ", "warn"),
-      inputs === "samples" ? " on the samples" : " on generated inputs",
-    ),
-    rows.length > 0 &&
-      table(["Output", "Differing", "Changed labels", "Least cosine", "Largest gap"], rows, { class: "ends-right" }),
-  ];
+/** Pairs each input or output with what the edits make of it, and keeps those that differ. */
+function changedPorts(before, after, edits) {
+  const unpaired = new Map(after.map((port) => [port.name, port]));
+  const take = (name) => {
+    const port = unpaired.get(name);
+    unpaired.delete(name);
+    return port;
+  };
+  const pairs = before.map((port) => [port, take(nameAfter(edits, port.name))]);
+  return [...pairs, ...unpaired.values().map((port) => [undefined, port])].filter(
+    ([was, now]) => JSON.stringify(was) !== JSON.stringify(now),
+  );
+}
+
+function portChanges(parent, reply, edits) {
+  const cell = (port) =>
+    port
+      ? [code(port.name), h("small", {}, typeOf(port), port.optional && ", optional")]
+      : h("span", { class: "muted" }, "none");
+  const rows = Object.entries({ inputs: "Input", outputs: "Output" }).flatMap(([side, label]) =>
+    changedPorts(parent[side], reply[side], edits).map((pair) => [label, ...pair.map(cell)]),
+  );
+  if (!rows.length) return muted("They stay as they are.");
+  return table(["Role", "Before", "After"], rows, { class: "port-changes", "aria-label": "Inputs and outputs" });
+}
+
+function judgedOn({ ok, reason, inputs, rows }, samples) {
+  if (ok === null) return forPage(reason);
+  if (inputs === "samples") return `Judged on ${count(rows, "row")} of ${samples.name}.`;
+  const instead = samples.isChosen ? `, since the two versions do not both answer ${samples.name}` : "";
+  return `Judged on ${count(rows, "made-up row")}${instead}. Real inputs can give other results.`;
 }
 
 function costs({ size, speed }) {
-  const change = (before, after, unit) => `${number(before)} → ${number(after)} ${unit}`;
-  const [unit, name] = size?.before_bytes >= 2 ** 20 ? [2 ** 20, "MB"] : [2 ** 10, "KB"];
-  return facts([
-    ...(size ? [["Size", change(size.before_bytes / unit, size.after_bytes / unit, name)]] : []),
-    ...(speed ? [["CPU time of a run", change(speed.before_ms, speed.after_ms, "ms")]] : []),
-  ]);
+  const row = (name, before, after, show) => [name, show(before), show(after), before ? `×${number(after / before)}` : ""];
+  const rows = [
+    size && row("Size", size.before_bytes, size.after_bytes, bytes),
+    speed && row("Time", speed.before_ms, speed.after_ms, (time) => `${number(time)} ms`),
+  ].filter(Boolean);
+  const shapes = [...new Set(Object.values(speed?.shapes ?? {}).map((shape) => `[${shape.join(", ")}]`))];
+  const inputs = shapes.length ? `, on inputs of ${shapes.slice(0, MOST_NAMES).join(" and ")}` : "";
+  return [
+    rows.length > 0 &&
+      table(["Cost", "Before", "After", "Ratio"], rows, { class: "costs ends-right", "aria-label": "Size and speed" }),
+    speed && h("small", {}, `Time is the CPU time of one run${inputs}.`),
+  ];
 }
 
-export const report = (bench, { graph, diff }, { comparison, batching, warnings: cautions }) => [
-  h("h3", {}, `Compared with version ${bench.model.version}`),
-  comparisonTable(comparison),
-  costs(comparison),
-  warnings([
-    ...cautions,
-    ...(bench.model.batching.merging && !batching.merging
-      ? [`Requests would no longer be merged: ${batching.reason}`]
-      : []),
-  ]),
-  h("h3", {}, "Changes"),
-  changeList(bench, graph, diff),
-];
+function errorOf([name, { reason, max_abs_diff: gap, mismatches, elements, cosine, labels }]) {
+  const title = h("h4", {}, "Error of ", code(name));
+  if (reason || !(mismatches || gap))
+    return [title, muted(reason ?? `None, over ${count(elements, "element")}.`)];
+  const share = (part, whole) => `${part.toLocaleString("en")} of ${whole.toLocaleString("en")} (${percent(part / whole)})`;
+  // Infinity arrives as text.
+  const largest = typeof gap === "number" ? (gap < 0.001 ? gap.toExponential(1) : number(gap)) : gap;
+  return [
+    title,
+    facts([
+      gap !== null && ["Largest difference", largest],
+      cosine && ["Cosine", `${cosine.min.toFixed(5)} at least, ${cosine.mean.toFixed(5)} on average`],
+      labels && [cosine ? "Highest score moves" : "Labels that change", share(labels.changed, labels.total)],
+      ["Elements that differ", share(mismatches, elements)],
+    ]),
+  ];
+}
+
+function errors({ outputs }) {
+  const isOff = ([, found]) => Boolean(found.mismatches || found.reason);
+  const worstFirst = Object.entries(outputs).sort((left, right) => isOff(right) - isOff(left));
+  const rest = worstFirst.length - MOST_NAMES;
+  return [worstFirst.slice(0, MOST_NAMES).map(errorOf), rest > 0 && muted(`and ${count(rest, "other output")}`)];
+}
+
+const dynamicBatchOffer = (onclick) =>
+  h(
+    "p",
+    { class: "callout warn" },
+    "Setting a shape changes only what the model declares. The edit dynamic_batch also rewrites the constants that ",
+    "hold the batch size, and checks the answers on several rows.",
+    button("Use dynamic_batch instead", onclick),
+  );
+
+/** `edits` and `samples` are those that the dry run was given. */
+export function report(bench, { graph, diff }, reply, { edits, samples, useDynamicBatch }) {
+  const [parent, { comparison }] = [bench.model, reply];
+  return [
+    h("h3", {}, "Inputs and outputs"),
+    portChanges(parent, reply, edits),
+    h("h3", {}, `Compared with version ${parent.version}`),
+    h("p", {}, badge(...verdictOn(reply, parent)), " ", judgedOn(comparison, samples)),
+    needsDynamicBatch(reply, edits) && dynamicBatchOffer(useDynamicBatch),
+    costs(comparison),
+    errors(comparison),
+    warnings([...reply.warnings, ...gapsIn(reply, parent)]),
+    h("h3", {}, "Inside the graph"),
+    changeList(bench, graph, diff),
+  ];
+}

@@ -26,6 +26,7 @@ function numeric(text, name) {
 const optional = (kind, empty) => ({ ...kind, empty });
 const NAME = { control: line, show: String, read: (text) => text };
 const NAME_OR_NONE = { ...optional(NAME, null), hint: "Empty detaches the edge." };
+const BODY = { ...optional(NAME), hint: "The body of an If, Loop or Scan that is meant, as NODE/ATTRIBUTE." };
 const NAMES = {
   control: () => lines(3),
   show: (names) => names.join("\n"),
@@ -35,7 +36,7 @@ const NAMES = {
 const NUMBER = { control: () => line({ inputmode: "decimal" }), show: inline, read: numeric };
 const TOLERANCE = {
   ...optional(NUMBER),
-  hint: "The largest absolute difference, as 0.01. Empty sets a default only if the result is saved as live.",
+  hint: "The largest absolute difference, as 0.01. Empty sets no limit, so read the error in a dry run.",
 };
 const FLAG = { control: () => h("input", { type: "checkbox" }) };
 const asJson = (hint) => ({ control: () => lines(3), show: inline, read: json, hint });
@@ -62,7 +63,7 @@ const FRAGMENT = {
 };
 
 export const EDITS = {
-  rename: ["Renames values.", { names: asJson('As {"old": "new"}.') }],
+  rename: ["Renames values.", { names: asJson('As {"old": "new"}.'), graph: BODY }],
   set_outputs: ["Any values become the outputs, and what none of them needs is dropped.", { outputs: NAMES }],
   extract: ["Keeps the subgraph between these values.", { inputs: optional(NAMES, []), outputs: NAMES }],
   set_input_shapes: [
@@ -78,6 +79,7 @@ export const EDITS = {
       attributes: optional(asJson('As {"axis": 1}.')),
       name: optional(NAME),
       domain: optional(NAME),
+      graph: BODY,
     },
   ],
   remove_node: ["Drops a node. With bypass, its consumers read its first input.", { node: NAME, bypass: FLAG }],
@@ -85,7 +87,7 @@ export const EDITS = {
   set_attribute: ["Sets an attribute of a node.", { node: NAME, name: NAME, value: ATTRIBUTE }],
   set_initializer: [
     "Adds or replaces a weight.",
-    { name: NAME, value: asJson("Nested arrays."), dtype: optional(NAME) },
+    { name: NAME, value: asJson("Nested arrays."), dtype: optional(NAME), graph: BODY },
   ],
   apply_fragment: [
     "Attaches a graph after the model.",
@@ -150,12 +152,12 @@ export function askForEdit({ op, ...given }, action = "Queue") {
   });
 }
 
-export function askForRename(old) {
+export function askForRename(old, graph) {
   const name = line({ required: true, value: old, onfocus: () => name.select() });
   return ask({
     title: `Rename ${tail(old, 60)}`,
     body: field("New name", name),
     action: "Queue",
-    submit: () => ({ op: "rename", names: { [old]: name.value.trim() } }),
+    submit: () => ({ op: "rename", names: { [old]: name.value.trim() }, ...(graph && { graph }) }),
   });
 }

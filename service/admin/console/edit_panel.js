@@ -3,20 +3,23 @@ import { notify } from "./dialogs.js";
 import { button, clearResult, code, download, fill, h, muted, row, showResult } from "./dom.js";
 import { overlayOf, report } from "./dry_run.js";
 import { EDITS, askForEdit, askForRename } from "./edit_forms.js";
+import { EditSamples } from "./edit_samples.js";
 import { count, head, shortest, tail, typeOf } from "./format.js";
-import { isBody } from "./graph.js";
+import { isBody, valueIn } from "./graph.js";
 import { isNode } from "./inspector.js";
 import { inline } from "./json.js";
 import { askForVersion } from "./new_version.js";
-import { keepQueue, nameAfter, outputsAfter, queueOf } from "./queue.js";
+import { keepQueue, nameAfter, outputsAfter, pathOf, queueOf, withDynamicBatch } from "./queue.js";
+import { reasonNote, unless, whyNoChange, whyNoInspection } from "./rights.js";
 import { modelLink, wayOnward } from "./routes.js";
 import { change } from "./sending.js";
+import { doubtsAbout } from "./verdict.js";
 import { toYaml } from "./yaml.js";
 
 const MOST_OFFERS = 8;
 
 // An offer is a label, and an edit for its form to start from. It follows the `pending` edits, which the graph lacks.
-const nodeOffers = ({ name: node, inputs, attributes }, pending) => [
+const nodeOffers = ({ name: node, inputs, attributes, scope }, pending) => [
   ["Remove", { op: "remove_node", node, bypass: inputs.length > 0 }],
   ...Object.entries(attributes)
     .slice(0, MOST_OFFERS)
@@ -31,20 +34,22 @@ const nodeOffers = ({ name: node, inputs, attributes }, pending) => [
     .slice(0, MOST_OFFERS)
     .map((value, index) => [
       `Rewire input ${index}`,
-      { op: "replace_input", node, index, value: nameAfter(pending, value) },
+      { op: "replace_input", node, index, value: nameAfter(pending, value, valueIn(scope, value)?.scope) },
     ]),
 ];
 
 function valueOffers({ name: drawn, shape, data, initializer, scope }, pending) {
-  const [name, outputs] = [nameAfter(pending, drawn), outputsAfter(pending, scope.body.outputs)];
+  const [name, outputs] = [nameAfter(pending, drawn, scope), outputsAfter(pending, scope.body.outputs)];
+  // Two bodies may each have a value of this name.
+  const graph = pathOf(scope);
   const offers = [
-    initializer && ["Replace the weight", { op: "set_initializer", name, value: data && { shape, data } }],
+    initializer && ["Replace the weight", { op: "set_initializer", name, value: data && { shape, data }, graph }],
     !scope.outer &&
       scope.body.inputs.includes(drawn) && ["Set its shape", { op: "set_input_shapes", shapes: { [name]: shape } }],
     !scope.outer &&
       !outputs.includes(name) && ["Add to the outputs", { op: "set_outputs", outputs: [...outputs, name] }],
     !scope.outer && ["Make it the only output", { op: "set_outputs", outputs: [name] }],
-    ["Add a node after it", { op: "add_node", inputs: [name] }],
+    ["Add a node after it", { op: "add_node", inputs: [name], graph }],
   ];
   return offers.filter(Boolean);
 }
@@ -54,9 +59,10 @@ export class EditPanel {
   #bench;
   #edits;
   #dropped = null;
+  #samples;
   selection = h("section", { "aria-label": "Selection" });
   #queue = h("div");
-  #result = h("section", { "aria-label": "Dry run", "aria-live": "polite" });
+  #result = h("section", { class: "dry-run", "aria-label": "Dry run", "aria-live": "polite" });
   #operation = h(
     "select",
     { "aria-label": "Edit to add" },
@@ -66,11 +72,14 @@ export class EditPanel {
   constructor(bench) {
     this.#bench = bench;
     this.#edits = queueOf(bench.model);
+    this.#samples = new EditSamples(bench.model, () => this.#forgetDryRun());
     const add = button("Add", () => this.#add(askForEdit({ op: this.#operation.value })));
     this.element = h(
       "div",
       {},
       this.selection,
+      reasonNote(whyNoInspection() ?? whyNoChange()),
+      bench.model.in_repository && !whyNoChange() && muted("This model is from the Triton repository, so Save makes a copy under another name."),
       h("h3", {}, "Queued edits"),
       row(this.#operation, add),
       this.#queue,
@@ -91,7 +100,8 @@ export class EditPanel {
     const offers = (isNode(item) ? nodeOffers : valueOffers)(item, pending).map(([label, edit]) =>
       button(label, () => this.#add(askForEdit(edit))),
     );
-    const rename = !isNode(item) && button("Rename", () => this.#add(askForRename(nameAfter(pending, item.name))));
+    const askForName = () => askForRename(nameAfter(pending, item.name, item.scope), pathOf(item.scope));
+    const rename = !isNode(item) && button("Rename", () => this.#add(askForName()));
     fill(
       this.selection,
       h("h2", {}, isNode(item) ? item.op_type : typeOf(item)),
@@ -113,14 +123,18 @@ export class EditPanel {
   /** `dropped` is the list as it was, if this change lost an edit. */
   #replace(edits, dropped = null) {
     [this.#edits, this.#dropped] = [edits, dropped];
-    // A dry run speaks only for the list that it was given.
-    this.overlay = null;
-    clearResult(this.#result);
     this.#showQueue();
-    this.#bench.refresh();
-    (this.#queue.querySelector(".primary") ?? this.#operation).focus();
+    this.#forgetDryRun();
+    (this.#queue.querySelector(".primary:enabled") ?? this.#operation).focus();
     if (!keepQueue(this.#bench.model, edits))
       notify("The queue is too large for the browser to keep.", ["Save or export it before you reload this tab."]);
+  }
+
+  /** A dry run speaks only for the edits and the inputs that it was given. */
+  #forgetDryRun() {
+    this.overlay = null;
+    clearResult(this.#result);
+    this.#bench.refresh();
   }
 
   #showQueue() {
@@ -163,28 +177,32 @@ export class EditPanel {
       // From 0, as the server's errors count them.
       h("ol", { class: "queue", start: 0, "aria-label": "Queued edits" }, this.#edits.map(entry)),
       undo,
+      !whyNoInspection() && this.#samples.element,
       row(
-        button("Dry run", () => this.#dryRun(), { class: "primary" }),
-        button("Save", () => this.#save().catch((error) => notify("Nothing was saved.", [error.message]))),
+        unless(whyNoInspection(), button("Dry run", () => this.#dryRun(), { class: "primary" })),
+        unless(whyNoChange(), button("Save", () => this.#save().catch((error) => notify("Nothing was saved.", [error.message])))),
         button("Export YAML", () => download("edits.yaml", toYaml(this.#edits))),
       ),
     );
   }
 
-  #send(options, signal) {
-    return call("POST", `${modelPath(this.#bench.ref)}/edit`, { json: { edits: this.#edits, ...options }, signal });
+  #useDynamicBatch() {
+    this.#replace(withDynamicBatch(this.#edits, this.#bench.model.inputs), this.#edits);
+    this.#dryRun();
   }
 
   #dryRun() {
+    const [edits, samples] = [this.#edits, this.#samples];
     showResult(this.#result, "Applying and comparing…", async (signal) => {
-      const reply = await this.#send({ dry_run: true, graph: true }, signal);
+      const request = samples.with({ edits, dry_run: true, graph: true });
+      const reply = await call("POST", `${modelPath(this.#bench.ref)}/edit`, { ...request, signal });
       await this.#bench.loaded;
       signal.throwIfAborted();
       const overlay = overlayOf(reply);
       // The drawing needs the version's own graph too.
       if (this.#bench.stored) this.overlay = overlay;
       this.#bench.refresh().then(() => this.#bench.reveal(...overlay.marks.keys()));
-      return report(this.#bench, overlay, reply);
+      return report(this.#bench, overlay, reply, { edits, samples, useDynamicBatch: () => this.#useDynamicBatch() });
     });
   }
 
@@ -194,15 +212,14 @@ export class EditPanel {
       title: `Save ${count(edits.length, "edit")} as a new version`,
       action: "Save",
       done: "saved",
-      suggested: model.name,
-      send: (name) => change("POST", `${modelPath(ref)}/edit`, { json: { edits, save_as: name, activate: false } }),
-      doubts: ({ comparison: { ok, reason } }) =>
-        ok ? [] : [reason ? `Its answers were not compared: ${reason}.` : `Its answers differ from those of ${ref}.`],
+      suggested: model.in_repository ? `${model.name}-edited` : model.name,
+      send: (name) => change("POST", `${modelPath(ref)}/edit`, this.#samples.with({ edits, save_as: name, activate: false })),
+      doubts: (reply) => doubtsAbout(reply, model),
     });
     if (!saved) return;
     // The user may have closed the dialog, and queued more meanwhile.
     const isAll = JSON.stringify(queueOf(this.#bench.model)) === JSON.stringify(edits);
     if (isAll) this.#replace([]);
-    if (isAll) onward(modelLink(saved.name));
+    if (isAll) onward(modelLink(saved.name, saved.version));
   }
 }

@@ -22,10 +22,36 @@ export function keepQueue(model, edits) {
   return !unstored.has(item);
 }
 
-const renamed = (name, { op, names }) =>
-  op === "rename" && Object.hasOwn(names ?? {}, name) ? String(names[name]) : name;
+/** A body as an edit's `graph` names it. The main graph has no name. */
+export const pathOf = (scope) => (scope?.outer ? `${scope.owner}/${scope.attribute}` : undefined);
 
-export const nameAfter = (edits, name) => edits.reduce(renamed, name);
+function renamed(name, { op, names, graph }, scope) {
+  const applies = op === "rename" && (graph === undefined || graph === pathOf(scope));
+  return applies && Object.hasOwn(names ?? {}, name) ? String(names[name]) : name;
+}
+
+/** `scope` holds the value, and is the main graph if it is left out. */
+export const nameAfter = (edits, name, scope) => edits.reduce((now, edit) => renamed(now, edit, scope), name);
+
+/** Puts dynamic_batch in place of the edits that only declared a free batch size. Their other sizes are kept. */
+export function withDynamicBatch(edits, inputs) {
+  const rest = edits.flatMap((edit, at) => {
+    if (edit.op !== "set_input_shapes") return [edit];
+    // The server counts required inputs first, as the description does.
+    const former = new Map(inputs.map(({ name, shape }) => [nameAfter(edits.slice(0, at), name), shape]));
+    const given = Array.isArray(edit.shapes)
+      ? edit.shapes.map((shape, index) => [[...former.keys()][index], shape])
+      : Object.entries(edit.shapes);
+    const changes = given
+      .map(([name, shape]) => {
+        const first = former.get(name)?.[0];
+        return [name, Number.isInteger(first) && shape?.length ? shape.with(0, first) : shape];
+      })
+      .filter(([name, shape]) => JSON.stringify(shape) !== JSON.stringify(former.get(name)));
+    return changes.length ? [{ ...edit, shapes: Object.fromEntries(changes) }] : [];
+  });
+  return [...rest, { op: "dynamic_batch" }];
+}
 
 /** What a fragment does to them is known only from a dry run. */
 export const outputsAfter = (edits, outputs) =>

@@ -27,9 +27,10 @@ async function withRetries(request, pauses) {
 /**
  * Like `call`. The same change, asked for again before its outcome is known, is the same request to the server.
  * A lost reply is fetched again by itself, unless that means sending files again.
+ * A form is known by the names, sizes and times of its files, and by `identity` where those do not tell it apart.
  */
 export function change(method, path, options = {}) {
-  const id = JSON.stringify([method, path, options.headers, options.json, options.body && partsOf(options.body)]);
+  const id = JSON.stringify([method, path, options.headers, options.json ?? options.identity, options.body && partsOf(options.body)]);
   const entry = unsettled.get(id) ?? { key: newKey() };
   unsettled.set(id, entry);
 
