@@ -7,7 +7,7 @@ import { bytes, count, number, percent, typeOf } from "./format.js";
 import { Graph, valueIn } from "./graph.js";
 import { linkTo } from "./inspector.js";
 import { nameAfter } from "./queue.js";
-import { gapsIn, needsDynamicBatch, verdictOn } from "./verdict.js";
+import { failuresIn, gapsIn, needsDynamicBatch, verdictOn } from "./verdict.js";
 
 const KINDS = ["added", "changed", "removed"];
 const MOST_NAMES = 12;
@@ -98,7 +98,12 @@ function judgedOn({ ok, reason, inputs, rows }, samples) {
 }
 
 function costs({ size, speed }) {
-  const row = (name, before, after, show) => [name, show(before), show(after), before ? `×${number(after / before)}` : ""];
+  const row = (name, before, after, show) => [
+    name,
+    show(before),
+    show(after),
+    before ? `×${number(after / before)}` : "",
+  ];
   const rows = [
     size && row("Size", size.before_bytes, size.after_bytes, bytes),
     speed && row("Time", speed.before_ms, speed.after_ms, (time) => `${number(time)} ms`),
@@ -114,9 +119,9 @@ function costs({ size, speed }) {
 
 function errorOf([name, { reason, max_abs_diff: gap, mismatches, elements, cosine, labels }]) {
   const title = h("h4", {}, "Error of ", code(name));
-  if (reason || !(mismatches || gap))
-    return [title, muted(reason ?? `None, over ${count(elements, "element")}.`)];
-  const share = (part, whole) => `${part.toLocaleString("en")} of ${whole.toLocaleString("en")} (${percent(part / whole)})`;
+  if (reason || !(mismatches || gap)) return [title, muted(reason ?? `None, over ${count(elements, "element")}.`)];
+  const share = (part, whole) =>
+    `${part.toLocaleString("en")} of ${whole.toLocaleString("en")} (${percent(part / whole)})`;
   // Infinity arrives as text.
   const largest = typeof gap === "number" ? (gap < 0.001 ? gap.toExponential(1) : number(gap)) : gap;
   return [
@@ -153,7 +158,7 @@ export function report(bench, { graph, diff }, reply, { edits, samples, useDynam
     h("h3", {}, "Inputs and outputs"),
     portChanges(parent, reply, edits),
     h("h3", {}, `Compared with version ${parent.version}`),
-    h("p", {}, badge(...verdictOn(reply, parent)), " ", judgedOn(comparison, samples)),
+    h("p", {}, badge(...verdictOn(reply, parent)), " ", [...failuresIn(reply), judgedOn(comparison, samples)].join(" ")),
     needsDynamicBatch(reply, edits) && dynamicBatchOffer(useDynamicBatch),
     costs(comparison),
     errors(comparison),

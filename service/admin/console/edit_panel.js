@@ -79,7 +79,9 @@ export class EditPanel {
       {},
       this.selection,
       reasonNote(whyNoInspection() ?? whyNoChange()),
-      bench.model.in_repository && !whyNoChange() && muted("This model is from the Triton repository, so Save makes a copy under another name."),
+      bench.model.in_repository &&
+        !whyNoChange() &&
+        muted("This model is from the Triton repository, so Save makes a copy under another name."),
       h("h3", {}, "Queued edits"),
       row(this.#operation, add),
       this.#queue,
@@ -179,8 +181,14 @@ export class EditPanel {
       undo,
       !whyNoInspection() && this.#samples.element,
       row(
-        unless(whyNoInspection(), button("Dry run", () => this.#dryRun(), { class: "primary" })),
-        unless(whyNoChange(), button("Save", () => this.#save().catch((error) => notify("Nothing was saved.", [error.message])))),
+        unless(
+          whyNoInspection(),
+          button("Dry run", () => this.#dryRun(), { class: "primary" }),
+        ),
+        unless(
+          whyNoChange(),
+          button("Save", () => this.#save().catch((error) => notify("Nothing was saved.", [error.message]))),
+        ),
         button("Export YAML", () => download("edits.yaml", toYaml(this.#edits))),
       ),
     );
@@ -213,7 +221,8 @@ export class EditPanel {
       action: "Save",
       done: "saved",
       suggested: model.in_repository ? `${model.name}-edited` : model.name,
-      send: (name) => change("POST", `${modelPath(ref)}/edit`, this.#samples.with({ edits, save_as: name, activate: false })),
+      send: (name) =>
+        change("POST", `${modelPath(ref)}/edit`, this.#samples.with({ edits, save_as: name, activate: false })),
       doubts: (reply) => doubtsAbout(reply, model),
     });
     if (!saved) return;

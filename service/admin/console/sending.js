@@ -30,7 +30,13 @@ async function withRetries(request, pauses) {
  * A form is known by the names, sizes and times of its files, and by `identity` where those do not tell it apart.
  */
 export function change(method, path, options = {}) {
-  const id = JSON.stringify([method, path, options.headers, options.json ?? options.identity, options.body && partsOf(options.body)]);
+  const id = JSON.stringify([
+    method,
+    path,
+    options.headers,
+    options.json ?? options.identity,
+    options.body && partsOf(options.body),
+  ]);
   const entry = unsettled.get(id) ?? { key: newKey() };
   unsettled.set(id, entry);
 

@@ -34,11 +34,14 @@ export function verdictOn(reply, parent) {
   return ["same answers", inputs === "samples" ? "good" : ""];
 }
 
+export const failuresIn = ({ comparison }) =>
+  comparison.freed_sizes.filter(fails).map(({ input, shape }) => `It fails if '${input}' is [${shape.join(", ")}].`);
+
 /** What the user should read before the result gets traffic. */
 export function doubtsAbout(reply, parent) {
-  const { ok, reason, freed_sizes: freedSizes } = reply.comparison;
+  const { ok, reason } = reply.comparison;
   return [
-    ...freedSizes.filter(fails).map(({ input, shape }) => `It fails if '${input}' is [${shape.join(", ")}].`),
+    ...failuresIn(reply),
     ...(ok === null ? [`Its answers were not compared: ${reason}.`] : []),
     ...(ok === false ? [`Its answers differ from those of ${parent.name}:${parent.version}.`] : []),
     ...gapsIn(reply, parent),

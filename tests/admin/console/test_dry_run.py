@@ -7,7 +7,7 @@ import onnx
 import pytest
 from playwright.sync_api import expect
 
-from service.cli.edit_file import read_edit_file
+from service.cli.editing.edit_file import read_edit_file
 from tests.admin.console.test_edit import queue
 from tests.support.models import bare_session, onnx_text
 
@@ -57,7 +57,9 @@ def test_a_quantization_is_judged_and_saved(request, console_of, key):
     console.press("Dry run")
     expect(result).to_contain_text("Judged on 8 rows of real.npz")
     expect(result.locator(".good")).to_have_count(0)
-    size, time = (result.get_by_role("row", name=name).get_by_role("cell").all_inner_texts() for name in ("Size", "Time"))
+    size, time = (
+        result.get_by_role("row", name=name).get_by_role("cell").all_inner_texts() for name in ("Size", "Time")
+    )
     error = result.get_by_role("definition").first.inner_text()
 
     console.press("Save")

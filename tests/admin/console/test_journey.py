@@ -51,6 +51,8 @@ def test_from_an_empty_server_through_an_edit_to_a_rollback(start_server, consol
     exported = console.saved_by("Export YAML")
     console.press("Save")
     console.confirm("Save")
+    expect(page.get_by_label("Version", exact=True)).to_have_value("2")
+    console.follow("Versions")
     expect(page.get_by_role("listitem", name="Version 2")).to_contain_text("From iris:1 by remove_node, rename")
     assert live() == {"version": 1}
     command = [*ORTSERVE, "edit", IRIS, exported, "-o", tmp_path / "edited.onnx"]
