@@ -128,7 +128,8 @@ function errorOf([name, { reason, max_abs_diff: gap, mismatches, elements, cosin
     title,
     facts([
       gap !== null && ["Largest difference", largest],
-      cosine && ["Cosine", `${cosine.min.toFixed(5)} at least, ${cosine.mean.toFixed(5)} on average`],
+      cosine && ["Least cosine", cosine.min.toFixed(5)],
+      cosine && ["Mean cosine", cosine.mean.toFixed(5)],
       labels && [cosine ? "Highest score moves" : "Labels that change", share(labels.changed, labels.total)],
       ["Elements that differ", share(mismatches, elements)],
     ]),

@@ -42,7 +42,7 @@ def test_a_quantization_is_judged_and_saved(request, console_of, key):
     server.publish("dense", (model := dense_layer()).SerializeToString(), keep_requests=10)
     console = console_of(server.url).open("models/dense/1/edit")
     if key:
-        console.press("Enter the key")
+        console.side.get_by_role("button", name="Enter the key").click()
         console.confirm("Use this key", Key=key)
     expect(console.box("y", "output")).to_be_visible()
     queue(console, "quantize")
