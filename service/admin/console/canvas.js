@@ -8,6 +8,7 @@ import { Viewport } from "./viewport.js";
 const READABLE_SCALE = 0.8;
 const TEXT_SCALE = 0.4;
 const OUTLINE_SCALE = 0.1;
+const LEGEND_PIXELS = 44;
 const PAN_PIXELS = 120;
 const DIRECTIONS = { ArrowUp: [0, -1], ArrowDown: [0, 1], ArrowLeft: [-1, 0], ArrowRight: [1, 0] };
 
@@ -162,7 +163,8 @@ export class Canvas {
   reveal(...ids) {
     const box = ids.map((id) => this.#boxes.get(id)).find(Boolean);
     if (!box) return;
-    const { left, right, top, bottom } = this.viewport.bounds;
+    const { left, right, top, bottom: edge } = this.viewport.bounds;
+    const bottom = edge - LEGEND_PIXELS / this.viewport.scale;
     const isInView = left < box.area.left && box.area.right < right && top < box.area.top && box.area.bottom < bottom;
     if (!isInView || this.viewport.scale < TEXT_SCALE)
       this.viewport.moveTo(box.x, box.y, Math.max(READABLE_SCALE, this.viewport.scale));

@@ -21,11 +21,12 @@ export function percent(share) {
   return `${Number((100 * share).toFixed(decimals))}%`;
 }
 
-/** Four digits of a number of any size. What is no number, such as "Infinity", stays as it is. */
+/** A number of any size, in brief. What is no number, such as "Infinity", stays as it is. */
 export function figure(value) {
   if (typeof value !== "number") return value.rawJSON ?? value;
   const [rounded, size] = [Number(value.toPrecision(4)), Math.abs(value)];
-  return size && (size < 1e-3 || size >= 1e6) ? rounded.toExponential() : String(rounded);
+  if (size && (size < 1e-3 || size >= 1e6)) return rounded.toExponential();
+  return size >= 1000 ? number(value) : String(rounded);
 }
 
 export function bytes(size) {
