@@ -23,7 +23,7 @@ export function percent(share) {
 
 /** A number of any size, in brief. What is no number, such as "Infinity", stays as it is. */
 export function figure(value) {
-  if (typeof value !== "number") return value.rawJSON ?? value;
+  if (typeof value !== "number") return value?.rawJSON ?? value;
   const [rounded, size] = [Number(value.toPrecision(4)), Math.abs(value)];
   if (size && (size < 1e-3 || size >= 1e6)) return rounded.toExponential();
   return size >= 1000 ? number(value) : String(rounded);
