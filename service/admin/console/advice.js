@@ -1,7 +1,8 @@
 // The server writes "cause; remedy, or remedy" for programs and shells. A page's user can follow only some of that.
 
 const HEADERS = /If-Match|ETag|Idempotency-Key|Content-Type|Authorization:|Accept:/;
-const QUERY = /(?:in|out of) the query|the query gives|query parameter|\b(?:activate|all|assets)=[a-z]|`activate`/;
+const QUERY =
+  /(?:in|out of) the query|the query (?:gives|has `)|query parameter|\b(?:activate|all|assets)=[a-z]|`activate`/;
 const PARTS = /multipart|`data` (?:part|file)|\bpart (?:named )?`/;
 const ROUTES = /\b(?:GET|POST|PUT|PATCH|DELETE)\b|(?:^|\s)\/(?:docs|predict|v\d)\b/;
 const COMMANDS = /\bcurl\b|(?:^|[\s`(])(?:-F |--[a-z])|`ortserve /;

@@ -54,7 +54,7 @@ const serving = (model) => [
       "Device",
       devices(model),
       !model.loaded && badge("not loaded"),
-      model.fallback_reason && muted(model.fallback_reason),
+      model.fallback_reason && muted(forPage(model.fallback_reason)),
     ],
     ["Batching", verdict(model.batching), muted(forPage(model.batching.reason))],
   ]),

@@ -28,7 +28,7 @@ def test_from_an_empty_server_through_an_edit_to_a_rollback(start_server, consol
     expect(first).to_contain_text("Uploaded")
     described = server.http.get("/models/iris").json()
     expect(first).to_contain_text(described["batching"]["reason"])
-    expect(first).to_contain_text(described["fallback_reason"] or described["devices"][0])
+    expect(first).to_contain_text((described["fallback_reason"] or described["devices"][0]).partition(";")[0])
 
     console.follow("Graph")
     console.box("Gemm_scores").click()
