@@ -20,8 +20,6 @@ addEventListener(
     const { files } = event.dataTransfer;
     if (!files.length || !latest?.element.isConnected || document.querySelector("dialog[open]")) return;
     event.preventDefault();
-    event.stopPropagation();
-    document.body.classList.remove("dropping");
     latest.take([...files]);
   },
   true,
