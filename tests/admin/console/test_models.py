@@ -125,7 +125,7 @@ def test_an_ensemble_shows_its_steps_and_can_be_tried(console_of, start_server, 
     console.follow("pipeline")
     expect(console.page.get_by_label("Views of the model").get_by_role("link")).to_have_text(["Versions", "Try"])
     expect(console.page.get_by_text("From the Triton repository (ensemble)")).to_be_visible()
-    console.page.get_by_role("link", name="shift").click()
+    console.page.get_by_role("listitem").get_by_role("link", name="shift").click()
     expect(console.page.get_by_text("From the Triton repository (python)")).to_be_visible()
     expect(console.page.get_by_role("button", name="Delete this model")).to_be_disabled()
     expect(console.page.get_by_role("note")).to_contain_text("Triton repository")
