@@ -25,7 +25,7 @@ class Parent:
         self.whole = self.exposed = Trial(model, weights_folder)
         graph = model.graph
         known = {name for node in graph.node for name in node.output}
-        known.update(value.name for value in (*graph.input, *graph.initializer))
+        known |= {value.name for value in graph.input} | {weight.name for weight in graph.initializer}
         self.cuts = sorted(known.intersection(cuts))
         # Extra outputs prevent fusions, so only the whole model is timed.
         if inner := [name for name in self.cuts if name not in self.whole.signature.output_by_name]:
