@@ -46,3 +46,5 @@ def test_a_folder_copied_to_a_bucket_opens_there_with_keys_that_cannot_store_new
     assert [added(server, ref) for ref in ("Text", "Text:3", "external")] == [(1, 1), (3, 2), (1, 5)]
     checked = [event["sha256"] for event in server.events("checking a stored version again")]
     assert len(checked) == len(set(checked)) == 3
+    size = server.http.get("/models/Text:3").json()["size_bytes"]
+    assert size == len(server.http.get("/models/Text:3/file").content)
