@@ -151,6 +151,6 @@ export class ComparePanel {
       bench.refresh();
       if (node && this.element.isConnected) bench.choose(node);
     }
-    return comparisonReport(bench, reply, fields, node);
+    return comparisonReport(bench, reply, { ...fields, ...tolerance }, node);
   }
 }

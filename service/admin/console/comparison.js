@@ -42,15 +42,21 @@ function divergence(bench, { first_divergence: first, turns }, refs, node) {
   ];
 }
 
-/** `fields` are those of the request that chose its inputs, and `node` is the first that differs, in the graph. */
+/** A badge's text and kind. As for a dry run, green takes real inputs, and nothing that speaks against it. */
+function verdictOn({ ok, outputs, warnings: cautions, samples_of, generated }, { kept, atol }) {
+  if (!ok) return ["answers differ", "warn"];
+  if (!Object.values(outputs).some(({ elements }) => elements)) return ["nothing to compare", "warn"];
+  if (cautions.length) return ["check the warnings", "warn"];
+  return [atol ? "within the tolerance" : "same answers", (kept || samples_of) && !generated.length ? "good" : ""];
+}
+
+/** `fields` are those of the request that chose its inputs and its tolerance, and `node` is the first that differs, in the graph. */
 export function comparisonReport(bench, reply, fields, node) {
   const [a, b] = [reply.a, reply.b].map(({ model, version }) => `${model}:${version}`);
-  // A warning may say that one of them has outputs which the other lacks.
-  const agreement = reply.warnings.length ? badge("these outputs agree") : badge("same answers", "good");
   const relative = reply.rtol ? ` plus ${figure(reply.rtol)} of their size` : "";
   return [
     h("h3", {}, `${a} and ${b}`),
-    h("p", {}, reply.ok ? agreement : badge("answers differ", "warn"), " ", inputsUsed(reply, fields)),
+    h("p", {}, badge(...verdictOn(reply, fields)), " ", inputsUsed(reply, fields)),
     warnings(reply.warnings.map((text) => withRefs(text, { a, b }))),
     outputTable(reply.outputs, { a, b }),
     muted(h("small", {}, `Both ran on the CPU. Floats agree within ${figure(reply.atol)}${relative}.`)),

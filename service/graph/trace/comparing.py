@@ -47,6 +47,8 @@ class Comparing:
         self._given = self._sample_turns(either, caps) or given_turns(
             request, either, a.state, max(caps.samples_bytes, caps.trace_bytes)
         )
+        self._warnings += _unshared_sizes("a", a, b, self._inputs)
+        self._warnings += _unshared_sizes("b", b, a, {theirs: ours for ours, theirs in self._inputs.items()})
         if a.draws_random_numbers or b.draws_random_numbers:
             self._warnings.append("random numbers are drawn, which differ between devices and between graphs")
 
@@ -173,6 +175,18 @@ class Comparing:
                     where = {"node": node.name, "op_type": node.op_type, "output": name, "node_in_b": in_b_node}
                     return Divergence(**dict(found), **where, turn=turn, position=position, a=in_a, b=in_b)
         return None
+
+
+def _unshared_sizes(side: str, ours: Engine, theirs: Engine, pairs: dict[str, str]) -> list[str]:
+    """Warns of inputs with a free size that the other side fixes, since a comparison reaches only that one size."""
+
+    def is_freer(name: str) -> bool:
+        free, fixed = ours.signature.input_by_name[name].shape, theirs.signature.input_by_name[pairs[name]].shape
+        sizes = zip(free or (), fixed or (), strict=False)
+        return any(isinstance(other, int) and not isinstance(size, int) for size, other in sizes)
+
+    names = list(filter(is_freer, pairs))
+    return [f"only `{side}` takes other sizes of {listing(names)}, so those were not compared"] if names else []
 
 
 def _in_pieces(samples: Feeds, signature: Signature, rows: int | None) -> list[Feeds]:

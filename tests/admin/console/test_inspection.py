@@ -99,5 +99,6 @@ def test_a_link_compares_with_another_model_on_a_phone(console_of, server):
         server.publish(name, scaling(2))
     console = console_of(server.url, viewport={"width": 390, "height": 760}).open("models/left/1/compare/right:1")
     expect(console.region("Result")).to_contain_text("same answers on made-up inputs, since neither has samples")
+    expect(console.region("Result").locator(".good")).to_have_count(0)
     expect(console.box("ids", "input")).to_be_in_viewport()
     assert console.side.evaluate("(side) => side.scrollWidth") <= 390

@@ -121,3 +121,10 @@ def test_an_input_that_only_b_has_can_be_given():
     a = onnx_text("g (float[1] x) => (float[1] y) { y = Identity (x) }")
     b = onnx_text("g (float[1] x, float[1] k) => (float[1] y) { y = Add (x, k) }")
     assert [compare(a, b, inputs={"x": [1], "k": [k]})["ok"] for k in (0, 1)] == [True, False]
+
+
+def test_sizes_that_only_one_side_takes_are_said_to_be_untried():
+    baked = "g (float[{},4] x) => (float[1,2,2] y) <int64[3] to = {{1, 2, 2}}> {{ y = Reshape (x, to) }}"
+    fixed, free = (onnx_text(baked.format(rows)) for rows in (1, "N"))
+    assert compare(free, fixed)["warnings"] == ["only `a` takes other sizes of 'x', so those were not compared"]
+    assert compare(fixed, free)["warnings"] == ["only `b` takes other sizes of 'x', so those were not compared"]
