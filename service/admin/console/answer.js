@@ -34,7 +34,7 @@ function truncation({ truncated = [] }, { task }) {
   return truncated.length ? [`${subject} truncated to ${limit}. The answer is for the part that fits.`] : [];
 }
 
-/** `asked` has the `kind` of input, the `task` that answered it, any `texts`, and `saveCsv` for a table. */
+/** `asked` has the `kind` of input, the `task` that answered it, any `texts`, and a table's `fileName`. */
 export function answer(reply, tookMs, asked) {
   const view = readableView(reply.outputs, asked);
   return [

@@ -3,7 +3,7 @@
 import { forPage } from "./advice.js";
 import { boxId } from "./diagram.js";
 import { badge, button, code, facts, h, muted, table, warnings } from "./dom.js";
-import { bytes, count, number, percent, typeOf } from "./format.js";
+import { bytes, count, figure, number, percent, typeOf } from "./format.js";
 import { Graph, valueIn } from "./graph.js";
 import { linkTo } from "./inspector.js";
 import { nameAfter } from "./queue.js";
@@ -122,12 +122,10 @@ function errorOf([name, { reason, max_abs_diff: gap, mismatches, elements, cosin
   if (reason || !(mismatches || gap)) return [title, muted(reason ?? `None, over ${count(elements, "element")}.`)];
   const share = (part, whole) =>
     `${part.toLocaleString("en")} of ${whole.toLocaleString("en")} (${percent(part / whole)})`;
-  // Infinity arrives as text.
-  const largest = typeof gap === "number" ? (gap < 0.001 ? gap.toExponential(1) : number(gap)) : gap;
   return [
     title,
     facts([
-      gap !== null && ["Largest difference", largest],
+      gap !== null && ["Largest difference", figure(gap)],
       cosine && ["Least cosine", cosine.min.toFixed(5)],
       cosine && ["Mean cosine", cosine.mean.toFixed(5)],
       labels && [cosine ? "Highest score moves" : "Labels that change", share(labels.changed, labels.total)],

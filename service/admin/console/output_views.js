@@ -1,6 +1,7 @@
 // Outputs as what they mean: ranked labels, embeddings, or the rows of a table.
 
-import { badge, button, code, fill, h, muted, problem, table } from "./dom.js";
+import { toCsv } from "./csv.js";
+import { badge, button, code, download, h, muted, table } from "./dom.js";
 import { count, head, number, percent, tail } from "./format.js";
 import { inline } from "./json.js";
 
@@ -17,8 +18,11 @@ const isMap = (value) => value !== null && typeof value === "object" && !Array.i
 const isShare = (value) => typeof value === "number" && value >= 0 && value <= 1;
 const valuesOf = (row) => [row].flat(Infinity);
 const word = (value) => head(typeof value === "string" ? value : inline(value), 120);
+// A large number keeps its whole part, and cents.
 const rounded = (value) =>
-  typeof value === "number" && value % 1 ? String(Number(value.toPrecision(4))) : word(value);
+  typeof value === "number" && value % 1
+    ? String(Number(Math.abs(value) < 100 ? value.toPrecision(4) : value.toFixed(2)))
+    : word(value);
 const theRest = (shown, all, noun, end = "first") =>
   all > shown && muted(`The ${end} ${shown} of ${count(all, noun)}.`);
 
@@ -65,11 +69,13 @@ function documents({ score }, { texts }) {
   return ranking(scores, MOST_ROWS, "document", rounded);
 }
 
-/** What an output holds for each row: a label, scores by label as from a ZipMap, or scores by position. */
+/** What an output holds for each row: a label, one score, or scores by label as from a ZipMap, or by position. */
 function roleOf(name, rows) {
   if (!Array.isArray(rows) || !rows.length) return null;
   if (rows.every(isMap)) return "scores";
-  if (/label/i.test(name) && rows.every((row) => valuesOf(row).length === 1)) return "label";
+  const isSingle = rows.every((row) => valuesOf(row).length === 1);
+  if (isSingle && /prob|score/i.test(name)) return "score";
+  if (isSingle && /label/i.test(name)) return "label";
   const areShares = (row) => Array.isArray(row) && row.length > 1 && row.every(isShare);
   return /prob|score/i.test(name) && rows.every(areShares) ? "scores" : null;
 }
@@ -78,9 +84,11 @@ function classes(outputs, asked) {
   const all = Object.entries(outputs).map(([name, rows]) => ({ name, rows, role: roleOf(name, rows) }));
   const length = all.find(({ role }) => role)?.rows.length;
   const shown = all.filter(({ role, rows }) => role && rows.length === length);
-  if (!shown.length) return null;
+  if (shown.every(({ role }) => role === "score")) return null;
   const part = ({ name, role, rows }, index) => {
     const row = rows[index];
+    // Under its own name, since nothing says that it is the label's probability.
+    if (role === "score") return h("p", {}, code(tail(name, 40)), " ", rounded(valuesOf(row)[0]));
     const title = shown.filter((each) => each.role === role).length > 1 && h("p", {}, code(tail(name, 40)));
     if (role === "label") return [title, h("p", { class: "label" }, word(valuesOf(row)[0]))];
     const scores = Object.entries(row).map(([key, score]) => [isMap(row) ? word(key) : `Position ${key}`, score]);
@@ -90,35 +98,33 @@ function classes(outputs, asked) {
   return { content, isPartial: shown.length < all.length };
 }
 
-/** A row's cells, under the names that the server's CSV gives them. */
-function cellsOf(outputs, index) {
-  return Object.entries(outputs).flatMap(([name, rows]) => {
-    const values = isMap(rows[index]) ? rows[index] : valuesOf(rows[index]);
-    return values.length === 1 && !isMap(values)
-      ? [[name, values[0]]]
-      : Object.entries(values).map(([key, value]) => [`${name}.${key}`, value]);
+/** The first rows, after a row of the names that the server's CSV gives the columns. */
+function cellsOf(outputs, length) {
+  const columns = Object.entries(outputs).flatMap(([name, all]) => {
+    const rows = all.slice(0, length).map((row) => (isMap(row) ? row : valuesOf(row)));
+    // Rows may differ in their keys or their lengths.
+    const keys = new Set(rows.values().flatMap(Object.keys));
+    return [...keys].map((key) => [
+      keys.size === 1 && !isMap(all[0]) ? name : `${name}.${key}`,
+      ...rows.map((row) => (Object.hasOwn(row, key) ? row[key] : "")),
+    ]);
   });
+  return Array.from({ length: length + 1 }, (_, index) => columns.map((column) => column[index]));
 }
 
-function rowsTable(outputs, { saveCsv }) {
+function rowsTable(outputs, { fileName }) {
   const lengths = new Set(Object.values(outputs).map((rows) => Array.isArray(rows) && rows.length));
   const [length] = lengths;
   if (lengths.size !== 1 || !length) return null;
-  const rows = Array.from({ length: Math.min(length, MOST_ROWS) }, (_, index) => cellsOf(outputs, index));
-  const names = rows[0].slice(0, MOST_COLUMNS).map(([name]) => tail(name, 32));
-  const cells = rows.map((row, index) => [index + 1, ...row.slice(0, MOST_COLUMNS).map(([, value]) => rounded(value))]);
-  const failure = h("div");
-  const save = () =>
-    saveCsv().then(
-      () => fill(failure),
-      (error) => fill(failure, problem(error)),
-    );
+  const [allNames, ...rows] = cellsOf(outputs, Math.min(length, MOST_ROWS));
+  const names = allNames.slice(0, MOST_COLUMNS).map((name) => tail(name, 32));
+  const cells = rows.map((row, index) => [index + 1, ...row.slice(0, MOST_COLUMNS).map(rounded)]);
+  const save = () => download(fileName.replace(/\.\w+$/, "-scored.csv"), toCsv(cellsOf(outputs, length)));
   const content = [
     h("p", { class: "row spread" }, count(length, "row"), button("Download as CSV", save)),
-    failure,
     h("div", { class: "scored", role: "group", "aria-label": "Rows", tabindex: 0 }, table(["Row", ...names], cells)),
     theRest(MOST_ROWS, length, "row"),
-    theRest(MOST_COLUMNS, rows[0].length, "column"),
+    theRest(MOST_COLUMNS, allNames.length, "column"),
   ];
   return { content };
 }

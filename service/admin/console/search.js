@@ -1,7 +1,7 @@
 import { fill, h } from "./dom.js";
 import { count, tail, typeOf } from "./format.js";
 import { isNode } from "./inspector.js";
-import { matching } from "./ranking.js";
+import { matching } from "./matching.js";
 
 const MOST_MATCHES = 50;
 

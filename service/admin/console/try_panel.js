@@ -1,5 +1,5 @@
 import { answer } from "./answer.js";
-import { call, modelPath, send } from "./api.js";
+import { call, modelPath } from "./api.js";
 import { boxId } from "./diagram.js";
 import { notifyDone } from "./dialogs.js";
 import { badge, button, clearResult, code, download, fill, h, muted, row, showResult, table, warnings } from "./dom.js";
@@ -12,7 +12,6 @@ import { encoded, snippets } from "./requests.js";
 import { reasonNote, unless, whyNoInspection } from "./rights.js";
 
 const SLOWEST_LISTED = 10;
-const NO_NODES = { message: "Only an ONNX model has nodes to trace or profile." };
 
 function snippet(title, text) {
   const block = h("pre", { "aria-label": title }, text);
@@ -106,18 +105,20 @@ export class TryPanel {
   }
 
   #showActions() {
-    const { model } = this.#bench;
-    const whyNoTrace = model.kind === "onnx" ? whyNoInspection() : NO_NODES;
+    const hasNodes = this.#bench.model.kind === "onnx";
+    const whyNoTrace = whyNoInspection();
     const action = (label, doing, work, attributes) =>
       button(label, () => showResult(this.#result, doing, work), { disabled: !this.#form.isReady, ...attributes });
     fill(
       this.#actions,
       row(
         action("Predict", "Predicting…", (signal) => this.#predict(signal), { class: "primary" }),
-        unless(whyNoTrace, action("Trace", "Running node by node…", (signal) => this.#trace(signal))),
-        unless(whyNoTrace, action("Profile", "Timing each node…", (signal) => this.#profile(signal))),
+        hasNodes && [
+          unless(whyNoTrace, action("Trace", "Running node by node…", (signal) => this.#trace(signal))),
+          unless(whyNoTrace, action("Profile", "Timing each node…", (signal) => this.#profile(signal))),
+        ],
       ),
-      reasonNote(whyNoTrace),
+      hasNodes && reasonNote(whyNoTrace),
     );
   }
 
@@ -153,13 +154,7 @@ export class TryPanel {
     const reply = await call("POST", `/predict${query}`, { body, headers, signal });
     const tookMs = performance.now() - started;
     this.#form.accept();
-    // The server writes it, since it has every digit, and keeps text from being read as a formula.
-    const saveCsv = async () => {
-      const options = { body, headers: { ...headers, Accept: "text/csv" } };
-      const { responseText } = await send("POST", `/predict${query}`, options);
-      download(request.file.name.replace(/\.\w+$/, "-scored.csv"), responseText);
-    };
-    return answer(reply, tookMs, kind === "text" ? { kind, texts, task: model.task } : { kind, saveCsv });
+    return answer(reply, tookMs, kind === "text" ? { kind, texts, task: model.task } : { kind, fileName: request.file?.name });
   }
 
   async #run({ sane_floats, ...options }, signal) {

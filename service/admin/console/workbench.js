@@ -1,4 +1,4 @@
-// One version's graph, with the panel of the Graph, Edit or Try tab beside it.
+// One version's graph, with the panel of the Graph, Edit, Try or Compare tab beside it.
 
 import { call, modelPath } from "./api.js";
 import { Canvas } from "./canvas.js";

@@ -6,6 +6,8 @@ import json
 import re
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
@@ -145,6 +147,30 @@ def test_files_are_scored_with_the_predict_key_on_a_read_only_server(start_serve
     console.press("Predict")
     assert ranked(console) == (["lime", "red", "blue"], pytest.approx(softmax([1, -1, -1]), abs=1e-5))
     console.expect_refusals(401)
+
+
+def test_a_download_holds_the_answer_on_show(console, server, tmp_path):
+    model = """g (string[N] name, float[N] cost) => (string[N] label, float[N] score) {
+        label = Identity (name) score = Neg (cost) }"""
+    server.publish("prices", onnx_text(model))
+    names, costs = ["=1+1", AWKWARD, "-5", ""], np.float32([123456.5, 0.123456, 1e-9, -2])
+    pq.write_table(pa.table({"cost": costs, "name": names}), table := tmp_path / "rows.parquet")
+    kind(console.open("models/prices/1/try"), "Table").check()
+    choose(console, table)
+    console.press("Predict")
+    result = console.region("Result")
+    expect(result.get_by_role("row").nth(1).get_by_role("cell")).to_have_text(["1", "=1+1", "-123456.5"])
+    with console.cut_off():
+        heads, *rows = csv.reader(io.StringIO(console.saved_by("Download as CSV").read_text()))
+    assert heads == ["label", "score"]
+    assert [(label, np.float32(score)) for label, score in rows] == list(
+        zip(["'=1+1", *names[1:]], -costs, strict=True)
+    )
+
+    kind(console, "JSON").check()
+    console.page.get_by_label("Inputs").fill('{"name": ["low", "high"], "cost": [-0.25, -0.75]}')
+    console.press("Predict")
+    expect(result.get_by_role("listitem")).to_have_text(["Row 1lowscore 0.25", "Row 2highscore 0.75"])
 
 
 def test_nothing_that_was_said_of_other_inputs_stays(console, server, tmp_path):
