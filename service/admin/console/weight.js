@@ -96,6 +96,9 @@ function pages({ dtype, shape, elements, values }, read) {
         h("dd", {}, typeof value === "string" && dtype !== "string" ? value : inline(value)),
       );
     fill(list, shown.map(entry));
+    // Wide enough that no number breaks across lines.
+    const longest = Math.max(...block.values.map((value) => inline(value).length));
+    list.style.columnWidth = `${inline(shape).length + longest + 3}ch`;
     fill(place, `${(start + 1).toLocaleString("en")} to ${(start + shown.length).toLocaleString("en")}`);
     // Not `disabled`, which would drop the keyboard's focus at the last page.
     previous.ariaDisabled = start === 0 ? "true" : null;
