@@ -11,6 +11,8 @@ import { failuresIn, gapsIn, needsDynamicBatch, verdictOn } from "./verdict.js";
 
 const KINDS = ["added", "changed", "removed"];
 const MOST_NAMES = 12;
+const MOST_UNFOLDED = 4;
+const MOST_FOLDED = 100;
 
 /** Under the names of the reply's graph, which are the ones that the next queued edit needs. */
 function diffOf({ graph, diff }) {
@@ -53,12 +55,13 @@ function changeList(bench, graph, { nodes, weights, opsets }) {
           bench.stored && item && (kind !== "removed" || !item.scope.outer) ? linkTo(bench, item) : code(name),
         );
       };
-      const rest = changes[kind].length - MOST_NAMES;
-      return [
-        `${part} ${kind}`,
-        h("div", { class: "names" }, changes[kind].slice(0, MOST_NAMES).map(show)),
-        rest > 0 && muted(`and ${count(rest, "other")}`),
+      const { length } = changes[kind];
+      const names = [
+        h("div", { class: "names" }, changes[kind].slice(0, MOST_FOLDED).map(show)),
+        length > MOST_FOLDED && muted(`and ${count(length - MOST_FOLDED, "other")}`),
       ];
+      const folded = length > MOST_UNFOLDED && h("details", {}, h("summary", {}, count(length, "name")), names);
+      return [`${part} ${kind}`, folded || names];
     }),
   );
   return entries.length ? facts(entries) : muted("No node or weight changes.");
