@@ -83,6 +83,7 @@ class Describer:
             parent=version.parent,
             edits=version.edits,
             assets=version.content.assets,
+            unloaded=record.unloaded,
             loaded=state is not None and number in state.loaded,
             stale=stale,
             rollout=describe_rollout(transitions.settle(record).rollout),

@@ -84,6 +84,7 @@ class Description(ModelSummary):
     steps: list[Step] = Field([], description="Only an ensemble has any.")
     task: TaskName | None = Field(description="What it does with `text` or `images`.", examples=[None])
     assets: dict[str, str] = Field(description="The SHA-256 of each file of its folder.", examples=[{}])
+    unloaded: bool = Field(description="Whether the repository API has unloaded the model.", examples=[False])
     loaded: bool = Field(description="If false, `devices` is where it would be tried, and `placement` is empty.")
     devices: list[str] = Field(examples=[["cpu"]])
     placement: dict[str, int] = Field(description="Nodes by device.", examples=[{"cpu": 12}])

@@ -22,6 +22,7 @@ def test_the_description_has_what_the_interface_promises(server, described):
         "version": 1,
         "sha256": sha256(adding(1)),
         "size_bytes": len(adding(1)),
+        "unloaded": False,
         "parent": None,
         "edits": [],
         "inputs": [{"name": "x", "dtype": "float32", "shape": ["N"], "optional": False}],

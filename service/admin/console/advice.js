@@ -12,13 +12,15 @@ const isForCallers = (text) => isAboutRequest(text) || ROUTES.test(text) || COMM
 
 // What is done here instead. Other advice for callers is left out.
 const IN_THE_CONSOLE = [
-  [/has changed since If-Match.*/, "has been changed since this page showed it. Cancel to see it as it is now."],
+  [/has changed since If-Match.*/, "has been changed since this page showed it. Close this to see it as it is now."],
   [/^there is no route.*/, "The server has nothing at that address; check the name, or reload the page."],
   [/^the request with this Idempotency-Key.*/, "This has been done already; close this to see the result."],
   [/^the key is missing or wrong.*/, "This needs a key; enter it under Key."],
   [/send each as a multipart.*/, "choose them together with the model"],
   [/upload them as `data` parts/, "choose them together with the model"],
   [/, and send it as `Authorization.*/, ""],
+  [/load it with POST \S+/, "load it through the repository API, or upload a version"],
+  [/to change what is live, use `ortserve.*/, "change what is live in Versions"],
   [/cancel it with (?:DELETE|`ortserve).*/, "cancel it in Live"],
 ];
 const UNFORESEEN = "The server did not understand this page; reload it, and try again.";

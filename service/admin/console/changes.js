@@ -6,6 +6,7 @@ import { ask, notifyDone } from "./dialogs.js";
 import { field, fill, h, nameInput, warnings } from "./dom.js";
 import { count } from "./format.js";
 import { Preview, aliasPath } from "./preview.js";
+import { deletions } from "./retention.js";
 import { wayOnward } from "./routes.js";
 import { change } from "./sending.js";
 
@@ -99,15 +100,21 @@ export function addAlias(model, target) {
   });
 }
 
-export const deleteAlias = (model, alias) =>
-  confirmed({
+export function deleteAlias(model, alias) {
+  const aliases = Object.fromEntries(Object.entries(model.aliases).filter(([name]) => name !== alias));
+  const losses = deletions("This", { ...model, aliases });
+  return confirmed({
     title: `Delete the alias ${alias}?`,
-    body: h("p", {}, `Requests for ${model.name}:${alias} will fail. Its versions stay.`),
+    body: [
+      h("p", {}, `Requests for ${model.name}:${alias} will fail.`, !losses.length && " Its versions stay."),
+      warnings(losses),
+    ],
     action: "Delete",
     dangerous: true,
     request: () => change("DELETE", aliasPath(model, alias), { headers: unchanged(model) }),
     done: () => `The alias ${alias} is deleted.`,
   });
+}
 
 export const deleteVersion = ({ name, version }) =>
   confirmed({

@@ -1,50 +1,50 @@
-// The part of a dialog that says which model gets a new version, whether that takes traffic, and what it pushes out.
+// The part of a dialog that says which model gets a new version, whether that takes traffic, and what else it does.
 
-import { shares, trafficOf } from "./aliases.js";
+import { trafficOf } from "./aliases.js";
 import { describe, listModels } from "./api.js";
 import { button, checkbox, field, fill, h, muted, nameInput, warnings } from "./dom.js";
+import { deletions, pruned, withLive } from "./retention.js";
 import { reasonNote, whyNoChange } from "./rights.js";
 
-/** The versions that `keep_versions` deletes once there is another: all but the newest, and those with an alias. */
-function doomedBy({ versions, aliases, rollout, settings }, activate) {
-  const keep = settings.keep_versions;
-  if (keep === "all") return [];
-  const staying = Object.entries(aliases).filter(([alias]) => !activate || alias !== "live");
-  const kept = staying.flatMap(([, target]) => shares(target).map(([version]) => version));
-  if (!activate && rollout?.state === "running") kept.push(rollout.version);
-  return versions.slice(0, Math.max(0, versions.length + 1 - keep)).filter((version) => !kept.includes(version));
+const modelsByName = async () => new Map((await listModels()).map((model) => [model.name, model]));
+
+/** The description once there is another version. */
+function extended(model, activate) {
+  const next = model.versions.at(-1) + 1;
+  const stored = { ...model, versions: [...model.versions, next] };
+  return activate ? withLive(stored, next) : stored;
 }
 
-function deletionWarning({ name, settings }, doomed) {
-  const which = `${doomed.length > 1 ? "versions" : "version"} ${doomed.join(", ")}`;
-  const text = `A new version deletes ${which} for good, since keep_versions is ${settings.keep_versions} for ${name}.`;
-  return warnings(doomed.length ? [text] : []);
-}
+const sideEffects = (model, activate) => [
+  ...(model.unloaded ? [`${model.name} is unloaded. A new version loads it, so it will answer requests again.`] : []),
+  ...deletions("A new version", extended(model, activate)),
+];
 
 /**
  * `shown` is the model on the page, which is one click away.
- * `read()` resolves to the `name`, its `known` versions, whether to `activate`, and the versions that are `doomed`.
+ * `read()` gives the `name`, that model as it was `before`, whether to `activate`, and the versions that the user
+ * has agreed to have `deleted`. `verify()` throws if the dialog did not say what holds now, and then it does.
  */
 export async function destination(suggested, shown) {
-  const existing = new Map((await listModels()).map((model) => [model.name, model]));
-  const input = nameInput({ value: suggested, list: "model-names", autocomplete: "off", autofocus: true, oninput: explain });
+  let existing = await modelsByName();
+  const input = nameInput({ value: suggested, list: "model-names", autocomplete: "off", autofocus: true, oninput: rename });
   const names = h(
     "datalist",
     { id: "model-names" },
     [...existing.keys()].map((value) => h("option", { value })),
   );
   const activate = h("input", { type: "checkbox", onchange: warn });
-  const [effect, deletion] = [h("div"), h("div")];
+  const [effect, cautions] = [h("div"), h("div")];
   const typed = () => input.value.trim();
-  // The named model's description, its request, and the versions that the user has been told will go.
-  let [model, described, doomed] = [null, null, []];
+  // The named model's description, once it has come.
+  let model = null;
 
   function warn() {
-    doomed = model ? doomedBy(model, activate.checked) : [];
-    fill(deletion, model && deletionWarning(model, doomed));
+    fill(cautions, model && warnings(sideEffects(model, activate.checked)));
   }
 
-  async function look(name) {
+  async function look() {
+    const name = typed();
     const found = existing.has(name) ? await describe(name).catch(() => null) : null;
     if (name !== typed()) return;
     model = found;
@@ -54,12 +54,10 @@ export async function destination(suggested, shown) {
   function useShown() {
     input.value = shown;
     input.focus();
-    explain();
+    rename();
   }
 
   function explain() {
-    // A tick was meant for the model that was named then.
-    [activate.checked, model] = [false, null];
     const named = existing.get(typed());
     const offer =
       existing.has(shown) && !whyNoChange(existing.get(shown)) && button(`Add it to ${shown} instead`, useShown);
@@ -69,23 +67,36 @@ export async function destination(suggested, shown) {
     else
       fill(
         effect,
-        muted(`This model exists, and gets a new version. Its requests go to ${trafficOf(named.aliases.live)}.`),
+        muted(`This model exists, and gets a new version. Requests now go to ${trafficOf(named.aliases.live)}.`),
         checkbox("Send it all live traffic at once", activate),
       );
     input.setCustomValidity(named?.in_repository ? "Use another name." : "");
+  }
+
+  function rename() {
+    // A tick was meant for the model that was named then.
+    [activate.checked, model] = [false, null];
+    explain();
     warn();
-    described = look(typed());
+    return look();
   }
 
-  async function read() {
-    const told = doomed;
-    await described;
-    if (doomed.some((version) => !told.includes(version)))
-      throw new Error("Read the warning above, and confirm again.");
-    return { name: typed(), known: existing.get(typed())?.versions ?? [], activate: activate.checked, doomed };
+  async function verify() {
+    const said = () => effect.textContent + cautions.textContent;
+    const told = said();
+    existing = await modelsByName();
+    explain();
+    await look();
+    if (said() !== told) throw new Error(`Nothing was sent. Read what is now said of ${typed()}, and confirm again.`);
   }
 
-  explain();
-  await described;
-  return { fields: [field("Model name", input), names, effect, deletion], read };
+  const read = () => ({
+    name: typed(),
+    before: existing.get(typed()),
+    activate: activate.checked,
+    deleted: model ? pruned(extended(model, activate.checked)) : [],
+  });
+
+  await rename();
+  return { fields: [field("Model name", input), names, effect, cautions], verify, read };
 }

@@ -17,6 +17,7 @@ import { doubtsAbout } from "./verdict.js";
 import { toYaml } from "./yaml.js";
 
 const MOST_OFFERS = 8;
+const APPROXIMATIONS = ["quantize", "to_float16"];
 
 // An offer is a label, and an edit for its form to start from. It follows the `pending` edits, which the graph lacks.
 const nodeOffers = ({ name: node, inputs, attributes, scope }, pending) => [
@@ -214,6 +215,21 @@ export class EditPanel {
     });
   }
 
+  /** The server applies its default tolerance only to an edit that it activates, or to a dry run of one. */
+  async #pastDefaultTolerance(edits) {
+    if (!edits.some(({ op, tolerance }) => APPROXIMATIONS.includes(op) && tolerance == null)) return null;
+    const request = this.#samples.with({ edits, dry_run: true, activate: true });
+    return call("POST", `${modelPath(this.#bench.ref)}/edit`, request).then(
+      () => null,
+      ({ code, message }) =>
+        new Error(
+          code === "tolerance_exceeded"
+            ? `Its error is too large: ${message.split("; ")[0]}. Try it on real inputs before it gets traffic.`
+            : `Its error could not be checked against the default tolerance: ${message}`,
+        ),
+    );
+  }
+
   async #save() {
     const [edits, onward, { ref, model }] = [this.#edits, wayOnward(), this.#bench];
     const saved = await askForVersion({
@@ -222,7 +238,12 @@ export class EditPanel {
       done: "saved",
       suggested: model.in_repository ? `${model.name}-edited` : model.name,
       send: (name) =>
-        change("POST", `${modelPath(ref)}/edit`, this.#samples.with({ edits, save_as: name, activate: false })),
+        change("POST", `${modelPath(ref)}/edit`, {
+          ...this.#samples.with({ edits, save_as: name, activate: false }),
+          // The queue does too, and the server would make a second version of it.
+          outlivesReload: true,
+        }),
+      whyNotLive: () => this.#pastDefaultTolerance(edits),
       doubts: (reply) => doubtsAbout(reply, model),
     });
     if (!saved) return;

@@ -31,7 +31,7 @@ async function check(key, need) {
   const rights = JSON.parse(reply.responseText);
   // Where the server wants no key, a gateway before it may.
   const isWanted = [rights.predict, rights.inspect].some((refusal) => refusal?.code === "invalid_key");
-  if (rights.key === "wrong" && isWanted) throw new Error("That key is wrong: the server does not know it.");
+  if (rights.key === "wrong" && isWanted) throw new Error("That key is wrong: the server does not know it. Check it, and enter it again.");
   if (need?.isAdmin && rights.key === "predict")
     throw new Error("That key may only predict. This needs the admin key.");
 }

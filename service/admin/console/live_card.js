@@ -1,10 +1,11 @@
 // One model on the Live page: its totals, each of its versions, and its rollout.
 
-import { aliasBadges, aliased } from "./aliases.js";
+import { aliasBadges } from "./aliases.js";
 import { badge, h, row, svg } from "./dom.js";
 import { figureTable } from "./figure_table.js";
 import { measured, number, percent } from "./format.js";
 import { kindBadge } from "./model_header.js";
+import { inRollout, inUse } from "./retention.js";
 import { rolloutPanel, stateBadge } from "./rollout.js";
 import { startButton } from "./rollout_start.js";
 import { liveLink, modelLink } from "./routes.js";
@@ -55,9 +56,9 @@ function alarm({ version, requests, failures, statuses }) {
 const HEADS = ["Version", "Share", "Requests/s", "Errors", "Median, ms", "p99, ms"];
 
 /** Those that an alias or a rollout names, and any other that callers ask for by number. */
-function versionTable({ name, versions, aliases, rollout }, traffic) {
-  const running = rollout?.state === "running" ? [rollout.baseline, rollout.version] : [];
-  const named = new Set([...aliased(aliases), ...running]);
+function versionTable(model, traffic) {
+  const { name, versions, aliases, rollout } = model;
+  const named = new Set(inUse(model));
   const shown = versions
     .map((version) => ({ version, ...traffic.ofVersion(version) }))
     .filter(({ version, requests }) => requests || named.has(version));
@@ -66,7 +67,7 @@ function versionTable({ name, versions, aliases, rollout }, traffic) {
     row(
       h("a", { href: modelLink(name, version) }, `Version ${version}`),
       aliasBadges(aliases, version),
-      version === running[1] && badge(rollout.step ? "candidate" : "shadow"),
+      version === inRollout(model)[0] && badge(rollout.step ? "candidate" : "shadow"),
     ),
     total ? percent(requests / total) : "–",
     measured(rate),

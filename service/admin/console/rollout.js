@@ -1,11 +1,13 @@
 // A rollout's status: its steps, how far the current one is, and how the two versions compare.
 
 import { forPage } from "./advice.js";
-import { modelPath } from "./api.js";
+import { describe, modelPath } from "./api.js";
 import { confirmed } from "./changes.js";
+import { notify } from "./dialogs.js";
 import { badge, button, facts, h, muted, row, warnings } from "./dom.js";
 import { figureTable } from "./figure_table.js";
 import { count, figure, measured, number, percent } from "./format.js";
+import { deletions, withLive } from "./retention.js";
 import { unless, whyNoChange } from "./rights.js";
 import { compareLink, liveLink } from "./routes.js";
 import { change } from "./sending.js";
@@ -33,15 +35,27 @@ export function rolloutNote({ name, rollout }) {
   );
 }
 
-const cancel = (name) =>
-  confirmed({
+async function cancel(name) {
+  const model = await describe(name);
+  const { version, baseline } = model.rollout;
+  const losses = deletions("This", withLive(model, baseline));
+  await confirmed({
     title: `End the rollout of ${name} now?`,
-    body: h("p", {}, "All of live goes back to the version that had it before. The candidate stays stored."),
+    body: [
+      h(
+        "p",
+        {},
+        `All of live goes back to version ${baseline}.`,
+        !losses.length && ` Version ${version} stays stored.`,
+      ),
+      warnings(losses),
+    ],
     action: "End the rollout",
     dangerous: true,
-    request: () => change("DELETE", `${modelPath(name)}/rollout`),
-    done: ({ baseline }) => `The rollout is cancelled, and ${name} answers from version ${baseline}.`,
+    request: () => change("DELETE", `${modelPath(name)}/rollout`, { identity: model.etag }),
+    done: (status) => `The rollout is cancelled, and ${name} answers from version ${status.baseline}.`,
   });
+}
 
 function stepList({ steps, step, state, holding, figures, step_requests }) {
   function item(share) {
@@ -111,10 +125,11 @@ const limits = ({ step_requests, step_s, max_error_rate, max_slowdown }) =>
   );
 
 export function rolloutPanel(model, status) {
-  const { name, versions } = model;
+  const { name, kind, versions } = model;
   const { version, baseline, state } = status;
   const isRunning = state === "running";
-  const isStored = versions.includes(version) && versions.includes(baseline);
+  const isComparable = kind === "onnx" && versions.includes(version) && versions.includes(baseline);
+  const askToCancel = () => cancel(name).catch((error) => notify("The rollout was not cancelled.", [error.message]));
   return h(
     "section",
     { class: "rollout", "aria-label": `Rollout of ${name}` },
@@ -123,12 +138,8 @@ export function rolloutPanel(model, status) {
       { class: "row spread" },
       row(h("h3", {}, `Rollout of version ${version}`), stateBadge(state)),
       row(
-        isStored && h("a", { href: compareLink(name, version, baseline) }, `Compare with version ${baseline}`),
-        isRunning &&
-          unless(
-            whyNoChange(model),
-            button("Cancel the rollout", () => cancel(name), { class: "risky" }),
-          ),
+        isComparable && h("a", { href: compareLink(name, version, baseline) }, `Compare with version ${baseline}`),
+        isRunning && unless(whyNoChange(model), button("Cancel the rollout", askToCancel, { class: "risky" })),
       ),
     ),
     stepList(status),

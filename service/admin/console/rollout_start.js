@@ -4,8 +4,9 @@ import { shares } from "./aliases.js";
 import { call, describe, modelPath } from "./api.js";
 import { confirmed } from "./changes.js";
 import { notify } from "./dialogs.js";
-import { button, field, h } from "./dom.js";
+import { button, field, fill, h, warnings } from "./dom.js";
 import { Preview } from "./preview.js";
+import { deletions, withLive } from "./retention.js";
 import { unless, whyNoChange } from "./rights.js";
 import { liveLink } from "./routes.js";
 import { change } from "./sending.js";
@@ -65,9 +66,15 @@ async function start(name, suggested) {
   const options = others.map((each) => h("option", { value: each, selected: each === suggested }, `Version ${each}`));
   const [candidate, preview] = [h("select", { required: true, onchange: check }, options), new Preview(model)];
   const [steps, numbers] = [stepsField(schema.steps), NUMBERS.map((each) => numberField(each, schema[each.key]))];
+  const losses = h("div");
 
-  // Whatever the steps are, the candidate must be fit for a canary.
   function check() {
+    fill(
+      losses,
+      warnings(deletions("Its promotion", withLive(model, Number(candidate.value)))),
+      warnings(deletions("A rollback", withLive(model, model.version))),
+    );
+    // Whatever the steps are, the candidate must be fit for a canary.
     preview.show("live", { weights: { [model.version]: 1, [candidate.value]: 1 } });
   }
 
@@ -86,6 +93,7 @@ async function start(name, suggested) {
       h("p", {}, `The candidate takes over from version ${model.version} step by step, or is rolled back at a limit.`),
       field("Candidate", candidate),
       preview.element,
+      losses,
       steps.element,
       h(
         "div",

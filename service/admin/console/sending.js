@@ -4,8 +4,19 @@ import { call } from "./api.js";
 
 const RETRY_MS = [300, 1500];
 
+const ITEM = "ortserve unsettled changes";
 // By request: its Idempotency-Key, and its `reply` while that is awaited. One whose reply was lost stays here.
-const unsettled = new Map();
+const unsettled = new Map(JSON.parse(sessionStorage.getItem(ITEM) ?? "[]"));
+
+function keepUnsettled() {
+  const kept = [...unsettled].filter(([, { outlivesReload }]) => outlivesReload);
+  sessionStorage.removeItem(ITEM);
+  try {
+    sessionStorage.setItem(ITEM, JSON.stringify(kept.map(([id, entry]) => [id, { ...entry, reply: null }])));
+  } catch {
+    // There is no room, so they last only until a reload.
+  }
+}
 
 // Not randomUUID, which a page has only on HTTPS or loopback.
 const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
@@ -27,7 +38,8 @@ async function withRetries(request, pauses) {
 /**
  * Like `call`. The same change, asked for again before its outcome is known, is the same request to the server.
  * A lost reply is fetched again by itself, unless that means sending files again.
- * A form is known by the names, sizes and times of its files, and by `identity` where those do not tell it apart.
+ * A form is known by the names, sizes and times of its files. `identity` tells apart changes that otherwise look alike.
+ * With `outlivesReload`, it is still the same request after the tab is reloaded.
  */
 export function change(method, path, options = {}) {
   const id = JSON.stringify([
@@ -37,8 +49,9 @@ export function change(method, path, options = {}) {
     options.json ?? options.identity,
     options.body && partsOf(options.body),
   ]);
-  const entry = unsettled.get(id) ?? { key: newKey() };
+  const entry = unsettled.get(id) ?? { key: newKey(), outlivesReload: options.outlivesReload };
   unsettled.set(id, entry);
+  keepUnsettled();
 
   async function attempt() {
     const headers = { ...options.headers, "Idempotency-Key": entry.key };
@@ -54,6 +67,7 @@ export function change(method, path, options = {}) {
       throw error;
     } finally {
       entry.reply = null;
+      keepUnsettled();
     }
   }
 

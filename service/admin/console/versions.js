@@ -1,5 +1,5 @@
 import { forPage } from "./advice.js";
-import { aliasBadges, aliased, shares, trafficOf } from "./aliases.js";
+import { aliasBadges, shares, trafficOf } from "./aliases.js";
 import { describe } from "./api.js";
 import {
   addAlias,
@@ -15,6 +15,7 @@ import { badge, button, code, facts, fill, h, muted, row, showResult, table, war
 import { bytes, count, head, moment, typeOf } from "./format.js";
 import { stepLink } from "./model_header.js";
 import { queueOf } from "./queue.js";
+import { inRollout, inUse } from "./retention.js";
 import { reasonNote, unless, whyNoChange } from "./rights.js";
 import { rolloutNote } from "./rollout.js";
 import { startButton } from "./rollout_start.js";
@@ -73,11 +74,6 @@ function lineage({ name, kind, in_repository, parent, edits, versions }) {
     operations && [" by ", code(head(operations, 80))],
   ];
 }
-
-const inRollout = ({ rollout }) => (rollout?.state === "running" ? [rollout.version, rollout.baseline] : []);
-
-/** The versions that get traffic, or may at any moment. */
-const inUse = (live) => [...aliased(live.aliases), ...inRollout(live)];
 
 function actions(live, model) {
   const action = (label, change, kind) =>

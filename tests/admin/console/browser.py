@@ -44,7 +44,12 @@ class Console:
         self.page.get_by_role("button", name=name, exact=True).click()
 
     def follow(self, name):
+        """Returns once the new page is drawn, since the old one has links and buttons of the same names."""
+        self.page.evaluate("window.left = new Promise((done) => addEventListener('hashchange', done)), null")
+        before = self.page.url
         self.page.get_by_role("link", name=name, exact=True).click()
+        self.page.evaluate("(before) => location.href !== before && left.then(() => null)", before)
+        expect(self.page.locator("main[aria-busy]")).to_have_count(0)
 
     def confirm(self, name, /, **fields):
         for label, text in fields.items():

@@ -62,8 +62,8 @@ def test_the_policy_stops_markup_and_inline_scripts(console, server):
     policy = server.http.get("/").headers["content-security-policy"]
     assert policy.startswith("default-src 'none'")
     assert "unsafe" not in policy
-    with pytest.raises(Exception, match="TrustedHTML"):
-        console.open().page.evaluate("document.body.innerHTML = '<b>'")
+    with console.open().page.expect_console_message(), pytest.raises(Exception, match="TrustedHTML"):
+        console.page.evaluate("document.body.innerHTML = '<b>'")
     console.errors.clear()
 
 

@@ -87,6 +87,26 @@ def test_a_canary_is_watched_and_a_rollout_is_followed_to_each_end(server, start
     console.errors[:] = [line for line in console.errors if not (key and "a status of 401" in line)]
 
 
+def test_each_change_that_lets_keep_versions_delete_a_version_says_so_first(console, server):
+    server.publish("short", adding(1), keep_versions=1)
+    server.publish("short", adding(2), activate=False)
+    server.http.put("/models/short/aliases/next", json={"version": 2}).raise_for_status()
+    server.publish("short", adding(3), activate=False)
+    console.open("models/short").press("Delete: alias next")
+    expect(console.dialog).to_contain_text("This deletes version 2 for good")
+    console.confirm("Cancel")
+    console.press("Roll out: version 2")
+    expect(console.dialog).to_contain_text("Its promotion deletes version 1 for good")
+    console.confirm("Start")
+    expect(console.region("Rollout of short")).to_be_visible()
+    server.http.delete("/models/short/aliases/next").raise_for_status()
+    console.press("Cancel the rollout")
+    expect(console.dialog).to_contain_text("This deletes version 2 for good")
+    console.confirm("End the rollout")
+    expect(console.notices).to_contain_text("is cancelled")
+    assert server.http.get("/models/short").json()["versions"] == [1, 3]
+
+
 def test_a_read_only_server_shows_a_rollout_and_says_why_nothing_can_be_changed(server, start_server, console_of):
     with_candidate(server, "shared")
     console = hurried(console_of(start_server(store=server.store, read_only=True).url)).open("live/shared")

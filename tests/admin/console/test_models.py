@@ -100,7 +100,7 @@ def test_a_promotion_is_refused_if_the_model_changed_since_it_was_shown(console,
     raced.press("Promote: version 2")
     server.http.put("/models/raced/aliases/live", json={"version": 3}).raise_for_status()
     console.confirm("Promote")
-    expect(console.dialog.get_by_role("alert")).to_contain_text("Cancel to see")
+    expect(console.dialog.get_by_role("alert")).to_contain_text("Close this to see")
     assert server.outputs("raced", [0]) == {"y": [3]}
     console.confirm("Cancel")
     expect(console.page.get_by_role("button", name="Roll back: version 2")).to_be_visible()

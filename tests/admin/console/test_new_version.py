@@ -7,6 +7,9 @@ import numpy as np
 from playwright.sync_api import expect
 
 from service.core.assets import STANDARD_NAMES
+from tests.admin.console.test_edit import queue
+from tests.graph.edits.rewriting import weighted
+from tests.graph.edits.test_default_tolerance import MARGIN, NEAR_TWINS
 from tests.support import text
 from tests.support.models import adding, onnx_text
 
@@ -62,6 +65,9 @@ def test_a_save_makes_one_version_despite_double_clicks_and_lost_replies(console
     with console.losing_replies("**/edit"):
         console.dialog.get_by_role("button", name="Save").dblclick()
         expect(console.dialog.get_by_role("alert")).to_contain_text("may or may not be done")
+    console.page.reload()
+    console.press("Save")
+    console.dialog.get_by_role("checkbox").check()
     console.confirm("Save")
     expect(console.dialog).to_contain_text("version 2 drops the output 'y'")
     assert state(server, "once") == ([1, 2], 1)
@@ -77,6 +83,35 @@ def test_a_save_makes_one_version_despite_double_clicks_and_lost_replies(console
         expect(console.dialog.get_by_role("alert")).to_contain_text("may or may not be done")
     console.confirm("Close")
     expect(console.page.get_by_role("button", name="Promote: version 2")).to_be_visible()
+
+
+def test_an_error_past_the_default_tolerance_is_shown_before_the_version_gets_traffic(console, server):
+    server.publish("rough", weighted(MARGIN, w=NEAR_TWINS["to_float16"]).SerializeToString())
+    queue(console.open("models/rough/1/edit"), "to_float16")
+    console.press("Save")
+    console.dialog.get_by_role("checkbox").check()
+    console.confirm("Save")
+    expect(console.dialog.get_by_role("alert")).to_contain_text("past the default tolerance")
+    assert state(server, "rough") == ([1, 2], 1)
+    console.expect_refusals(422)
+
+
+def test_what_others_do_meanwhile_is_said_before_it_is_overruled(console, server):
+    console.open().drop("raced.onnxtxt", adding(3))
+    expect(console.dialog).to_contain_text("A new model")
+    server.publish("raced", adding(1))
+    server.http.post("/v2/repository/models/raced/unload").raise_for_status()
+    console.confirm("Upload")
+    expect(console.dialog).to_contain_text(re.compile(r"This model exists.*is unloaded.*Nothing was sent"))
+    assert state(server, "raced") == ([1], 1)
+
+    console.dialog.get_by_role("checkbox").check()
+    with console.holding("**/models/raced?*"):
+        with console.page.expect_request("**/models/raced?*"):
+            console.confirm("Upload")
+        server.publish("raced", adding(2))
+    expect(console.dialog).to_contain_text("live has been moved from version 1 to version 2")
+    assert state(server, "raced") == ([1, 2, 3], 2)
 
 
 def test_slow_work_is_awaited_and_only_a_server_that_hangs_is_given_up(console, server):
