@@ -78,7 +78,9 @@ function stepList({ steps, step, state, holding, figures, step_requests }) {
   return h("ol", { class: "plain rollout-steps", "aria-label": "Steps" }, items);
 }
 
-function stepTable({ version, baseline, figures, state }) {
+function stepTable({ version, baseline, figures, state, step }) {
+  // Where one version answers copies, only the runs are timed, so these are less than the latencies above.
+  const timed = step > 0 && step < 1 ? "" : " run";
   const cells = (role, shown) => {
     const { requests, errors, median_ms, p90_ms } = figures[role];
     return [
@@ -93,8 +95,8 @@ function stepTable({ version, baseline, figures, state }) {
     state === "running" ? "In this step" : "In its last step",
     "Requests",
     "Errors",
-    "Median, ms",
-    "p90, ms",
+    `Median${timed}, ms`,
+    `p90${timed}, ms`,
   ];
   return figureTable("This step", heads, [cells("baseline", baseline), cells("candidate", version)]);
 }
