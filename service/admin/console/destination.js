@@ -16,7 +16,7 @@ function extended(model, activate) {
 }
 
 const sideEffects = (model, activate) => [
-  ...(model.unloaded ? [`${model.name} is unloaded. A new version loads it, so it will answer requests again.`] : []),
+  ...(model.unloaded ? ["This model is unloaded. A new version loads it, so it will answer requests again."] : []),
   ...deletions("A new version", extended(model, activate)),
 ];
 

@@ -27,8 +27,20 @@ export const code = (text) => h("code", {}, text);
 export const muted = (...children) => h("p", { class: "muted" }, children);
 export const badge = (text, kind = "") => h("span", { class: `badge ${kind}` }, text);
 export const row = (...children) => h("div", { class: "row" }, children);
-export const problem = (error) => h("p", { class: "callout bad", role: "alert" }, error.message);
-export const warnings = (texts) => texts.map((text) => h("p", { class: "callout warn" }, forPage(text)));
+
+// Words in backticks, unless they lie within a user's quoted text.
+const CODE = /(?<!\w)('(?:\\.|[^'\\])*')|`([^`]+)`/;
+
+/** The server's messages begin in lower case, and have code in backticks. A name at the start keeps its case. */
+const callout = (kind, text, attributes = {}) =>
+  h(
+    "p",
+    { class: `callout ${kind}${/^[a-z]+ /.test(text) ? " capitalized" : ""}`, ...attributes },
+    text.split(CODE).map((part, at) => (part && at % 3 === 2 ? code(part) : part)),
+  );
+
+export const problem = (error) => callout("bad", error.message, { role: "alert" });
+export const warnings = (texts) => texts.map((text) => callout("warn", forPage(text)));
 export const waiting = (text) => h("p", { class: "muted waiting", role: "status" }, text);
 
 export const field = (label, control, hint) =>

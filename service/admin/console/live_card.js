@@ -9,7 +9,6 @@ import { inRollout, inUse } from "./retention.js";
 import { rolloutPanel, stateBadge } from "./rollout.js";
 import { startButton } from "./rollout_start.js";
 import { liveLink, modelLink } from "./routes.js";
-import { POINTS } from "./traffic.js";
 
 // From this share of failures on, a version is called out above the table.
 const ALARMING = 0.5;
@@ -24,12 +23,12 @@ const TILES = [
 function sparkline(values) {
   const most = Math.max(...values) || 1;
   const step = (value, at) => {
-    const place = `${POINTS - values.length + at},${21 - (20 * value) / most}`;
+    const place = `${at},${21 - (20 * value) / most}`;
     return value === null ? "" : at && values[at - 1] !== null ? `L${place}` : `M${place}h0`;
   };
   const attributes = {
     class: "sparkline",
-    viewBox: `0 0 ${POINTS} 22`,
+    viewBox: `0 0 ${Math.max(values.length - 1, 1)} 22`,
     preserveAspectRatio: "none",
     "aria-hidden": "true",
   };

@@ -2,7 +2,7 @@
 
 import { figures } from "./metrics.js";
 
-export const POINTS = 60;
+const POINTS = 60;
 // Ten seconds, so that a small canary has some requests to be judged by.
 const RECENT_INTERVALS = 5;
 

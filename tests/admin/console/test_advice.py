@@ -58,5 +58,8 @@ def test_no_message_in_the_servers_source_brings_advice_for_callers_to_the_page(
     assert [text for text in for_page(console.open(), messages) if FOR_CALLERS.search(text)] == []
     assert for_page(console, [*REWORDED, *UNCHANGED]) == [*REWORDED.values(), *UNCHANGED]
 
+    script = "async (text) => (await import('/console/dom.js')).warnings([text])[0].innerHTML"
+    assert console.page.evaluate(script, "no '`<b>`'; set `<i>`") == "no '`&lt;b&gt;`'; set <code>&lt;i&gt;</code>"
+
     expect(console.open("models/a%2Fb%2Fc").page.get_by_role("alert")).to_contain_text("nothing at that address")
     console.expect_refusals(404)
