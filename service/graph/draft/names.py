@@ -169,8 +169,11 @@ class Names:
         owner, _, attribute = path.rpartition("/")
         held = self._nodes[owner].attributes.get(attribute) if owner in self._nodes else None
         if held is None or held.type != ir.AttributeType.GRAPH:
-            known = listing(self.path(body) for body in graphs(self._top)[1:])
-            raise refused(f"there is no body {quote(path)}; write NODE/ATTRIBUTE, one of: {known}")
+            known = [self.path(body) for body in graphs(self._top)[1:]]
+            remedy = (
+                f"write NODE/ATTRIBUTE, one of: {listing(known)}" if known else "the model has none, so omit `graph`"
+            )
+            raise refused(f"there is no body {quote(path)}; {remedy}")
         return held.as_graph()
 
     def _add_graph(self, graph: ir.Graph) -> None:
