@@ -24,7 +24,8 @@ IRIS = ROOT / "docs/examples/iris.onnxtxt"
 SETOSA = {"model": "iris", "inputs": [[5.1, 3.5, 1.4, 0.2]], "outputs": ["label"]}
 LOWER_CASE = onnx_text('g (string[N] x) => (string[N] y) { y = StringNormalizer <case_change_action = "LOWER"> (x) }')
 USER = 10001
-LAVAPIPE = ROOT / "build/lavapipe"
+# Its manifest names the library by its real path.
+LAVAPIPE = (ROOT / "build/lavapipe").resolve()
 # vfs is slower, and works where overlay does not, as inside a container.
 DRIVER = os.environ.get("STORAGE_DRIVER", "overlay")
 
