@@ -22,7 +22,7 @@ from service.codecs.oip.schema import INFERENCE_SERVICE, message
 
 _HEADERS = {"Authorization": f"Bearer {KEY}"}
 _METHOD = f"/{INFERENCE_SERVICE}/ModelInfer"
-_CONNECTIONS, _MOST_ROUNDS, _SECONDS, _GRPC_CALLS = 64, 3, 2, 8000
+_CONNECTIONS, _MOST_ROUNDS, _SECONDS, _GRPC_CALLS = 64, 3, 2, 24_000
 _PATIENCE_SECONDS = 60
 
 

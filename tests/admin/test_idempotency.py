@@ -176,7 +176,7 @@ def test_the_schema_offers_the_key_on_every_route_that_changes_something(replica
         if method != "get" and "Idempotency-Key" not in [each["name"] for each in operation.get("parameters", ())]
     }
     # Kept requests are in memory, and clearing them changes no model.
-    assert without == {"predict", "embeddings", "rerank", "infer", "run", "compare", "index", "requests"}
+    assert without == {"predict", "embeddings", "rerank", "infer", "run", "compare", "index", "check", "requests"}
 
 
 def test_a_change_outlasts_a_burst_of_slow_down(place, replicas, name):

@@ -47,6 +47,9 @@ class Rig:
         self.pool, self.error = Pool(["the first session"]), None
         self.pool.single_threaded.not_before = 0
 
+    def onnx_versions(self):
+        return [("m", 1, SimpleNamespace(pool=self.pool))]
+
     async def open_single_threaded(self, pool):
         if self.error:
             raise self.error
@@ -60,8 +63,7 @@ class Rig:
         single = self.pool.single_threaded
         if busy_seconds:
             single.wanted_seconds, single.last_wanted = busy_seconds, now
-        states = [SimpleNamespace(name="m", loaded={1: SimpleNamespace(pool=self.pool)})]
-        asyncio.run(busy_sessions.adjust(states, self, now))
+        asyncio.run(busy_sessions.adjust(self, self, now))
         return single.session is not None
 
 

@@ -23,7 +23,7 @@ class Refused(NamedTuple):
 
 Treatment = Harmless | Refused | None
 HONOURED, SPEED = None, Harmless()
-_TENSORRT = Harmless("only TensorRT has such tensors")
+_OTHER_BACKEND = Harmless("only another backend has such tensors")
 _MONITORING = Harmless("it changes only Triton's metrics")
 
 
@@ -37,8 +37,8 @@ FIELDS: dict[str, Treatment] = {
     **_each("", "batch_input batch_output parameters", HONOURED),
     **_each("input.", "name data_type format dims reshape optional allow_ragged_batch", HONOURED),
     **_each("output.", "name data_type dims reshape label_filename", HONOURED),
-    **_each("input.", "is_shape_tensor is_non_linear_format_io", _TENSORRT),
-    **_each("output.", "is_shape_tensor is_non_linear_format_io", _TENSORRT),
+    **_each("input.", "is_shape_tensor is_non_linear_format_io", _OTHER_BACKEND),
+    **_each("output.", "is_shape_tensor is_non_linear_format_io", _OTHER_BACKEND),
     **_each("instance_group.", "name kind count gpus", HONOURED),
     **_each("instance_group.", "profile rate_limiter passive secondary_devices host_policy", SPEED),
     **_each("dynamic_batching.", "max_queue_delay_microseconds priority_levels default_priority_level", HONOURED),
