@@ -3,9 +3,11 @@ import re
 from tests.support.server import ROOT
 
 VENDORS = re.compile(r"cuda|cudnn|cublas|nvidia|nvml|tensorrt|vulkan", re.IGNORECASE)
-# Released names: two fields of /devices, the part of Triton's protocol that is refused, and a field of its
+# Released names: two fields of /devices, the part of Triton's protocol that is refused, and two fields of its
 # configuration.
-RELEASED = re.compile(r'.*cuda_(available|problem|shared_memory).*|\("System", "Cuda"\)|"priority cuda ')
+RELEASED = re.compile(
+    r'.*cuda_(available|problem|shared_memory).*|\("System", "Cuda"\)|"priority cuda |"cudnn_conv_algo_search '
+)
 
 
 def test_nothing_outside_the_providers_names_a_vendor():
