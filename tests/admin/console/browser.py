@@ -61,8 +61,11 @@ class Console:
         return self.page.locator(f'[data-{kind}="{quoted}"]')
 
     def find(self, text):
-        self.page.get_by_role("combobox", name="Find").fill(text)
-        self.page.keyboard.press("Enter")
+        # A dialog moves the focus as it goes, and Enter would then press a button.
+        expect(self.page.locator("dialog")).to_have_count(0)
+        box = self.page.get_by_role("combobox", name="Find")
+        box.fill(text)
+        box.press("Enter")
 
     def region(self, name):
         return self.page.get_by_role("region", name=name, exact=True)
