@@ -23,6 +23,7 @@ from service.schemas.jobs.run import (
 )
 from service.schemas.model_folder import TOKENIZER
 from service.schemas.runs import CompareRequest, RunRequest
+from service.store.records import ModelRecord
 from service.store.store import Blobs, Store
 
 
@@ -55,7 +56,10 @@ class VersionRunner:
     ) -> Result:
         # A version may be deleted meanwhile, and its files must outlive that.
         async with self._store.hold() as blobs:
-            subjects = [await self._subject(blobs, ref) for ref in refs]
+            versions, subjects = [], []
+            for ref in refs:
+                versions.append(version := await self._catalog.resolve(ref))
+                subjects.append(await self._subject(blobs, *version))
             schema, warnings = RunRequest if len(refs) == 1 else CompareRequest, list[str]()
             if kind := await asyncio.to_thread(kept_kind, body, media_type, schema):
                 _, kept = await self._kept.npz(f"{subjects[0].name}:{subjects[0].version}", kind, "turns")
@@ -66,7 +70,7 @@ class VersionRunner:
                 query=query,
                 results={"npz" if npz else "json"},
                 warnings=tuple(warnings),
-                preparation=await self._preparation(blobs, subjects[0]),
+                preparation=await self._preparation(blobs, *versions[0]),
             )
             async with self._store.staging() as staging:
                 await asyncio.to_thread((staging.folder / REQUEST_FILE).write_bytes, body)
@@ -74,15 +78,13 @@ class VersionRunner:
                 await blobs.require_unchanged()
                 return Result(subjects[0], outcome, await asyncio.to_thread(_open_result, staging.folder))
 
-    async def _preparation(self, blobs: Blobs, subject: Subject) -> Preparation:
-        record, number = await self._catalog.resolve(f"{subject.name}:{subject.version}")
+    async def _preparation(self, blobs: Blobs, record: ModelRecord, number: int) -> Preparation:
         analysis = await self._analyses.get(content := record.versions[number].content)
         settings = self._manager.settings(record, number, analysis.signature)
         plan = await self._manager.tasks.plan(content, analysis, settings)
         return Preparation(plan, (await blobs.fetch_assets(content)).get(TOKENIZER), tuple(settings.columns or ()))
 
-    async def _subject(self, blobs: Blobs, ref: str) -> Subject:
-        record, number = await self._catalog.resolve(ref)
+    async def _subject(self, blobs: Blobs, record: ModelRecord, number: int) -> Subject:
         source = await self._catalog.source(blobs, record, number)
         settings = Settings.model_validate((await self._catalog.description(record, number)).settings)
         return Subject(
